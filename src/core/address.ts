@@ -1,0 +1,119 @@
+import { isIPv6, SocketAddress } from 'node:net';
+import { checkInteger, checkObject, checkString, configError, wrongValue } from './check.js';
+import { clip } from './text.js';
+
+/** `"db:5432"`, `"[::1]:80"`, or a unix socket if the string starts with `/`. */
+export type Address = string | { host: string; port: number } | { path: string };
+
+/** An address, parsed. An IPv6 host has no brackets. */
+export type Endpoint = { host: string; port: number } | { path: string };
+
+/** DNS allows no longer name. */
+const MAX_HOST_LENGTH = 255;
+const MAX_PATH_LENGTH = 1024;
+const MAX_USER_LENGTH = 1024;
+
+function bad(name: string, text: string, problem: string): Error {
+  return configError(`${name} "${clip(text, 80)}" ${problem}`);
+}
+
+/** A host name or an IP address. Brackets around IPv6 are dropped. */
+export function checkHostname(name: string, value: unknown): string {
+  const text = checkString(name, value);
+  if (text.length > MAX_HOST_LENGTH) throw bad(name, text, `is longer than ${MAX_HOST_LENGTH} characters`);
+  if (/^[\p{L}\p{N}_][\p{L}\p{M}\p{N}_.+~=-]*$/u.test(text)) return text;
+  const bare = text.startsWith('[') && text.endsWith(']') ? text.slice(1, -1) : text;
+  if (isIPv6(bare)) return bare;
+  throw bad(name, text, 'is not a host name or an IP address');
+}
+
+export function checkPort(name: string, value: unknown): number {
+  return checkInteger(name, value, 1, 65535);
+}
+
+function checkPath(name: string, value: unknown): string {
+  const path = checkString(name, value);
+  if (path.length > MAX_PATH_LENGTH) throw bad(name, path, `is longer than ${MAX_PATH_LENGTH} characters`);
+  if (/\p{Cc}/u.test(path)) throw bad(name, path, 'holds a control character');
+  return path;
+}
+
+/** Splits `host[:port]`. An IPv6 address without brackets has no port. */
+function split(name: string, text: string, minPort: number): { host: string; port?: number } {
+  if (text.includes('://')) throw configError(`${name} is a URL. Give host:port`);
+  const colon = text.lastIndexOf(':');
+  if (colon < 0 || text.endsWith(']') || isIPv6(text)) return { host: checkHostname(name, text) };
+  const [host, digits] = [text.slice(0, colon), text.slice(colon + 1)];
+  const port = /^\d{1,5}$/.test(digits) ? Number(digits) : -1;
+  if (port < minPort || port > 65535) throw bad(name, text, `needs a port from ${minPort} to 65535`);
+  if (host === '') throw bad(name, text, 'has no host');
+  if (isIPv6(host)) throw bad(name, text, 'needs brackets around its IPv6 address, as in [::1]:80');
+  return { host: checkHostname(name, host), port };
+}
+
+function parse(name: string, value: unknown, minPort: number): Endpoint {
+  if (typeof value === 'string') {
+    if (value.startsWith('/')) return { path: checkPath(name, value) };
+    const { host, port } = split(name, value, minPort);
+    if (port === undefined) throw bad(name, value, 'has no port. Write host:port, [IPv6]:port or /path');
+    return { host, port };
+  }
+  if (typeof value !== 'object' || value === null) {
+    throw wrongValue(name, '"host:port", "/path", { host, port } or { path }', value);
+  }
+  if ('path' in value) return { path: checkPath(`${name}.path`, checkObject(name, value, ['path']).path) };
+  const { host, port } = checkObject(name, value, ['host', 'port']);
+  return {
+    host: checkHostname(`${name}.host`, host),
+    port: checkInteger(`${name}.port`, port, minPort, 65535),
+  };
+}
+
+/** An address to connect to. */
+export function parseAddress(name: string, value: unknown): Endpoint {
+  return parse(name, value, 1);
+}
+
+/** An address to listen at. A bare port binds 127.0.0.1, and port 0 takes a free one. */
+export function parseListenAddress(name: string, value: unknown): Endpoint {
+  if (typeof value === 'number') return { host: '127.0.0.1', port: checkInteger(name, value, 0, 65535) };
+  return parse(name, value, 0);
+}
+
+/** `[user@]host[:port]`. As in ssh, the last `@` ends the user, whose name may hold one. */
+export function parseDestination(
+  name: string,
+  value: unknown,
+): { username?: string; host: string; port?: number } {
+  const text = checkString(name, value);
+  const at = text.lastIndexOf('@');
+  if (at < 0 || text.includes('://')) return split(name, text, 1);
+  if (text.slice(0, at).includes(':'))
+    throw configError(`${name} seems to hold a password. Pass that in auth`);
+  return {
+    username: checkUsername(`the user in ${name}`, text.slice(0, at)),
+    ...split(name, text.slice(at + 1), 1),
+  };
+}
+
+export function checkUsername(name: string, value: unknown): string {
+  const user = checkString(name, value);
+  if (user.length > MAX_USER_LENGTH)
+    throw configError(`${name} is longer than ${MAX_USER_LENGTH} characters`);
+  if (/\p{Cc}/u.test(user)) throw configError(`${name} holds a control character`);
+  return user;
+}
+
+export function formatAddress(endpoint: Endpoint): string {
+  if ('path' in endpoint) return endpoint.path;
+  return endpoint.host.includes(':')
+    ? `[${endpoint.host}]:${endpoint.port}`
+    : `${endpoint.host}:${endpoint.port}`;
+}
+
+/** One spelling for each host, so that two can be compared. */
+export function canonicalHost(host: string): string {
+  if (!host.includes(':')) return host.toLowerCase().replace(/\.$/, '');
+  const [address = '', ...zone] = host.split('%');
+  return [new SocketAddress({ address, family: 'ipv6' }).address, ...zone].join('%');
+}

@@ -1,0 +1,107 @@
+// Checks of what callers pass. Each names the option that it refuses, and none shows a string's
+// content, which may be a secret in the wrong place.
+import { TunnelError } from './errors.js';
+import { clip } from './text.js';
+
+/** The longest delay that Node's timers hold. A longer one fires at once. */
+export const MAX_TIMER_MS = 2 ** 31 - 1;
+
+export function configError(message: string, cause?: unknown): TunnelError {
+  return new TunnelError('config', message, { cause });
+}
+
+function describe(value: unknown): string {
+  if (value === null || ['undefined', 'number', 'boolean'].includes(typeof value)) return String(value);
+  if (value === '') return 'an empty string';
+  if (Array.isArray(value)) return value.length === 0 ? 'an empty array' : 'an array';
+  return typeof value === 'object' ? 'an object' : `a ${typeof value}`;
+}
+
+export function wrongValue(name: string, expected: string, value: unknown): TunnelError {
+  return configError(`${name} must be ${expected}, not ${describe(value)}`);
+}
+
+/** An object with no key beyond `known`. Absent counts as empty. */
+export function checkObject<Key extends string>(
+  name: string,
+  value: unknown,
+  known: readonly Key[],
+): Partial<Record<Key, unknown>> {
+  if (value === undefined) return {};
+  if (typeof value !== 'object' || value === null || Array.isArray(value)) {
+    throw wrongValue(name, 'an object', value);
+  }
+  for (const key of Object.keys(value)) {
+    if (!known.includes(key as Key)) {
+      throw configError(`unknown option "${clip(key, 40)}" in ${name}. Known: ${known.join(', ')}`);
+    }
+  }
+  return value;
+}
+
+export function checkNumber(name: string, value: unknown, min: number, max: number): number {
+  if (typeof value === 'number' && value >= min && value <= max) return value;
+  throw wrongValue(name, `a number from ${min} to ${max}`, value);
+}
+
+export function checkInteger(name: string, value: unknown, min: number, max = MAX_TIMER_MS): number {
+  if (typeof value === 'number' && Number.isInteger(value) && value >= min && value <= max) return value;
+  throw wrongValue(name, `a whole number from ${min} to ${max}`, value);
+}
+
+export function checkMs(name: string, value: unknown): number {
+  return checkNumber(name, value, 1, MAX_TIMER_MS);
+}
+
+/** Unlike a deadline, a drain may be 0: cut at once. */
+export function checkDrainMs(name: string, value: unknown): number {
+  return checkNumber(name, value, 0, MAX_TIMER_MS);
+}
+
+export function checkString(name: string, value: unknown): string {
+  if (typeof value === 'string' && value !== '') return value;
+  throw wrongValue(name, 'a string that is not empty', value);
+}
+
+export function checkBoolean(name: string, value: unknown): boolean {
+  if (typeof value === 'boolean') return value;
+  throw wrongValue(name, 'true or false', value);
+}
+
+export function checkFunction(name: string, value: unknown): (...args: unknown[]) => unknown {
+  if (typeof value === 'function') return value as (...args: unknown[]) => unknown;
+  throw wrongValue(name, 'a function', value);
+}
+
+export function checkSignal(name: string, value: unknown): AbortSignal {
+  if (value instanceof AbortSignal) return value;
+  throw wrongValue(name, 'an AbortSignal', value);
+}
+
+export function checkArray<T>(name: string, value: unknown, each: (name: string, item: unknown) => T): T[] {
+  if (!Array.isArray(value)) throw wrongValue(name, 'an array', value);
+  return Array.from(value as unknown[], (item, index) => each(`${name}[${index}]`, item));
+}
+
+/** Applies `check` to an option that may be left out. */
+export function optional<T>(
+  name: string,
+  value: unknown,
+  check: (name: string, value: unknown) => T,
+): T | undefined {
+  return value === undefined ? undefined : check(name, value);
+}
+
+/** An object of durations, each of which falls back on its value in `defaults`. */
+export function checkDurations<Key extends string>(
+  name: string,
+  value: unknown,
+  defaults: Record<Key, number>,
+): Record<Key, number> {
+  if (value === undefined) return defaults;
+  const keys = Object.keys(defaults) as Key[];
+  const given = checkObject(name, value, keys);
+  const result = { ...defaults };
+  for (const key of keys) result[key] = optional(`${name}.${key}`, given[key], checkMs) ?? defaults[key];
+  return result;
+}

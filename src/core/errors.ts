@@ -1,0 +1,114 @@
+import { printable } from './text.js';
+
+/** Where in the life of an attempt, a dial or a tunnel something happened. */
+export type Phase =
+  | 'resolve'
+  | 'connect'
+  | 'version'
+  | 'handshake'
+  | 'auth'
+  | 'wait'
+  | 'channel'
+  | 'stream'
+  | 'keepalive'
+  | 'probe';
+
+export type Reason =
+  | 'config'
+  | 'timeout'
+  | 'unreachable'
+  | 'protocol'
+  | 'auth'
+  | 'host-key-unknown'
+  | 'host-key-changed'
+  | 'host-key-revoked'
+  | 'target-unreachable'
+  | 'target-prohibited'
+  | 'lost'
+  | 'unhealthy'
+  | 'no-host'
+  | 'overloaded'
+  | 'closed';
+
+export type HostState = 'connecting' | 'ready' | 'backoff' | 'draining' | 'closed';
+
+/** A host that might have carried a dial, and why it did not. */
+export interface Candidate {
+  host: string;
+  state: HostState;
+  error?: TunnelError;
+}
+
+export interface TunnelErrorOptions {
+  phase?: Phase;
+  host?: string;
+  cause?: unknown;
+  /** Default: the code of the reason. */
+  code?: string;
+  /** Default: that of the reason. */
+  retryable?: boolean;
+  candidates?: readonly Candidate[];
+}
+
+const KINDS: Record<Reason, readonly [code: string, retryable: boolean]> = {
+  config: ['EINVAL', false],
+  timeout: ['ETIMEDOUT', true],
+  unreachable: ['ECONNRESET', true],
+  protocol: ['EPROTO', true],
+  auth: ['EACCES', false],
+  'host-key-unknown': ['EACCES', false],
+  'host-key-changed': ['EACCES', false],
+  'host-key-revoked': ['EACCES', false],
+  'target-unreachable': ['ECONNREFUSED', true],
+  'target-prohibited': ['EPERM', false],
+  lost: ['ECONNRESET', true],
+  unhealthy: ['ECONNRESET', true],
+  'no-host': ['EHOSTUNREACH', true],
+  overloaded: ['ENOBUFS', true],
+  closed: ['ECANCELED', false],
+};
+
+/** Every failure of this library. Its message is one line, free of control characters. */
+export class TunnelError extends Error {
+  override readonly name: string = 'TunnelError';
+  readonly reason: Reason;
+  /** The code that Node gives for the like failure of a plain socket. */
+  readonly code: string;
+  readonly retryable: boolean;
+  readonly phase: Phase | undefined;
+  /** The host's name. */
+  readonly host: string | undefined;
+  /** On `no-host` only. */
+  declare readonly candidates?: readonly Candidate[];
+
+  constructor(reason: Reason, message: string, options: TunnelErrorOptions = {}) {
+    super(printable(message), options.cause === undefined ? undefined : { cause: options.cause });
+    const [code, retryable] = KINDS[reason];
+    this.reason = reason;
+    this.code = options.code ?? code;
+    this.retryable = options.retryable ?? retryable;
+    this.phase = options.phase;
+    this.host = options.host;
+    if (options.candidates) this.candidates = options.candidates;
+  }
+}
+
+/** The same failure, with a new message or details. */
+export function restate(error: TunnelError, message: string, changes: TunnelErrorOptions = {}): TunnelError {
+  const { phase, host, code, retryable } = error;
+  return new TunnelError(error.reason, message, { phase, host, code, retryable, cause: error, ...changes });
+}
+
+export function messageOf(thrown: unknown): string {
+  if (thrown instanceof Error) return thrown.message || (codeOf(thrown) ?? thrown.name);
+  return typeof thrown === 'string' ? thrown : `a thrown ${typeof thrown}`;
+}
+
+export function codeOf(thrown: unknown): string | undefined {
+  const code = (thrown as { code?: unknown } | null | undefined)?.code;
+  return typeof code === 'string' ? code : undefined;
+}
+
+export function asError(thrown: unknown): Error {
+  return thrown instanceof Error ? thrown : new Error(messageOf(thrown), { cause: thrown });
+}
