@@ -1,0 +1,112 @@
+// Who may use a proxy, and for which targets.
+import { createHash, timingSafeEqual } from 'node:crypto';
+import { BlockList, isIPv6 } from 'node:net';
+import {
+  canonicalHost,
+  formatAddress,
+  parseListenAddress,
+  type Address,
+  type Endpoint,
+} from '../core/address.js';
+import { runCallback } from '../core/callback.js';
+import {
+  checkBoolean,
+  checkFunction,
+  checkObject,
+  checkString,
+  configError,
+  optional,
+} from '../core/check.js';
+import { resolveLocal } from './bind.js';
+
+export interface Target {
+  host: string;
+  port: number;
+}
+
+export interface Credentials {
+  username: string;
+  password: string;
+}
+
+export interface ProxyOptions {
+  /** Where to accept clients. A bare port binds 127.0.0.1, and port 0 takes a free one. */
+  listen: Address | number;
+  /** What every client must present. */
+  credentials?: Credentials;
+  /** Anything but `true` refuses the target. A name comes in lower case, and is not resolved. */
+  allow?: (to: Target) => boolean;
+  /** Lets a proxy off loopback serve anyone who can reach it. */
+  insecureOpenProxy?: boolean;
+}
+
+export const PROXY_OPTIONS = ['listen', 'credentials', 'allow', 'insecureOpenProxy'] as const;
+
+export interface Access {
+  at: Endpoint;
+  /** Absent where clients need not log in. */
+  admits?: (username: Buffer, password: Buffer) => boolean;
+  allows: (to: Target) => boolean;
+}
+
+/** What differs between the protocols. */
+interface Rules {
+  checkCredentials(credentials: Credentials): void;
+  hasClientCertificates: boolean;
+  /** The ways to close an open proxy, for the error. */
+  cures: string;
+}
+
+const LOOPBACK = new BlockList();
+LOOPBACK.addSubnet('127.0.0.0', 8);
+LOOPBACK.addAddress('::1', 'ipv6');
+
+function isLocalOnly(at: Endpoint): boolean {
+  return 'path' in at || LOOPBACK.check(at.host, isIPv6(at.host) ? 'ipv6' : 'ipv4');
+}
+
+function checkCredentials(name: string, value: unknown): Credentials {
+  const { username, password } = checkObject(name, value, ['username', 'password']);
+  return {
+    username: checkString(`${name}.username`, username),
+    password: checkString(`${name}.password`, password),
+  };
+}
+
+/** Digests have one length, so the time that a comparison takes tells nothing. */
+function digest(username: Buffer | string, password: Buffer | string): Buffer {
+  return Buffer.concat([username, password].map((part) => createHash('sha256').update(part).digest()));
+}
+
+function admitting(credentials: Credentials): Access['admits'] {
+  const expected = digest(credentials.username, credentials.password);
+  return (username, password) => timingSafeEqual(digest(username, password), expected);
+}
+
+function allowing(allow: (to: Target) => unknown): Access['allows'] {
+  return ({ host, port }) => {
+    let verdict: unknown;
+    runCallback('allow', () => (verdict = allow({ host: canonicalHost(host), port })));
+    return verdict === true;
+  };
+}
+
+export async function checkAccess(
+  given: Partial<Record<(typeof PROXY_OPTIONS)[number], unknown>>,
+  rules: Rules,
+): Promise<Access> {
+  const listen = parseListenAddress('listen', given.listen);
+  const credentials = optional('credentials', given.credentials, checkCredentials);
+  if (credentials) rules.checkCredentials(credentials);
+  const allow = optional('allow', given.allow, checkFunction);
+  const open = optional('insecureOpenProxy', given.insecureOpenProxy, checkBoolean);
+
+  const at = await resolveLocal(listen);
+  if (!isLocalOnly(at) && !credentials && !rules.hasClientCertificates && !open) {
+    throw configError(
+      `a proxy on ${formatAddress(listen)} would let anyone who can reach it use your tunnels. ` +
+        `Listen on loopback, give ${rules.cures}, or set insecureOpenProxy`,
+    );
+  }
+  return { at, admits: credentials && admitting(credentials), allows: allow ? allowing(allow) : () => true };
+}

@@ -1,0 +1,83 @@
+import { connect, type Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
+import {
+  formatAddress,
+  parseAddress,
+  parseListenAddress,
+  type Address,
+  type Endpoint,
+} from '../core/address.js';
+import { checkObject, wrongValue } from '../core/check.js';
+import { afterRunTime } from '../core/clock.js';
+import { checkDialer, drainMsOf, type Dialer, type Listener } from '../core/dialer.js';
+import { messageOf, TunnelError } from '../core/errors.js';
+import { logger } from '../core/log.js';
+import { formatMs } from '../core/text.js';
+import { checkLocalPath, resolveLocal } from './bind.js';
+import { listenLocally, SOCKET_OPTIONS } from './listener.js';
+import { OpenSockets } from './open-sockets.js';
+import { splice } from './splice.js';
+
+const log = logger('proxy');
+
+const LOCAL_CONNECT_MS = 10_000;
+
+export interface ForwardOptions {
+  /** Where to accept connections. A bare port binds 127.0.0.1, and port 0 takes a free one. */
+  listen: Address | number;
+  /** Where each connection goes. */
+  to: Address;
+}
+
+/** A tunnel, or `pool.host(name)`. */
+interface ListeningHost {
+  listen(at: Address, onSocket: (socket: Duplex) => void): Promise<Listener>;
+}
+
+function checkForward(caller: string, options: unknown): { at: Endpoint; to: Endpoint } {
+  const { listen, to } = checkObject(`the options of ${caller}`, options, ['listen', 'to']);
+  return { at: parseListenAddress('listen', listen), to: parseAddress('to', to) };
+}
+
+/** Like `ssh -L`: listens here, and dials `to` for each client. The port stays bound while tunnels come and go. */
+export async function forwardLocal(dialer: Dialer, options: ForwardOptions): Promise<Listener> {
+  checkDialer('dialer', dialer);
+  const { at, to } = checkForward('forwardLocal', options);
+  return listenLocally(dialer, { at: await resolveLocal(at) }, (client) => client.connectTo(to));
+}
+
+function connectLocally(to: Endpoint): Socket {
+  const socket = connect({ ...to, ...SOCKET_OPTIONS });
+  const cancel = afterRunTime(LOCAL_CONNECT_MS, () => {
+    const message = `no connection within ${formatMs(LOCAL_CONNECT_MS)}`;
+    socket.destroy(new TunnelError('timeout', message, { phase: 'connect' }));
+  });
+  return socket.once('connect', cancel).once('close', cancel);
+}
+
+/** Like `ssh -R`: listens on the host, and connects each client to `to` from this machine. */
+export async function forwardRemote(remote: ListeningHost, options: ForwardOptions): Promise<Listener> {
+  if (typeof (remote as Partial<ListeningHost> | null | undefined)?.listen !== 'function') {
+    throw wrongValue('remote', 'a tunnel or pool.host(name)', remote);
+  }
+  const { at, to } = checkForward('forwardRemote', options);
+  checkLocalPath('to', to);
+
+  const targets = new OpenSockets();
+  const listener = await remote.listen(at, (socket) => {
+    socket.allowHalfOpen = true;
+    const target = connectLocally(to);
+    targets.add(target);
+    splice(socket, target, (error) => log(`a stream to ${formatAddress(to)} was cut: ${messageOf(error)}`));
+  });
+
+  return {
+    // The host may grant another port after a reconnect, if it was left to choose.
+    get address() {
+      return listener.address;
+    },
+    async close(closeOptions) {
+      await Promise.all([targets.drain(drainMsOf(closeOptions)), listener.close(closeOptions)]);
+    },
+  };
+}

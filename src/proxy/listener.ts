@@ -1,0 +1,114 @@
+// A local server, plain or TLS, that hands over each client and drains them when it closes.
+import { createServer, type Server, type Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
+import { createServer as createTlsServer, type TlsOptions } from 'node:tls';
+import { onAbort } from '../core/abort.js';
+import { formatAddress, type Endpoint } from '../core/address.js';
+import { ignore } from '../core/callback.js';
+import { configError } from '../core/check.js';
+import { drainMsOf, type Dialer, type Listener } from '../core/dialer.js';
+import { messageOf } from '../core/errors.js';
+import { logger } from '../core/log.js';
+import { bind } from './bind.js';
+import { GREETING_MS } from './greeting.js';
+import { OpenSockets } from './open-sockets.js';
+import { cut, splice, transportOf } from './splice.js';
+
+const log = logger('proxy');
+
+/** Keepalive finds a client that vanished, which would hold its channel for ever. */
+export const SOCKET_OPTIONS = {
+  allowHalfOpen: true,
+  noDelay: true,
+  keepAlive: true,
+  keepAliveInitialDelay: 60_000,
+} as const;
+
+export interface Client {
+  socket: Socket;
+  /** Aborts when the listener's drain is over. */
+  signal: AbortSignal;
+  /** Dials, sends `accepted` to the client, and joins the two. Rejects if the client or the listener goes first. */
+  connectTo(to: Endpoint, accepted?: Buffer): Promise<void>;
+}
+
+function dialFor(client: Socket, dialer: Dialer, to: Endpoint, closed: AbortSignal): Promise<Duplex> {
+  const wanted = new AbortController();
+  const { signal } = wanted;
+  const onGone = (): void => wanted.abort(new Error('the client left'));
+  const unwatch = onAbort(closed, () => wanted.abort(closed.reason));
+  client.once('close', onGone);
+
+  return new Promise<Duplex>((resolve, reject) => {
+    closed.throwIfAborted();
+    // A caller's own dialer may ignore the signal.
+    onAbort(signal, () => reject(signal.reason as unknown));
+    dialer
+      .dial({ ...to }, { signal, allowHalfOpen: true })
+      .then((target) => {
+        target.on('error', ignore);
+        if (signal.aborted) target.destroy();
+        resolve(target);
+      })
+      .catch(reject);
+  }).finally(() => {
+    unwatch();
+    client.off('close', onGone);
+  });
+}
+
+function secureServer(tls: TlsOptions, sockets: OpenSockets, accept: (socket: Socket) => void): Server {
+  try {
+    return createTlsServer({ handshakeTimeout: GREETING_MS, ...tls, ...SOCKET_OPTIONS })
+      .on('connection', (transport: Socket) => sockets.add(transport))
+      .on('secureConnection', (socket) => {
+        accept(socket);
+        sockets.delete(transportOf(socket));
+      })
+      .on('tlsClientError', (error, socket) => {
+        log(`a client's TLS handshake failed: ${messageOf(error)}`);
+        // Node only reports a handshake that timed out, and leaves it open.
+        socket.destroy();
+      });
+  } catch (error) {
+    throw configError(`tls cannot be used: ${messageOf(error)}`, error);
+  }
+}
+
+/** A client whose `serve` rejects is reset. */
+export async function listenLocally(
+  dialer: Dialer,
+  { at, tls }: { at: Endpoint; tls?: TlsOptions },
+  serve: (client: Client) => Promise<void>,
+): Promise<Listener> {
+  const sockets = new OpenSockets();
+  const { signal } = sockets;
+
+  const accept = (socket: Socket): void => {
+    sockets.add(socket);
+    const connectTo = async (to: Endpoint, accepted?: Buffer): Promise<void> => {
+      const target = await dialFor(socket, dialer, to, signal);
+      sockets.add(target);
+      if (accepted) socket.write(accepted);
+      splice(socket, target, (error) => log(`a stream to ${formatAddress(to)} was cut: ${messageOf(error)}`));
+    };
+    serve({ socket, signal, connectTo }).catch((error: unknown) => {
+      log(`reset a client: ${messageOf(error)}`);
+      cut(socket);
+    });
+  };
+
+  const server = tls ? secureServer(tls, sockets, accept) : createServer(SOCKET_OPTIONS, accept);
+  const address = await bind(server, at);
+  server.on('error', (error) => log(`${formatAddress(address)} could not accept: ${messageOf(error)}`));
+  log(`listening on ${formatAddress(address)}`);
+
+  return {
+    address,
+    async close(options) {
+      const drainMs = drainMsOf(options);
+      if (server.listening) server.close();
+      await sockets.drain(drainMs);
+    },
+  };
+}

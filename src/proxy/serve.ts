@@ -1,0 +1,47 @@
+// The life of a proxy's client, which SOCKS5 and HTTP CONNECT share: greet, check, dial, answer.
+import type { Socket } from 'node:net';
+import { finished } from 'node:stream';
+import { formatAddress } from '../core/address.js';
+import { afterWallTime } from '../core/clock.js';
+import { messageOf, TunnelError } from '../core/errors.js';
+import { logger } from '../core/log.js';
+import type { Access, Target } from './access.js';
+import { Greeting, Refusal } from './greeting.js';
+import type { Client } from './listener.js';
+
+const log = logger('proxy');
+
+/** How long a refused client has to read its answer and hang up. */
+const LINGER_MS = 2000;
+
+export interface Protocol {
+  /** Rejects with a Refusal. */
+  greet(greeting: Greeting, admits: Access['admits']): Promise<Target>;
+  accepted: Buffer;
+  /** The answer to a dial that failed. */
+  failed(error: unknown): Buffer;
+}
+
+function refuse(socket: Socket, reply: Buffer): void {
+  if (socket.destroyed) return;
+  // To close with unread bytes sends a reset, which can overtake the answer.
+  socket.end(reply).resume();
+  finished(
+    socket,
+    afterWallTime(LINGER_MS, () => socket.destroy()),
+  );
+}
+
+export async function serveClient(client: Client, protocol: Protocol, access: Access): Promise<void> {
+  const greeting = new Greeting(client.socket, client.signal);
+  try {
+    const to = await protocol.greet(greeting, access.admits).finally(() => greeting.end());
+    if (!access.allows(to)) {
+      throw new TunnelError('target-prohibited', `this proxy does not allow ${formatAddress(to)}`);
+    }
+    await client.connectTo(to, protocol.accepted);
+  } catch (error) {
+    log(`refused a client: ${messageOf(error)}`);
+    refuse(client.socket, error instanceof Refusal ? error.reply : protocol.failed(error));
+  }
+}
