@@ -32,3 +32,8 @@ export interface HostKeyPolicy {
   /** Only `true` accepts the host. No credential is sent before it does. */
   verify(key: HostKey, context: HostKeyContext): boolean | HostKeyRefusal | Promise<boolean | HostKeyRefusal>;
 }
+
+/** Trusts every host, and so whoever sits between you and it. For tests. */
+export function insecureAcceptAnyHostKey(): HostKeyPolicy {
+  return { verify: () => true };
+}

@@ -2,7 +2,8 @@
 
 export type Credential =
   | { privateKey: string | Buffer; passphrase?: string; certificate?: string | Buffer }
-  | { agent: string }
+  /** `publicKeys`, lines of .pub or -cert.pub files, limits what is offered to these, in this order. */
+  | { agent: string; publicKeys?: string[] }
   | { password: string }
   | { keyboardInteractive(prompts: { prompt: string; echo: boolean }[]): string[] | Promise<string[]> };
 
