@@ -1,0 +1,65 @@
+// Opens the socket of one HTTP connection, plain or TLS.
+import type { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
+import type { TLSSocket } from 'node:tls';
+import { formatAddress, type Endpoint } from '../core/address.js';
+import { wrongValue } from '../core/check.js';
+import { afterRunTime } from '../core/clock.js';
+import type { Dialer } from '../core/dialer.js';
+import { TunnelError } from '../core/errors.js';
+import { formatMs } from '../core/text.js';
+import { DialedSocket } from './dialed-socket.js';
+
+const TLS_HANDSHAKE_MS = 10_000;
+
+/** Destroys a socket whose dial failed or whose stream was cut, in the way that its HTTP client understands. */
+export type Fail = (socket: Socket, error: Error) => void;
+
+/** Options that are Node's to judge, so that only their kind is checked here. */
+export function checkNodeOptions<T extends object>(name: string, value: T | undefined): T | undefined {
+  const given: unknown = value;
+  if (given === undefined || (typeof given === 'object' && given !== null && !Array.isArray(given)))
+    return value;
+  throw wrongValue(name, 'an object', given);
+}
+
+export function openPlain(dialer: Dialer, to: Endpoint, fail: Fail): Socket {
+  const socket = new DialedSocket(dialer, to, { fail: (error) => fail(socket, error) }) as unknown as Socket;
+  return socket;
+}
+
+function limitHandshake(secure: TLSSocket, lower: DialedSocket, to: Endpoint): void {
+  lower.once('connect', () => {
+    const cancel = afterRunTime(TLS_HANDSHAKE_MS, () => {
+      const message = `${formatAddress(to)} did not finish the TLS handshake within ${formatMs(TLS_HANDSHAKE_MS)}`;
+      secure.destroy(new TunnelError('timeout', message, { phase: 'stream' }));
+    });
+    secure.once('secureConnect', cancel).once('close', cancel);
+  });
+}
+
+export function openSecure(
+  dialer: Dialer,
+  to: Endpoint,
+  fail: Fail,
+  startTls: (lower: Duplex) => TLSSocket,
+): TLSSocket {
+  const lower = new DialedSocket(dialer, to, {
+    fail: (error) => fail(secure, error),
+    isTlsEnding: () => secure.writableEnded && secure.writableLength === 0,
+  });
+  let secure: TLSSocket;
+  try {
+    secure = startTls(lower);
+  } catch (error) {
+    lower.destroy();
+    throw error;
+  }
+  // It took this from the lower stream.
+  secure.allowHalfOpen = false;
+  // Node passes these on only to a real socket, and an idle connection would hold up a drain.
+  secure.ref = () => (lower.ref(), secure);
+  secure.unref = () => (lower.unref(), secure);
+  limitHandshake(secure, lower, to);
+  return secure;
+}

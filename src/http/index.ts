@@ -1,0 +1,3 @@
+export { httpAgent, httpsAgent } from './agents.js';
+export { httpProbe } from './probe.js';
+export { undiciConnector } from './undici-connector.js';

@@ -1,0 +1,77 @@
+import { isIP, type Socket } from 'node:net';
+import { connect, type ConnectionOptions } from 'node:tls';
+import { parseAddress } from '../core/address.js';
+import { ignore } from '../core/callback.js';
+import { checkDialer, type Dialer } from '../core/dialer.js';
+import { asError, codeOf, restate, TunnelError } from '../core/errors.js';
+import { checkNodeOptions, openPlain, openSecure, type Fail } from './connection.js';
+
+/** What undici asks of a connector. Written out, so that these types need no undici. */
+interface Origin {
+  hostname: string;
+  protocol: string;
+  port: string;
+  servername?: string | null;
+  socketPath?: string | null;
+}
+
+type Connector = (origin: Origin, callback: (...result: [null, Socket] | [Error, null]) => void) => void;
+
+/**
+ * undici takes ECONNRESET for the end of a response that has no length, which would pass a cut one as whole.
+ * So the error wears undici's own code for a broken socket, until undici has seen it.
+ */
+function failInUse(socket: Socket, error: Error): void {
+  if (codeOf(error) !== 'ECONNRESET') {
+    socket.destroy(error);
+    return;
+  }
+  const disguise = { code: 'UND_ERR_SOCKET' };
+  const copy =
+    error instanceof TunnelError
+      ? restate(error, error.message, disguise)
+      : new TunnelError('lost', error.message, { ...disguise, phase: 'stream', cause: error });
+  socket.prependOnceListener('close', () => Object.assign(copy, { code: 'ECONNRESET' })).destroy(copy);
+}
+
+function open(dialer: Dialer, origin: Origin, tls: ConnectionOptions | undefined, fail: Fail): Socket {
+  const secure = origin.protocol === 'https:';
+  const { hostname: host, socketPath: path } = origin;
+  const port = Number(origin.port || (secure ? 443 : 80));
+  const to = parseAddress('the target', path ? { path } : { host, port });
+  if (!secure) return openPlain(dialer, to, fail);
+  // SNI may not carry an IP address. Without a name, Node checks the certificate against `host`.
+  const servername = tls?.servername ?? (origin.servername || (isIP(host) ? undefined : host));
+  return openSecure(dialer, to, fail, (socket) =>
+    connect({ ALPNProtocols: ['http/1.1'], ...tls, host, servername, socket }),
+  );
+}
+
+/**
+ * For undici and fetch: `new Agent({ connect: undiciConnector(pool) })`.
+ * To offer HTTP/2, pass `ALPNProtocols: ['h2', 'http/1.1']`.
+ */
+export function undiciConnector(dialer: Dialer, tls?: ConnectionOptions): Connector {
+  checkDialer('dialer', dialer);
+  checkNodeOptions('tls', tls);
+  return (origin, callback) => {
+    let inUse = false;
+    let socket: Socket;
+    try {
+      socket = open(dialer, origin, tls, (failed, error) => {
+        if (inUse) failInUse(failed, error);
+        else failed.destroy(error);
+      });
+    } catch (error) {
+      process.nextTick(callback, asError(error), null);
+      return;
+    }
+    const onError = (error: Error): void => callback(error, null);
+    // undici 6 adds its own listener some ticks after the callback.
+    socket.on('error', ignore).once('error', onError);
+    socket.once(origin.protocol === 'https:' ? 'secureConnect' : 'connect', () => {
+      inUse = true;
+      callback(null, socket.off('error', onError));
+    });
+  };
+}
