@@ -1,0 +1,21 @@
+import { readFileSync } from 'node:fs';
+import { createPool, pinnedHostKeys } from 'tunnelpool';
+import type { PoolOptions } from 'tunnelpool';
+import { LOOPBACK } from '../rig/sockets.js';
+import type { Login, Open } from './client.js';
+
+/** Says who logs in and whom to trust. All else stays at its default. */
+export function loginOptions(login: Login): Omit<PoolOptions, 'hosts'> {
+  return {
+    username: login.username,
+    auth: { privateKey: readFileSync(login.keyFile) },
+    hostKeys: pinnedHostKeys([login.hostKey]),
+  };
+}
+
+export const openTunnelpool: Open = async (route) => {
+  const pool = createPool({ ...loginOptions(route), hosts: [`${LOOPBACK}:${route.port}`] });
+  const target = { host: LOOPBACK, port: route.targetPort };
+  await pool.ready();
+  return { dial: () => pool.dial(target), close: () => pool.close(), pids: [] };
+};

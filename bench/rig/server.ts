@@ -1,0 +1,43 @@
+// The real sshd that the benchmarks run against, and the ssh of the same release.
+import { spawnSync } from 'node:child_process';
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { condaForge, program } from '../../test/fixtures/programs.js';
+import { startSshd } from '../../test/fixtures/sshd.js';
+import type { Sshd } from '../../test/fixtures/sshd.js';
+import type { Login } from '../clients/client.js';
+
+/** "system" is the machine's own OpenSSH, or else its distribution's. */
+export const RELEASES = ['system', '10'] as const;
+
+export interface Server {
+  /** Such as "9.2". */
+  release: string;
+  version: string;
+  sshd: Sshd;
+  ssh: string;
+  login: Login;
+}
+
+export async function startServer(which: (typeof RELEASES)[number] = 'system'): Promise<Server> {
+  const sshd = await startSshd({ flavour: which === '10' ? 'openssh-10' : 'openssh' });
+  const ssh =
+    which === '10'
+      ? (await condaForge('openssh=10')).bin('ssh')
+      : (await program('ssh', 'openssh-client')).path;
+  const banner = spawnSync(ssh, ['-V'], { encoding: 'utf8' }).stderr;
+  const [, release, patch = ''] = /OpenSSH_(\d+\.\d+)(p\d+)?/.exec(banner) ?? [];
+  if (!release) throw new Error(`${ssh} -V printed no version: ${banner}`);
+
+  const hostKey = sshd.hostKeys[0]?.publicKey ?? '';
+  const knownHostsFile = join(sshd.dir, 'bench_known_hosts');
+  writeFileSync(knownHostsFile, `bench ${hostKey}\n`);
+  const login = {
+    port: sshd.port,
+    username: sshd.username,
+    keyFile: sshd.userKey.path,
+    hostKey,
+    knownHostsFile,
+  };
+  return { release, version: `OpenSSH ${release}${patch}`, sshd, ssh, login };
+}

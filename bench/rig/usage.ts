@@ -1,0 +1,34 @@
+import { readdirSync, readFileSync } from 'node:fs';
+import { sleep } from './time.js';
+
+export const MIB = 2 ** 20;
+
+/** User and system time of this process, all threads, and of the processes in `pids`. */
+export function cpuMs(pids: readonly number[] = []): number {
+  const { user, system } = process.cpuUsage();
+  let total = (user + system) / 1000;
+  for (const pid of pids) {
+    const stat = readFileSync(`/proc/${pid}/stat`, 'utf8');
+    const fields = stat.slice(stat.lastIndexOf(')') + 2).split(' ');
+    total += (Number(fields[11]) + Number(fields[12])) * 10;
+  }
+  return total;
+}
+
+/** Live heap and buffers of this process, and the private resident memory of the processes in `pids`. */
+export async function heldBytes(pids: readonly number[] = []): Promise<number> {
+  if (!gc) throw new Error('measuring memory needs --expose-gc');
+  // Buffers are freed on another thread, after the collection that found them dead.
+  for (let pass = 0; pass < 2; pass++) {
+    await sleep(10);
+    gc();
+  }
+  gc();
+  const { heapUsed, external } = process.memoryUsage();
+  let total = heapUsed + external;
+  for (const pid of pids)
+    total += Number(/RssAnon:\s*(\d+)/.exec(readFileSync(`/proc/${pid}/status`, 'utf8'))?.[1]) * 1024;
+  return total;
+}
+
+export const descriptors = (): number => readdirSync('/proc/self/fd').length;

@@ -1,0 +1,110 @@
+// npm run bench
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { publish, versionOf, writeResult } from '../report/publish.js';
+import { figure } from '../report/statistics.js';
+import { verdictTable } from '../report/tables.js';
+import { command } from '../rig/command.js';
+import { ROOT } from '../rig/paths.js';
+import { RELEASES, startServer } from '../rig/server.js';
+import type { Server } from '../rig/server.js';
+import { chart } from './chart.js';
+import { CLIENT_NAMES, MEASURE_NAMES, MEASURES } from './measures.js';
+import type { ClientName, MeasureName } from './measures.js';
+import { hottest } from './profile.js';
+import type { Profile } from './profile.js';
+import { resultTable, summarize } from './results.js';
+import type { Result } from './results.js';
+import { Sampler } from './sampler.js';
+import { judge } from './targets.js';
+
+const USAGE = {
+  'measures LIST': MEASURE_NAMES.join(','),
+  'clients LIST': CLIENT_NAMES.join(','),
+  'servers LIST': `${RELEASES.join(',')}; the first takes every measure, the others only download-50`,
+  'rounds N': 'samples of each measure (3)',
+  'scale X': "multiplies each sample's time (1)",
+  profile: "write and sum up a CPU profile of each of tunnelpool's samples",
+  save: 'put the tables and the chart in docs/performance.md',
+};
+
+interface Step {
+  round: number;
+  measure: MeasureName;
+  server: Server;
+  client: ClientName;
+}
+
+/** Every client takes its turn at a measure before any repeats it, and each round starts with another client. */
+function* plan(
+  rounds: number,
+  measures: MeasureName[],
+  servers: Server[],
+  all: ClientName[],
+): Iterable<Step> {
+  for (let round = 1; round <= rounds; round++)
+    for (const measure of measures) {
+      const { memory, onEveryServer, skips } = MEASURES[measure];
+      if (memory && round > 1) continue;
+      const clients = all.filter((client) => !skips?.includes(client));
+      const first = (round - 1) % clients.length;
+      for (const server of onEveryServer ? servers : servers.slice(0, 1))
+        for (const client of [...clients.slice(first), ...clients.slice(0, first)])
+          yield { round, measure, server, client };
+    }
+}
+
+await command(USAGE, async (flags) => {
+  const measures = flags.list('measures', MEASURE_NAMES);
+  const clients = flags.list('clients', CLIENT_NAMES);
+  const rounds = flags.number('rounds', 3, 'whole number');
+  const scale = flags.number('scale', 1);
+  const servers: Server[] = [];
+  for (const which of flags.list('servers', RELEASES)) servers.push(await startServer(which));
+
+  const sampler = new Sampler(scale);
+  const results: Result[] = [];
+  let failures = 0;
+  for (const { round, measure, server, client } of plan(rounds, measures, servers, clients)) {
+    const label = `round ${round}  ${measure.padEnd(16)}${server.release.padEnd(5)}${client.padEnd(11)}`;
+    const profiles: Profile[] = [];
+    const profiled = flags.has('profile') && (client === 'tunnelpool' || client === 'no-binding');
+    try {
+      const onProfile = profiled ? (profile: Profile) => void profiles.push(profile) : undefined;
+      const figures = await sampler.sample(server, client, MEASURES[measure], onProfile);
+      results.push({ measure, server: server.release, client, figures });
+      const shown = Object.entries(figures).map(([name, value]) =>
+        name.startsWith('second') ? value.toFixed(0) : `${name} ${figure(value)} `,
+      );
+      console.error(label, ...shown);
+    } catch (error) {
+      failures++;
+      console.error(label, 'FAILED', error);
+    }
+    for (const profile of profiles) {
+      const file = writeResult(`${client}-${measure}-${server.release}.cpuprofile`, JSON.stringify(profile));
+      console.error(`${hottest(profile)}\nWrote ${file}`);
+    }
+  }
+
+  const lines = summarize(results);
+  const verdicts = judge(lines);
+  const saves = flags.has('save') && failures === 0;
+  const ciphers = [...sampler.ciphers].map(([{ release }, cipher]) => `\`${cipher}\` on ${release}`);
+  const notes =
+    `Medians of ${rounds} round${rounds > 1 ? 's' : ''}, ± half their range. ` +
+    `The server is OpenSSH ${servers[0]?.release ?? ''} unless a row names another.` +
+    (ciphers.length ? ` The fastest cipher of \`ssh -L\` was ${ciphers.join(' and ')}.` : '');
+  const picture = saves ? ['![The table below, as bar charts](performance.svg)'] : [];
+  await publish({
+    script: 'bench',
+    programs: [versionOf('tunnel-ssh'), ...servers.map(({ version }) => version)],
+    markdown: [...picture, resultTable(lines), notes, verdictTable(verdicts)].join('\n\n'),
+    data: { lines, verdicts, results },
+    saveTo: saves ? 'docs/performance.md' : undefined,
+  });
+  console.log(`Wrote ${writeResult('bench.svg', chart(lines))}`);
+  if (saves) writeFileSync(join(ROOT, 'docs', 'performance.svg'), chart(lines));
+  if (failures) console.error(`${failures} samples failed, so nothing was saved to docs/.`);
+  return failures === 0;
+});
