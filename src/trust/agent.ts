@@ -32,7 +32,7 @@ function exchange(path: string, request: Buffer, signal: AbortSignal): Promise<B
     };
     const stopWatching = onAbort(signal, () => {
       end();
-      reject(signal.reason);
+      reject(signal.reason as Error);
     });
 
     const open = (): void => {
@@ -48,10 +48,12 @@ function exchange(path: string, request: Buffer, signal: AbortSignal): Promise<B
         received = Buffer.concat([received, chunk]);
         if (received.length < 4) return;
         const length = received.readUInt32BE();
-        if (length === 0 || length > MAX_REPLY_BYTES) return fail('does not speak the ssh-agent protocol');
-        if (received.length < 4 + length) return;
-        end();
-        resolve(received.subarray(4, 4 + length));
+        if (length === 0 || length > MAX_REPLY_BYTES) {
+          fail('does not speak the ssh-agent protocol');
+        } else if (received.length >= 4 + length) {
+          end();
+          resolve(received.subarray(4, 4 + length));
+        }
       });
       socket.connect({ path }, () => socket.write(encode(request)));
     };

@@ -34,6 +34,7 @@ export class KnownHostsIndex {
   /** Hashed names and patterns, each of which has to be tried against each host. */
   readonly #toTry: Entry[] = [];
   readonly #typesToTry = new Set<string>();
+  readonly #authorities: Entry[] = [];
   readonly #scans = new Map<string, Scan>();
   #lines = 0;
   #queue: Promise<void> = Promise.resolve();
@@ -56,6 +57,10 @@ export class KnownHostsIndex {
 
   #add(entry: Entry | undefined): void {
     if (!entry || !KEY_FIELDS.has(entry.type)) return;
+    if (entry.marker === '@cert-authority') {
+      this.#authorities.push(entry);
+      return;
+    }
     add(this.#byKey, entry.base64, entry);
     const names = literalNames(entry);
     for (const name of names ?? []) add(this.#byName, name, entry);
@@ -74,7 +79,11 @@ export class KnownHostsIndex {
     return entries.filter(isWhole);
   }
 
-  /** All the entries for this host, in the file's order. */
+  authoritiesFor(names: string[]): Entry[] {
+    return this.#authorities.filter((entry) => names.some((name) => covers(entry, name)) && isWhole(entry));
+  }
+
+  /** This host's keys, revoked ones too, in the file's order. */
   async lookUp(name: string, signal: AbortSignal): Promise<Entry[]> {
     const scan = this.#scans.get(name) ?? { done: 0, found: [] };
     this.#scans.set(name, scan);

@@ -39,7 +39,7 @@ function checkPath(name: string, value: unknown): string {
 
 async function search(
   snapshots: Snapshot[],
-  find: (index: KnownHostsIndex) => Promise<Entry[]>,
+  find: (index: KnownHostsIndex) => Entry[] | Promise<Entry[]>,
 ): Promise<Found[]> {
   const found = snapshots.map(async ({ path, index }) =>
     (await find(index)).map((entry) => ({ ...entry, place: `${path}:${entry.line}` })),
@@ -63,7 +63,7 @@ async function judgeKey(
   );
   const revoked = entries.find((entry) => entry.marker === '@revoked');
   if (revoked) return { reason: 'host-key-revoked', detail: `It is marked @revoked at ${revoked.place}` };
-  return entries.some((entry) => !entry.marker) || undefined;
+  return entries.length > 0 || undefined;
 }
 
 function changed(name: string, entry: Found): HostKeyRefusal {
@@ -143,9 +143,10 @@ class KnownHosts implements HostKeyPolicy {
     if (other) return changed(name, other);
 
     // Where no key is on record for the port, ssh takes a key that is on record for the bare name.
-    const bare = port === 22 ? undefined : await judgeKey(snapshots, recordName(hostname, 22), key, signal);
+    const bareName = recordName(hostname, 22);
+    const bare = port === 22 ? undefined : await judgeKey(snapshots, bareName, key, signal);
     if (bare) return bare;
-    const authority = entries.find((entry) => entry.marker === '@cert-authority');
+    const [authority] = await search(snapshots, (index) => index.authoritiesFor([name, bareName]));
     if (!authority) return 'new';
     return unknown(
       `Only the @cert-authority line at ${authority.place} covers it, and host certificates are not supported. ` +
