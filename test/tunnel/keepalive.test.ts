@@ -1,0 +1,84 @@
+import { pipeline } from 'node:stream/promises';
+import { setTimeout as sleep } from 'node:timers/promises';
+import t from 'tap';
+import { startRelay } from '../fixtures/relay.js';
+import { fails, isError, own, tunnelTo } from '../fixtures/scene.js';
+import { startSshd } from '../fixtures/sshd.js';
+import {
+  digestOf,
+  readText,
+  roundTrip,
+  seededDigest,
+  seededStream,
+  startEcho,
+  startSink,
+  startSource,
+} from '../fixtures/targets.js';
+import { until, within } from '../fixtures/waits.js';
+
+const sshd = await own(t, startSshd());
+const echo = await own(t, startEcho());
+
+t.test('finds a black hole, fails the sockets and closes the connection', async (t) => {
+  const relay = await own(t, startRelay(sshd));
+  const tunnel = await tunnelTo(t, sshd, {
+    address: relay.address,
+    keepalive: { intervalMs: 100, timeoutMs: 700 },
+  });
+  const socket = await tunnel.dial(echo.address);
+  relay.blackHole();
+  await fails(t, readText(socket), { reason: 'lost', code: 'ECONNRESET' });
+  isError(t, await tunnel.closed, { reason: 'lost', phase: 'keepalive' });
+  await within(relay.connections[0].clientClosed, 'the close');
+});
+
+t.test('finds a black hole under an endless upload', async (t) => {
+  const relay = await own(t, startRelay(sshd));
+  const tunnel = await tunnelTo(t, sshd, {
+    address: relay.address,
+    keepalive: { intervalMs: 100, timeoutMs: 700 },
+  });
+  const socket = await tunnel.dial((await own(t, startSink())).address);
+  relay.blackHole();
+  await fails(t, pipeline(seededStream(Infinity), socket), { reason: 'lost' });
+});
+
+t.test('pings an idle tunnel, and keeps it', async (t) => {
+  const relay = await own(t, startRelay(sshd));
+  const tunnel = await tunnelTo(t, sshd, {
+    address: relay.address,
+    keepalive: { intervalMs: 50, timeoutMs: 1000 },
+  });
+  const { down } = relay.connections[0];
+  for (let pings = 0; pings < 5; pings++) {
+    const before = down.delivered;
+    await until(() => down.delivered > before);
+  }
+  t.equal(await roundTrip(await tunnel.dial(echo.address)), 'hello');
+});
+
+t.test("answers the server's own keepalive", async (t) => {
+  const server = await own(t, startSshd({ config: ['ClientAliveInterval 1', 'ClientAliveCountMax 1'] }));
+  const socket = await (await tunnelTo(t, server)).dial(echo.address);
+  await sleep(3500);
+  t.equal(await roundTrip(socket), 'hello');
+});
+
+// In both, a ping or its answer queues behind three times as much data as the link carries in timeoutMs.
+const keepalive = { intervalMs: 100, timeoutMs: 1000 };
+const bytesPerSecond = 500_000;
+
+t.test('keeps a tunnel that a download saturates', async (t) => {
+  const relay = await own(t, startRelay(sshd, { bytesPerSecond }));
+  const tunnel = await tunnelTo(t, sshd, { address: relay.address, keepalive });
+  const socket = await tunnel.dial((await own(t, startSource(1_700_000))).address);
+  t.strictSame(await digestOf(socket), seededDigest(1_700_000));
+});
+
+t.test('keeps a tunnel that an upload saturates', async (t) => {
+  const relay = await own(t, startRelay(sshd, { bytesPerSecond }));
+  const tunnel = await tunnelTo(t, sshd, { address: relay.address, keepalive });
+  const socket = await tunnel.dial((await own(t, startSink())).address);
+  seededStream(1_700_000).pipe(socket);
+  t.strictSame(JSON.parse(await readText(socket)), seededDigest(1_700_000));
+});
