@@ -1,0 +1,63 @@
+import { readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import t from 'tap';
+import { checkout, fetchPage, hasNativeBinding, install, pack, run } from '../fixtures/consumer.js';
+
+const { tarball, files } = await pack();
+const { exports, devDependencies } = JSON.parse(readFileSync(join(checkout, 'package.json'), 'utf8'));
+const entryPoints = Object.keys(exports)
+  .filter((path) => !path.endsWith('.json'))
+  .map((path) => join('tunnelpool', path));
+const project = await install(
+  '--ignore-scripts',
+  '--omit=optional',
+  tarball,
+  `@types/node@${devDependencies['@types/node']}`,
+);
+
+t.test('the package holds only what users need', async (t) => {
+  t.strictSame(files.filter((file) => !/^dist\/.*\.(js|d\.ts)$/.test(file)).sort(), [
+    'LICENSE',
+    'README.md',
+    'package.json',
+  ]);
+});
+
+t.test("it fetches a page through a real sshd without ssh2's native binding", async (t) => {
+  t.equal(await hasNativeBinding(project), false);
+  t.equal(await fetchPage(project, 'import'), 'hello from /page');
+  t.equal(await fetchPage(project, 'require'), 'hello from /page');
+});
+
+t.test('import and require give the same module, for each entry point that needs no peer', async (t) => {
+  for (const name of entryPoints.filter((name) => name !== 'tunnelpool/metrics')) {
+    const script = `const required = require('${name}'); import('${name}').then((imported) => console.log(imported === required))`;
+    t.equal(await run(project, process.execPath, '-e', script), 'true\n', name);
+  }
+});
+
+t.test("its types compile in a strict project that has no types but Node's", async (t) => {
+  const imports = entryPoints
+    .filter((name) => name !== 'tunnelpool/metrics')
+    .map((name) => `import '${name}';`);
+  writeFileSync(
+    join(project, 'typed.mts'),
+    `${imports.join('\n')}
+    import { createPool } from 'tunnelpool';
+    const pool = createPool({ hosts: [] });
+    pool.on('state', ({ host, retryInMs }) => host.length + (retryInMs ?? 0));
+    // @ts-expect-error There is no such event.
+    pool.on('error', () => {});
+    // @ts-expect-error A port is no address.
+    void pool.dial(80);`,
+  );
+  const flags = ['--noEmit', '--strict', '--module', 'nodenext', '--target', 'es2022', '--types', 'node'];
+  const errors = await run(project, join(checkout, 'node_modules/.bin/tsc'), ...flags, 'typed.mts').catch(
+    (error) => error.stdout || error,
+  );
+  t.equal(errors, '');
+});
+
+t.test('the command is installed', async (t) => {
+  t.match(await run(project, join(project, 'node_modules/.bin/tunnelpool'), '--help'), /tunnelpool check/);
+});
