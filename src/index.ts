@@ -1,3 +1,12 @@
 export type { Address } from './core/address.js';
 export type { Dialer, DialOptions, Listener, Probe } from './core/dialer.js';
 export { TunnelError, type HostState, type Phase } from './core/errors.js';
+export { createPool } from './pool/pool.js';
+export type { HostStatus, PoolEvents, PoolOptions, TunnelPool } from './pool/types.js';
+export { connect } from './ssh/connect.js';
+export { createSocket, TunnelSocket } from './ssh/socket.js';
+export type { Host, HostOptions, Remote, Tunnel, TunnelOptions } from './ssh/types.js';
+export { type HostKeyPolicy, insecureAcceptAnyHostKey } from './trust/host-key-policy.js';
+export { knownHosts } from './trust/known-hosts.js';
+export type { Auth, Credential } from './trust/logins.js';
+export { pinnedHostKeys } from './trust/pinned-host-keys.js';

@@ -1,0 +1,212 @@
+import { type Address, type Endpoint, formatAddress } from '../core/address.js';
+import { ignore } from '../core/callback.js';
+import {
+  checkInteger,
+  checkMs,
+  checkObject,
+  checkSignal,
+  checkString,
+  MAX_TIMER_MS,
+  optional,
+} from '../core/check.js';
+import { type CloseOptions, type DialOptions, drainMsOf } from '../core/dialer.js';
+import { asError, TunnelError } from '../core/errors.js';
+import { formatMs } from '../core/text.js';
+import { type OpenTunnel, openTunnel } from '../ssh/attempt.js';
+import { dialOver, execOver, type OpenChannel } from '../ssh/remote.js';
+import type { TunnelSocket } from '../ssh/socket.js';
+import type { Host, Remote } from '../ssh/types.js';
+import { BadEntry } from './bad-entry.js';
+import { Changes } from './changes.js';
+import { keepCounters } from './counters.js';
+import { Dispatcher } from './dispatcher.js';
+import { Events } from './events.js';
+import { KeptListener } from './kept-listener.js';
+import { canStay, checkHosts } from './membership.js';
+import { noHost } from './no-host.js';
+import { checkPoolOptions, type PoolSettings } from './options.js';
+import { type Entry, Roster } from './roster.js';
+import { customRoute, defaultRoute, pinnedRoute, type Route } from './routing.js';
+import { Supervisor, type SupervisorHome } from './supervisor.js';
+import type { HostStatus, PoolEvents, PoolOptions, TunnelPool } from './types.js';
+
+export class Pool implements TunnelPool {
+  readonly #settings: PoolSettings;
+  readonly #events = new Events();
+  readonly #roster = new Roster();
+  readonly #changes = new Changes();
+  readonly #closing = new AbortController();
+  readonly #dispatcher: Dispatcher;
+  readonly #home: SupervisorHome;
+  /** Hosts that were removed, until they have drained. */
+  readonly #leaving = new Set<Supervisor>();
+  /** An open pool keeps the process alive, even with no host. */
+  readonly #keepProcess: NodeJS.Timeout;
+
+  constructor(options: unknown, open: OpenTunnel) {
+    const { hosts, settings } = checkPoolOptions(options);
+    this.#settings = settings;
+    this.#dispatcher = new Dispatcher(this.#roster, settings.waitingDials);
+    this.#home = {
+      settings,
+      events: this.#events,
+      openTunnel: open,
+      changed: (host) => {
+        this.#roster.refresh(host);
+        this.#dispatcher.hostChanged(host);
+        this.#changes.notify();
+      },
+      loadChanged: (host) => {
+        this.#roster.refreshLoad(host);
+        this.#dispatcher.wake();
+      },
+    };
+    this.update(hosts as Host[]);
+    this.#keepProcess = setInterval(ignore, MAX_TIMER_MS);
+    keepCounters(this, () => ({ races: this.#dispatcher.races, ...settings.shared.traffic }));
+  }
+
+  dial(to: Address, options?: DialOptions): Promise<TunnelSocket> {
+    return dialOver(this.#channels(undefined), to, options);
+  }
+
+  host(name: string): Remote {
+    const open = this.#channels(checkString('name', name));
+    const home = {
+      settings: this.#settings,
+      roster: this.#roster,
+      changes: this.#changes,
+      closing: this.#closing.signal,
+    };
+    return {
+      dial: (to, options) => dialOver(open, to, options),
+      exec: (command, options) => execOver(open, command, options),
+      listen: async (at, onSocket) => new KeptListener(home, name, onSocket).start(at, this.#dialMs(name)),
+    };
+  }
+
+  update(hosts: Host[]): void {
+    this.#closing.signal.throwIfAborted();
+    const before = this.#roster.all;
+    const after = new Map<string, Entry>();
+    for (const [name, wanted] of checkHosts(hosts, this.#settings.defaults)) {
+      const entry = this.#roster.named(name);
+      if (entry && canStay(entry, wanted)) {
+        if (entry instanceof Supervisor && !(wanted instanceof BadEntry)) entry.settings = wanted;
+        after.set(name, entry);
+      } else if (wanted instanceof BadEntry) {
+        this.#events.emit('state', { host: name, from: 'connecting', to: 'closed', error: wanted.lastError });
+        after.set(name, wanted);
+      } else {
+        after.set(name, new Supervisor(wanted, this.#home));
+      }
+    }
+    this.#roster.replace(after);
+    for (const entry of before) {
+      if (!(entry instanceof Supervisor) || after.get(entry.name) === entry) continue;
+      this.#leaving.add(entry);
+      void entry
+        .stop(this.#settings.drainMs, 'it was removed from the pool')
+        .then(() => this.#leaving.delete(entry));
+    }
+    this.#dispatcher.rosterChanged();
+    this.#changes.notify();
+  }
+
+  async ready(options?: unknown): Promise<void> {
+    const given = checkObject('the options of ready', options, ['count', 'signal', 'timeoutMs']);
+    const count = given.count === undefined ? 1 : checkInteger('count', given.count, 1);
+    const roster = this.#roster;
+    const failure = (when: string): TunnelError =>
+      noHost(`${roster.readyCount} of ${count} wanted hosts ready${when}`, roster.all, roster);
+    const limits = {
+      signal: optional('signal', given.signal, checkSignal),
+      timeoutMs: optional('timeoutMs', given.timeoutMs, checkMs),
+      defaultMs: this.#dialMs(undefined),
+      late: (ms: number) => failure(` within ${formatMs(ms)}`),
+    };
+    await this.#changes.until(limits, () => {
+      this.#closing.signal.throwIfAborted();
+      if (roster.readyCount >= count) return true;
+      // One host that is still trying may yet fail, and the error should have its cause too.
+      const decided = roster.readyCount + roster.hopelessCount === roster.all.length;
+      if (decided && roster.hopelessCount > 0) throw failure('');
+      return undefined;
+    });
+  }
+
+  status(): HostStatus[] {
+    const leaving = [...this.#leaving].filter(({ state }) => state !== 'closed');
+    return [...this.#roster.all, ...leaving].map((entry) => entry.status());
+  }
+
+  async close(options?: CloseOptions): Promise<void> {
+    const drainMs = drainMsOf(options, this.#settings.drainMs);
+    const error = new TunnelError('closed', 'the pool was closed', { phase: 'wait' });
+    this.#closing.abort(error);
+    this.#dispatcher.failAll(error);
+    this.#changes.notify();
+    const hosts = [...this.#roster.all.filter((entry) => entry instanceof Supervisor), ...this.#leaving];
+    await Promise.all(hosts.map((host) => host.stop(drainMs, error.message)));
+    clearInterval(this.#keepProcess);
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  on<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
+    this.#events.add(name, listener, false);
+    return this;
+  }
+
+  once<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
+    this.#events.add(name, listener, true);
+    return this;
+  }
+
+  off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
+    this.#events.remove(name, listener);
+    return this;
+  }
+
+  /** Opens channels on the host of this name, or on whichever the routing picks. */
+  #channels(name: string | undefined): OpenChannel {
+    return (request, { signal, timeoutMs }, use) => {
+      this.#closing.signal.throwIfAborted();
+      const route = name === undefined ? this.#routeTo(request as Endpoint) : pinnedRoute(this.#roster, name);
+      const limits = { signal, timeoutMs, defaultMs: this.#dialMs(name) };
+      if (request === 'session') return this.#dispatcher.open(request, route, limits, use);
+
+      const startedAt = performance.now();
+      const report = (host: string | undefined, error?: Error): void => {
+        const ms = performance.now() - startedAt;
+        const details = { ...(host !== undefined && { host }), ...(error && { error }) };
+        this.#events.emit('dial', { target: formatAddress(request), ms, ...details });
+      };
+      const opened = this.#dispatcher.open(request, route, limits, (channel) => {
+        report(channel.via);
+        return use(channel);
+      });
+      opened.catch((error: unknown) =>
+        report(error instanceof TunnelError ? error.host : undefined, asError(error)),
+      );
+      return opened;
+    };
+  }
+
+  #routeTo(target: Endpoint): Route {
+    const { route } = this.#settings;
+    return route ? customRoute(this.#roster, target, route) : defaultRoute(this.#roster, target);
+  }
+
+  #dialMs(name: string | undefined): number {
+    const entry = name === undefined ? undefined : this.#roster.named(name);
+    return (entry instanceof Supervisor ? entry.settings : this.#settings.defaults).deadlines.dialMs;
+  }
+}
+
+/** Starts connecting at once, and keeps each host connected until `close`. */
+export function createPool(options: PoolOptions): TunnelPool {
+  return new Pool(options, openTunnel);
+}

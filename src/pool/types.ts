@@ -1,0 +1,62 @@
+import type { Address } from '../core/address.js';
+import type { CloseOptions, Dialer, DialOptions, Probe } from '../core/dialer.js';
+import type { HostState, TunnelError } from '../core/errors.js';
+import type { TunnelSocket } from '../ssh/socket.js';
+import type { Host, PhasesMs, Remote, TunnelOptions, WindowLimits } from '../ssh/types.js';
+
+export interface PoolOptions extends TunnelOptions {
+  /** May be empty until the first `update`. */
+  hosts: Host[];
+  /** Defaults: 250 ms, 30 s, 2, 0.2 and 10 s. */
+  backoff?: { initialMs?: number; maxMs?: number; factor?: number; jitter?: number; resetAfterMs?: number };
+  /** Defaults: 60 s, 5 s and 3 failures in a row. */
+  healthCheck?: { probe: Probe; intervalMs?: number; timeoutMs?: number; failures?: number };
+  /** The names of the hosts that may carry a dial, best first. */
+  route?: (to: { host: string; port: number } | { path: string }, hosts: readonly HostStatus[]) => string[];
+  /** How long an open, and then a ping, may go unanswered before a dial races. 250 ms, or three round trips. */
+  hedgeMs?: number;
+  /** How long the sockets of a host that leaves may take to end. Default: 5 s. */
+  drainMs?: number;
+  limits?: WindowLimits & {
+    /** Default: 4,096. Further dials go to another host, or wait. */
+    socketsPerHost?: number;
+    /** Default: 10,000. Further dials fail as `overloaded`. */
+    waitingDials?: number;
+  };
+}
+
+export interface HostStatus {
+  name: string;
+  state: HostState;
+  since: Date;
+  /** In a row. It returns to 0 after `backoff.resetAfterMs` of uptime. */
+  failures: number;
+  sockets: number;
+  rttMs?: number;
+  lastError?: TunnelError;
+  retryAt?: Date;
+}
+
+export interface PoolEvents {
+  state: { host: string; from: HostState; to: HostState; error?: TunnelError; retryInMs?: number };
+  /** An attempt has ended. `phasesMs` has the phases that it completed. */
+  attempt: { host: string; phasesMs: PhasesMs; error?: TunnelError };
+  /** A dial has ended. */
+  dial: { target: string; host?: string; ms: number; error?: Error };
+}
+
+/** A set of hosts, each kept connected. It has no `error` event. */
+export interface TunnelPool extends Dialer, AsyncDisposable {
+  dial(to: Address, options?: DialOptions): Promise<TunnelSocket>;
+  /** One host by its name. This outlives reconnects, and so do its listeners. */
+  host(name: string): Remote;
+  /** Adds the new, drains the gone, and leaves the rest alone. */
+  update(hosts: Host[]): void;
+  /** Waits for `count` hosts (1), for up to `timeoutMs` (`deadlines.dialMs`). */
+  ready(options?: { count?: number; signal?: AbortSignal; timeoutMs?: number }): Promise<void>;
+  status(): HostStatus[];
+  close(options?: CloseOptions): Promise<void>;
+  on<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
+  once<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
+  off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
+}

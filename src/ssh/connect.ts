@@ -1,0 +1,44 @@
+import { checkObject, checkSignal, optional } from '../core/check.js';
+import { boundedWait } from '../core/deadline.js';
+import { DEFAULT_DRAIN_MS, drainMsOf } from '../core/dialer.js';
+import { TunnelError } from '../core/errors.js';
+import { formatMs } from '../core/text.js';
+import { openTunnel } from './attempt.js';
+import { remoteOf } from './remote.js';
+import { checkDefaults, hostSettings, TUNNEL_OPTIONS } from './settings.js';
+import { createShared, WINDOW_LIMITS } from './shared.js';
+import type { SshTunnel } from './tunnel.js';
+import type { ConnectOptions, Host, Tunnel } from './types.js';
+
+/** Opens one tunnel, which never reconnects. `createPool` keeps hosts connected. */
+export async function connect(host: Host, options?: ConnectOptions): Promise<Tunnel> {
+  const given = checkObject('the options of connect', options, [...TUNNEL_OPTIONS, 'signal', 'limits']);
+  const signal = optional('signal', given.signal, checkSignal);
+  const shared = createShared(checkObject('limits', given.limits, WINDOW_LIMITS));
+  const tunnel = await openTunnel(hostSettings(host, checkDefaults(given)), { shared, signal, phasesMs: {} });
+  return {
+    ...remoteOf(tunnel),
+    info: tunnel.info,
+    closed: tunnel.closed,
+    ping: () => ping(tunnel),
+    close: async (closeOptions) => tunnel.close(drainMsOf(closeOptions)),
+    [Symbol.asyncDispose]: () => tunnel.close(DEFAULT_DRAIN_MS),
+  };
+}
+
+function ping(tunnel: SshTunnel): Promise<number> {
+  const { label, name, keepalive } = tunnel.settings;
+  return boundedWait({
+    defaultMs: keepalive.timeoutMs,
+    late: (ms) =>
+      new TunnelError('timeout', `${label}: no answer to a keepalive ping within ${formatMs(ms)}`, {
+        phase: 'keepalive',
+        host: name,
+      }),
+    start(resolve, reject) {
+      const unwatch = tunnel.onStop(reject);
+      tunnel.liveness.ping(resolve);
+      return unwatch;
+    },
+  });
+}

@@ -1,0 +1,70 @@
+// What a tunnel needs of a logged-in SSH connection. session.ts provides it over ssh2. Every callback comes
+// later than the call that caused it, and none comes once the connection has failed or been ended.
+import type { Endpoint } from '../core/address.js';
+
+/** What a channel leads to: a target, or a session for one command. */
+export type ChannelRequest = Endpoint | 'session';
+
+/** `code` is the reason of RFC 4254, section 5.1. */
+export interface Refusal {
+  code: number;
+  description: string;
+}
+
+export interface Failure {
+  /** `protocol` if the peer broke the rules, `hangup` if the connection ended. */
+  kind: 'hangup' | 'protocol';
+  message: string;
+  cause?: unknown;
+}
+
+export interface ChannelEvents {
+  /** Both return whether there is room for more. Only a channel without `grant` heeds that. */
+  data(chunk: Buffer): boolean;
+  stderr(chunk: Buffer): boolean;
+  eof(): void;
+  exit(code: number | null, signal: string | null): void;
+  /** The host's window has room again, after a short write. */
+  room(): void;
+  /** The host closed the channel. `eof` came first. */
+  close(): void;
+}
+
+export interface RawChannel {
+  /** Call it in the callback that hands the channel over. */
+  listen(events: ChannelEvents): void;
+  /** Sends as many bytes as the host's window takes, and returns that number. */
+  write(chunk: Buffer): number;
+  /** Lets the host send more bytes. Where this is missing, the window is fixed and refills itself. */
+  grant: ((bytes: number) => void) | undefined;
+  /** Tells a fixed window that there is room again. */
+  resume(): void;
+  run(command: string, answered: (refused: boolean) => void): void;
+  terminate(): void;
+  eof(): void;
+  close(): void;
+}
+
+export interface ConnectionEvents {
+  /** Bytes arrived, whatever they hold. */
+  heard(): void;
+  /** `congested` may have turned false. */
+  drained(): void;
+  failed(failure: Failure): void;
+  /** Somebody connected to an address that the host listens at. Not calling `accept` at once refuses them. */
+  incoming(at: Endpoint, from: Endpoint, accept: () => RawChannel): void;
+}
+
+export interface Connection {
+  readonly congested: boolean;
+  attach(events: ConnectionEvents): void;
+  ping(replied: () => void): void;
+  open(request: ChannelRequest, answered: (result: RawChannel | Refusal) => void): void;
+  /** Answers with the address that was bound, or with nothing if the host refused. */
+  listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void;
+  unlisten(at: Endpoint, answered: () => void): void;
+  /** Says goodbye if the connection still works. Resolves in a moment, with everything released. */
+  end(): Promise<void>;
+  /** Drops the connection at once. */
+  destroy(): void;
+}

@@ -1,0 +1,76 @@
+import type { Duplex } from 'node:stream';
+import { onAbort } from '../core/abort.js';
+import type { Address } from '../core/address.js';
+import { ignore } from '../core/callback.js';
+import type { Dialer, DialOptions } from '../core/dialer.js';
+import { TunnelError } from '../core/errors.js';
+import type { Conduit, ConduitSink } from './conduit.js';
+
+/** Dials through any dialer. The stream is destroyed when the signal aborts, even if it comes after that. */
+export async function dialStream(
+  dialer: Dialer,
+  to: Address,
+  options: DialOptions & { signal: AbortSignal },
+): Promise<Duplex> {
+  const stream = await dialer.dial(to, options);
+  // Its owner reads `errored`, or listens itself.
+  stream.on('error', ignore);
+  if (options.signal.aborted) stream.destroy();
+  options.signal.throwIfAborted();
+  onAbort(options.signal, () => stream.destroy());
+  return stream;
+}
+
+/** The stream of any dialer, as a conduit. */
+export class DuplexConduit implements Conduit {
+  readonly #stream: Duplex & { via?: unknown; ref?(): unknown; unref?(): unknown };
+  #sink: ConduitSink | undefined;
+
+  constructor(stream: Duplex) {
+    this.#stream = stream;
+  }
+
+  get via(): string | undefined {
+    return typeof this.#stream.via === 'string' ? this.#stream.via : undefined;
+  }
+
+  attach(sink: ConduitSink): void {
+    this.#sink = sink;
+    const stream = this.#stream;
+    const closed = (): void => {
+      if (stream.errored ?? !stream.readableEnded) this.#fail();
+    };
+    stream.on('data', (chunk: Buffer) => sink.data(chunk) || stream.pause());
+    stream.on('end', () => sink.eof()).on('error', (error) => sink.fail(error));
+    if (stream.destroyed) closed();
+    else stream.on('close', closed).resume();
+  }
+
+  write(chunk: Buffer, done: () => void): void {
+    this.#stream.write(chunk, (error) => (error ? this.#fail() : done()));
+  }
+
+  end(done: () => void): void {
+    if (this.#stream.writableEnded || this.#stream.destroyed) done();
+    else this.#stream.end((error?: Error | null) => (error ? this.#fail() : done()));
+  }
+
+  resume(): void {
+    this.#stream.resume();
+  }
+
+  setRef(ref: boolean): void {
+    if (ref) this.#stream.ref?.();
+    else this.#stream.unref?.();
+  }
+
+  close(): void {
+    this.#stream.destroy();
+  }
+
+  #fail(): void {
+    const cut = (): Error =>
+      new TunnelError('lost', 'the stream closed before its end', { phase: 'stream', host: this.via });
+    this.#sink?.fail(this.#stream.errored ?? cut());
+  }
+}

@@ -1,0 +1,197 @@
+import { Duplex } from 'node:stream';
+import ssh2, { type ClientChannel, type ConnectConfig } from 'ssh2';
+import type { Endpoint } from '../core/address.js';
+import { ignore } from '../core/callback.js';
+import type { Pacer } from '../core/pacer.js';
+import { clip } from '../core/text.js';
+import { encodeMessage } from '../trust/encoding.js';
+import type { Algorithms } from './algorithms.js';
+import type {
+  ChannelRequest,
+  Connection,
+  ConnectionEvents,
+  Failure,
+  RawChannel,
+  Refusal,
+} from './connection.js';
+import { Opening } from './opening.js';
+import { Ssh2Internals } from './ssh2-internals.js';
+import { Wire } from './wire.js';
+
+const IGNORE = encodeMessage(2, '');
+
+export interface SessionOptions {
+  transport: Duplex;
+  algorithms: Algorithms;
+  pacer: Pacer;
+  /** Hears of a failure that comes before `attach`. */
+  failed: (failure: Failure) => void;
+  /** Closes the jump hosts, once the transport is gone. */
+  release: () => Promise<void>;
+}
+
+/** Runs ssh2's client over a transport of our own, so that we decide when it ends and what that means. */
+export class Session implements Connection {
+  readonly opening: Opening;
+  readonly #client = new ssh2.Client();
+  readonly #wire: Wire;
+  /** What ssh2 takes for its socket. */
+  readonly #sock: Duplex;
+  readonly #internals: Ssh2Internals;
+  readonly #release: () => Promise<void>;
+  /** Nothing, once the session has failed or been ended. */
+  #events: ConnectionEvents | undefined;
+
+  constructor({ transport, algorithms, pacer, failed, release }: SessionOptions) {
+    this.#release = release;
+    this.#events = { heard: ignore, drained: ignore, incoming: ignore, failed };
+    const opening = (this.opening = new Opening(algorithms, {
+      sessionId: () => this.#internals.sessionId,
+      send: (method, message) => this.#events && this.#internals.sendLogin(method, message),
+      fail: (failure) => this.#fail(failure),
+    }));
+
+    const wire = (this.#wire = new Wire(transport, pacer, {
+      data: (chunk) => {
+        this.#events?.heard();
+        const packets = this.#events && opening.read(chunk);
+        if (packets) this.#sock.push(packets);
+      },
+      drained: () => this.#events?.drained(),
+      // sshd leaves Nagle's algorithm on, so what follows a small reply would wait 40 ms for our delayed ACK.
+      unacknowledged: () => this.#events && this.#internals.send(IGNORE),
+      closed: (error) => this.#fail(opening.explainHangUp(error)),
+    }));
+    this.#sock = new Duplex({ read: ignore });
+    this.#sock.write = (chunk: Buffer): boolean => {
+      wire.write(chunk);
+      return true;
+    };
+
+    this.#client
+      .on('error', (error) => this.#fail(opening.explainError(error)))
+      .on('handshake', () => {
+        opening.keysExchanged();
+        this.#events?.drained();
+      })
+      .on('tcp connection', ({ destIP, destPort, srcIP, srcPort }, accept, reject) => {
+        this.#offer({ host: destIP, port: destPort }, { host: srcIP, port: srcPort }, accept, reject);
+      })
+      .on('unix connection', ({ socketPath: path }, accept, reject) => {
+        this.#offer({ path }, { path }, accept as () => ClientChannel, reject);
+      })
+      .connect({
+        sock: this.#sock,
+        username: '',
+        readyTimeout: 0,
+        strictVendor: false,
+        hostVerifier: (key: Buffer) => opening.noteHostKey(key),
+        algorithms: {
+          kex: algorithms.kex,
+          serverHostKey: algorithms.hostKey,
+          cipher: algorithms.cipher,
+          hmac: algorithms.mac,
+          compress: ['none'],
+        } as ConnectConfig['algorithms'],
+      });
+    this.#internals = new Ssh2Internals(this.#client, {
+      signatureAlgorithms: (names) => opening.noteSignatureAlgorithms(names),
+      loginReply: (reply) => opening.noteLoginReply(reply),
+      notice: this.#acknowledge,
+      disconnect: (description) => {
+        const said = description ? `, saying "${clip(description)}"` : '';
+        this.#fail({ kind: 'hangup', message: `the host disconnected${said}` });
+      },
+    });
+  }
+
+  get congested(): boolean {
+    return this.#wire.congested || this.#internals.exchangingKeys;
+  }
+
+  attach(events: ConnectionEvents): void {
+    this.#events &&= events;
+    this.#wire.stopPacing();
+  }
+
+  ping(replied: () => void): void {
+    if (this.#events) this.#internals.ping(this.#onAnswer(replied));
+  }
+
+  open(request: ChannelRequest, answered: (result: RawChannel | Refusal) => void): void {
+    if (!this.#events) return;
+    const opened = this.#onAnswer((error: Error | undefined, channel: ClientChannel) => {
+      if (!error) {
+        answered(this.#internals.adopt(channel, this.#acknowledge));
+        return;
+      }
+      const description = error.message.replace('(SSH) Channel open failure: ', '');
+      answered({ code: Number((error as { reason?: unknown }).reason), description });
+    });
+    if (request === 'session') this.#internals.openSession(opened);
+    else if ('path' in request) this.#client.openssh_forwardOutStreamLocal(request.path, opened);
+    else this.#client.forwardOut('127.0.0.1', 0, request.host, request.port, opened);
+  }
+
+  listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void {
+    if (!this.#events) return;
+    if ('path' in at) {
+      const done = this.#onAnswer((error?: Error | null) => answered(error ? undefined : at));
+      this.#client.openssh_forwardInStreamLocal(at.path, done);
+    } else {
+      const done = this.#onAnswer((error: Error | undefined, port: number) =>
+        answered(error ? undefined : { host: at.host, port }),
+      );
+      this.#client.forwardIn(at.host, at.port, done);
+    }
+  }
+
+  unlisten(at: Endpoint, answered: () => void): void {
+    if (!this.#events) return;
+    if ('path' in at) this.#client.openssh_unforwardInStreamLocal(at.path, this.#onAnswer(answered));
+    else this.#client.unforwardIn(at.host, at.port, this.#onAnswer(answered));
+  }
+
+  async end(): Promise<void> {
+    if (this.#events) {
+      this.#events = undefined;
+      this.#client.end();
+      await this.#wire.end();
+    }
+    this.destroy();
+    await this.#release();
+  }
+
+  destroy(): void {
+    this.#events = undefined;
+    this.#wire.destroy();
+    this.#sock.destroy();
+  }
+
+  #fail(failure: Failure): void {
+    const events = this.#events;
+    if (!events) return;
+    this.destroy();
+    events.failed(failure);
+  }
+
+  readonly #acknowledge = (): void => this.#wire.acknowledge();
+
+  /** When its connection ends, ssh2 answers every open request itself. Those answers are not the host's. */
+  #onAnswer<Args extends unknown[]>(callback: (...args: Args) => void): (...args: Args) => void {
+    return (...args) => {
+      if (!this.#events) return;
+      this.#acknowledge();
+      callback(...args);
+    };
+  }
+
+  #offer(at: Endpoint, from: Endpoint, accept: () => ClientChannel, reject: () => void): void {
+    let answer = reject;
+    this.#events?.incoming(at, from, () => {
+      answer = ignore;
+      return this.#internals.adopt(accept(), this.#acknowledge);
+    });
+    answer();
+  }
+}

@@ -1,0 +1,199 @@
+// Turns the options that callers give into the checked, complete settings of one host.
+import type { LookupFunction } from 'node:net';
+import { userInfo } from 'node:os';
+import {
+  canonicalHost,
+  checkHostname,
+  checkPort,
+  checkUsername,
+  formatAddress,
+  parseDestination,
+} from '../core/address.js';
+import {
+  checkArray,
+  checkDurations,
+  checkFunction,
+  checkObject,
+  checkString,
+  configError,
+  optional,
+  wrongValue,
+} from '../core/check.js';
+import { checkDialer, type Dialer } from '../core/dialer.js';
+import { restate, TunnelError } from '../core/errors.js';
+import type { HostKeyPolicy } from '../trust/host-key-policy.js';
+import { Keyring } from '../trust/keyring.js';
+import { knownHosts } from '../trust/known-hosts.js';
+import type { LoginSource } from '../trust/logins.js';
+import { type Algorithms, checkAlgorithms, DEFAULT_ALGORITHMS } from './algorithms.js';
+
+export const TUNNEL_OPTIONS = [
+  'port',
+  'username',
+  'auth',
+  'hostKeys',
+  'jump',
+  'via',
+  'lookup',
+  'algorithms',
+  'deadlines',
+  'keepalive',
+] as const;
+const HOST_OPTIONS = ['host', 'name', 'serves', ...TUNNEL_OPTIONS] as const;
+type GivenOptions = Partial<Record<(typeof TUNNEL_OPTIONS)[number], unknown>>;
+
+const DEADLINES = {
+  resolveMs: 10_000,
+  connectMs: 10_000,
+  versionMs: 10_000,
+  handshakeMs: 10_000,
+  authMs: 15_000,
+  promptMs: 120_000,
+  dialMs: 30_000,
+};
+const KEEPALIVE = { intervalMs: 15_000, timeoutMs: 10_000 };
+const MAX_JUMPS = 16;
+
+/** What a host takes where its own entry is silent. */
+export interface Defaults {
+  keyring: Keyring;
+  port: number;
+  username: string | undefined;
+  logins: LoginSource;
+  hostKeys: HostKeyPolicy;
+  jumps: unknown[];
+  via: Dialer | undefined;
+  lookup: LookupFunction | undefined;
+  algorithms: Algorithms;
+  deadlines: typeof DEADLINES;
+  keepalive: typeof KEEPALIVE;
+}
+
+export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'> {
+  name: string;
+  /** How messages name it: its name and, where that does not say it, its address. */
+  label: string;
+  hostname: string;
+  username: string;
+  serves: string[];
+  /** The last jump host, which has the one before it in turn. Only the first has a `via`. */
+  jump: HostSettings | undefined;
+}
+
+function checkPolicy(name: string, value: unknown): HostKeyPolicy {
+  const policy = value as Partial<HostKeyPolicy> | null;
+  if (typeof policy?.verify === 'function') return policy as HostKeyPolicy;
+  throw wrongValue(name, 'a policy, such as knownHosts() or pinnedHostKeys([...])', value);
+}
+
+function override(base: Defaults, given: GivenOptions): Defaults {
+  return {
+    keyring: base.keyring,
+    port: optional('port', given.port, checkPort) ?? base.port,
+    username: optional('username', given.username, checkUsername) ?? base.username,
+    logins: given.auth === undefined ? base.logins : base.keyring.source('auth', given.auth),
+    hostKeys: optional('hostKeys', given.hostKeys, checkPolicy) ?? base.hostKeys,
+    jumps: given.jump === undefined ? base.jumps : checkArray('jump', given.jump, (_, entry) => entry),
+    via: optional('via', given.via, checkDialer) ?? base.via,
+    lookup: optional('lookup', given.lookup, checkFunction) ?? base.lookup,
+    algorithms: checkAlgorithms(given.algorithms, base.algorithms),
+    deadlines: checkDurations('deadlines', given.deadlines, base.deadlines),
+    keepalive: checkDurations('keepalive', given.keepalive, base.keepalive),
+  };
+}
+
+/** Checks the options that all hosts of a pool share. */
+export function checkDefaults(given: GivenOptions): Defaults {
+  const keyring = new Keyring();
+  const builtIn: Defaults = {
+    keyring,
+    port: 22,
+    username: undefined,
+    logins: keyring.source('auth', undefined),
+    hostKeys: knownHosts(),
+    jumps: [],
+    via: undefined,
+    lookup: undefined,
+    algorithms: DEFAULT_ALGORITHMS,
+    deadlines: DEADLINES,
+    keepalive: KEEPALIVE,
+  };
+  const defaults = override(builtIn, given);
+  // A bad jump host would fail every host, so it is the pool's error. Each host may still bring the user.
+  chainJumps({ ...defaults, username: defaults.username ?? 'unset' }, 0);
+  return defaults;
+}
+
+function processUser(): string {
+  try {
+    return userInfo().username;
+  } catch (cause) {
+    throw configError('username is needed, since the user of this process has no name', cause);
+  }
+}
+
+function chainJumps(host: Defaults, depth: number): HostSettings | undefined {
+  if (depth + host.jumps.length > MAX_JUMPS) throw configError(`jump leads through over ${MAX_JUMPS} hosts`);
+  const inherited: Defaults = {
+    ...host,
+    port: 22,
+    jumps: [],
+    algorithms: DEFAULT_ALGORITHMS,
+    // A signature is of no use to a jump host. A password or a code would be.
+    logins: async (context) => (await host.logins(context)).filter(({ method }) => method === 'publickey'),
+  };
+  let last: HostSettings | undefined;
+  for (const [index, entry] of host.jumps.entries()) {
+    try {
+      const hop = settle(entry, last ? { ...inherited, via: undefined } : inherited, depth + 1);
+      if (last && (hop.jump ?? hop.via)) throw configError('only the first jump host may have a jump or via');
+      last = last ? { ...hop, jump: last } : hop;
+    } catch (error) {
+      throw error instanceof TunnelError ? restate(error, `jump[${index}]: ${error.message}`) : error;
+    }
+  }
+  return last;
+}
+
+function settle(entry: unknown, base: Defaults, depth: number): HostSettings {
+  if (typeof entry !== 'string' && (typeof entry !== 'object' || entry === null)) {
+    throw wrongValue('a host', '"[user@]host[:port]" or { host }', entry);
+  }
+  const given = checkObject('a host', typeof entry === 'string' ? { host: entry } : entry, HOST_OPTIONS);
+  const { host: hostname, ...inline } = parseDestination('host', given.host);
+  for (const key of ['port', 'username'] as const) {
+    if (inline[key] !== undefined && given[key] !== undefined && inline[key] !== given[key]) {
+      throw configError(`host and ${key} each give a ${key}, and the two differ`);
+    }
+  }
+  const { keyring, jumps, ...own } = override(base, {
+    ...given,
+    port: inline.port ?? given.port,
+    username: inline.username ?? given.username,
+  });
+  const username = own.username ?? processUser();
+  const address = formatAddress({ host: hostname, port: own.port });
+  const name = typeof entry === 'string' ? entry : (optional('name', given.name, checkString) ?? address);
+  const jump = chainJumps({ ...own, keyring, jumps, username }, depth);
+  return {
+    ...own,
+    name,
+    label: name.endsWith(address) ? name : `${name} (${address})`,
+    hostname,
+    username,
+    serves: checkArray('serves', given.serves ?? [], checkHostname).map(canonicalHost),
+    jump,
+    via: jump ? undefined : own.via,
+  };
+}
+
+/** Throws a `config` error for a bad entry. */
+export function hostSettings(entry: unknown, defaults: Defaults): HostSettings {
+  return settle(entry, defaults, 0);
+}
+
+/** Equal for two settings that lead to the same account on the same server, by the same jump hosts. */
+export function identityOf(settings: HostSettings): string {
+  const { username, hostname, port, jump } = settings;
+  return JSON.stringify([username, canonicalHost(hostname), port]) + (jump ? identityOf(jump) : '');
+}

@@ -1,0 +1,177 @@
+import type { Cancel } from '../core/clock.js';
+import { restate, TunnelError } from '../core/errors.js';
+import { logger } from '../core/log.js';
+import { formatMs } from '../core/text.js';
+import { Channel, type ChannelHome } from './channel.js';
+import type { ChannelRequest, Connection, Failure, RawChannel } from './connection.js';
+import { Forwards } from './forwards.js';
+import { Liveness } from './liveness.js';
+import { type Opened, Opens } from './opens.js';
+import { Sender } from './sender.js';
+import type { HostSettings } from './settings.js';
+import type { Shared } from './shared.js';
+import type { Tunnel } from './types.js';
+import { WindowTuner } from './window.js';
+
+const log = logger('ssh');
+
+type State =
+  | { name: 'open' }
+  /** Another tunnel has taken its place. It closes when the last of its opens and sockets has ended. */
+  | { name: 'retired' }
+  | { name: 'draining'; error: TunnelError; timers: NodeJS.Timeout[] }
+  | { name: 'ended'; error: TunnelError };
+
+/** The life of one logged-in connection: its channels, its keepalive, and its end. */
+export class SshTunnel {
+  readonly settings: HostSettings;
+  readonly info: Tunnel['info'];
+  readonly liveness: Liveness;
+  readonly opens: Opens;
+  readonly forwards: Forwards;
+  /** Resolves once everything is released, with the cause if the tunnel was lost. */
+  readonly closed: Promise<TunnelError | undefined>;
+  readonly #connection: Connection;
+  readonly #home: ChannelHome;
+  readonly #channels = new Set<Channel>();
+  readonly #onStop = new Set<(error: TunnelError) => void>();
+  #resolveClosed!: (loss: TunnelError | undefined) => void;
+  #state: State = { name: 'open' };
+
+  constructor(connection: Connection, settings: HostSettings, shared: Shared, info: Tunnel['info']) {
+    this.#connection = connection;
+    this.settings = settings;
+    this.info = info;
+    this.closed = new Promise((resolve) => (this.#resolveClosed = resolve));
+
+    const liveness = (this.liveness = new Liveness(connection, {
+      keepalive: settings.keepalive,
+      // Each of these takes a round trip at least.
+      firstGuessMs: Math.min(info.phasesMs.handshake ?? 0, info.phasesMs.auth ?? 0),
+      dead: () => {
+        const silence = formatMs(settings.keepalive.intervalMs + settings.keepalive.timeoutMs);
+        this.#lose(
+          { kind: 'hangup', message: `no byte for ${silence}, and no answer to a keepalive` },
+          'keepalive',
+        );
+      },
+    }));
+    const sender = new Sender(connection, liveness);
+    this.#home = {
+      settings,
+      shared,
+      sender,
+      tuner: new WindowTuner(liveness, sender),
+      changed: (channel) => {
+        if (channel.gone) this.#channels.delete(channel);
+        this.#endIfDrained();
+      },
+      violated: (message) => this.#lose({ kind: 'protocol', message }, 'stream'),
+    };
+    const adopt = (raw: RawChannel): Channel => {
+      const channel = new Channel(raw, this.#home);
+      this.#channels.add(channel);
+      return channel;
+    };
+    this.opens = new Opens({ connection, settings, liveness, adopt, idle: () => this.#endIfDrained() });
+    this.forwards = new Forwards({
+      connection,
+      settings,
+      adopt,
+      onStop: (callback) => this.onStop(callback),
+    });
+    connection.attach({
+      heard: () => liveness.heard(),
+      drained: () => sender.pump(),
+      failed: (failure) => this.#lose(failure, 'stream'),
+      incoming: (at, from, accept) => this.forwards.incoming(at, from, accept),
+    });
+    liveness.ping();
+  }
+
+  /** Why it takes no new work, if it does not. */
+  get stopped(): TunnelError | undefined {
+    return 'error' in this.#state ? this.#state.error : undefined;
+  }
+
+  /** Calls back in the instant in which the tunnel is lost or begins to close. Throws if it already has. */
+  onStop(callback: (error: TunnelError) => void): Cancel {
+    if (this.stopped) throw this.stopped;
+    this.#onStop.add(callback);
+    return () => this.#onStop.delete(callback);
+  }
+
+  /** Throws if it can tell at once that the open must fail. */
+  open(request: ChannelRequest, opened: Opened): Cancel {
+    if (this.stopped) throw this.stopped;
+    return this.opens.open(request, opened);
+  }
+
+  retire(): void {
+    if (this.#state.name !== 'open') return;
+    this.#state = { name: 'retired' };
+    this.#endIfDrained();
+  }
+
+  /** Takes no new work, waits up to `drainMs` for its sockets, and fails the rest with `error`. */
+  async close(drainMs: number, error: TunnelError = this.#closedError()): Promise<void> {
+    if (!this.stopped) {
+      this.#state = { name: 'draining', error, timers: [] };
+      this.#stop(error);
+    }
+    if (this.#state.name === 'draining') {
+      const draining = this.#state;
+      if (drainMs === 0) this.#end(draining.error);
+      else draining.timers.push(setTimeout(() => this.#end(draining.error), drainMs));
+      this.#endIfDrained();
+    }
+    await this.closed;
+  }
+
+  #closedError(): TunnelError {
+    const { label, name } = this.settings;
+    return new TunnelError('closed', `${label}: the tunnel was closed`, { phase: 'stream', host: name });
+  }
+
+  #stop(error: TunnelError): void {
+    const callbacks = [...this.#onStop];
+    this.#onStop.clear();
+    for (const callback of callbacks) callback(error);
+    if (this.opens.awaited > 0) this.opens.failAll(restate(error, error.message, { phase: 'channel' }));
+    else this.opens.failAll(error);
+  }
+
+  #endIfDrained(): void {
+    const state = this.#state;
+    if (state.name === 'retired' && this.#channels.size === 0 && this.opens.awaited === 0) {
+      this.#end(this.#closedError());
+    } else if (state.name === 'draining') {
+      for (const channel of this.#channels) if (channel.holdsDrain) return;
+      this.#end(state.error);
+    }
+  }
+
+  #lose({ kind, message, cause }: Failure, phase: 'stream' | 'keepalive'): void {
+    const { label, name } = this.settings;
+    const reason = kind === 'protocol' ? 'protocol' : 'lost';
+    const error = new TunnelError(reason, `${label}: the tunnel was lost: ${message}`, {
+      phase,
+      host: name,
+      cause,
+    });
+    this.#connection.destroy();
+    this.#end(error, this.stopped ? undefined : error);
+  }
+
+  #end(error: TunnelError, loss?: TunnelError): void {
+    const before = this.#state;
+    if (before.name === 'ended') return;
+    this.#state = { name: 'ended', error };
+    log(error.message);
+    this.liveness.stop();
+    if (before.name === 'draining') before.timers.forEach(clearTimeout);
+    else this.#stop(error);
+    for (const channel of [...this.#channels]) channel.cut(error);
+    void this.#connection.end().then(() => this.#resolveClosed(loss));
+  }
+}

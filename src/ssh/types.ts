@@ -1,0 +1,107 @@
+import type { LookupFunction } from 'node:net';
+import type { Address } from '../core/address.js';
+import type { CloseOptions, Dialer, DialOptions, Listener } from '../core/dialer.js';
+import type { Phase, TunnelError } from '../core/errors.js';
+import type { HostKeyPolicy } from '../trust/host-key-policy.js';
+import type { Auth } from '../trust/logins.js';
+import type { TunnelSocket } from './socket.js';
+
+/** An SSH server: `"[user@]host[:port]"`, or the same with options of its own. */
+export type Host = string | HostOptions;
+
+/** These override the pool's options, field by field. */
+export interface HostOptions extends TunnelOptions {
+  host: string;
+  /** Default: `"host:port"`. */
+  name?: string;
+  /** Target hosts that only the hosts which list them can reach. */
+  serves?: string[];
+}
+
+export interface TunnelOptions {
+  /** Default: 22. */
+  port?: number;
+  /** Default: the user of this process. */
+  username?: string;
+  /** Tried in order. A function runs for every attempt. Default: `$SSH_AUTH_SOCK`, then `~/.ssh/id_*`. */
+  auth?: Auth | ((context: { host: string; signal: AbortSignal }) => Auth | Promise<Auth>);
+  /** Default: `knownHosts()`. */
+  hostKeys?: HostKeyPolicy;
+  /** Like `ssh -J`. These are opened and closed with the tunnel. */
+  jump?: Host[];
+  /** Reaches the host, or the first jump host. You own it, and you close it. */
+  via?: Dialer;
+  /** As in `net.connect`. */
+  lookup?: LookupFunction;
+  /** Each list replaces the default one, best first. */
+  algorithms?: { kex?: string[]; cipher?: string[]; hostKey?: string[]; mac?: string[] };
+  deadlines?: {
+    /** Default: 10 s. */
+    resolveMs?: number;
+    /** Default: 10 s. */
+    connectMs?: number;
+    /** Default: 10 s. */
+    versionMs?: number;
+    /** Default: 10 s. */
+    handshakeMs?: number;
+    /** Default: 15 s. */
+    authMs?: number;
+    /** For a `keyboardInteractive` answer, in place of `authMs`. Default: 120 s. */
+    promptMs?: number;
+    /** For a whole dial that gives no `timeoutMs`. Default: 30 s. */
+    dialMs?: number;
+  };
+  /** A ping follows `intervalMs` of silence (15 s). The tunnel is lost after `timeoutMs` more (10 s). */
+  keepalive?: { intervalMs?: number; timeoutMs?: number };
+}
+
+export interface WindowLimits {
+  /** The largest receive window of one socket. Default: 16 MiB. */
+  windowBytes?: number;
+  /** What all sockets together may have above the first 2 MiB of each. Default: 256 MiB. */
+  totalWindowBytes?: number;
+}
+
+export interface ConnectOptions extends TunnelOptions {
+  /** Cancels the attempt. It has no effect on the tunnel once that is open. */
+  signal?: AbortSignal;
+  limits?: WindowLimits;
+}
+
+export interface ExecOptions {
+  stdin?: string | Buffer;
+  signal?: AbortSignal;
+  /** For the whole call. Without it, a command that has started has no deadline. */
+  timeoutMs?: number;
+  /** The most bytes of stdout, and of stderr. Default: 16 MiB. */
+  maxBuffer?: number;
+}
+
+export interface ExecResult {
+  stdout: string;
+  stderr: string;
+  exitCode: number | null;
+  /** Such as `SIGKILL`. */
+  signal: string | null;
+}
+
+/** One host: a `Tunnel`, or `pool.host(name)`. */
+export interface Remote extends Dialer {
+  dial(to: Address, options?: DialOptions): Promise<TunnelSocket>;
+  /** Runs a command in the user's shell on the host. An exit code other than 0 is no rejection. */
+  exec(command: string, options?: ExecOptions): Promise<ExecResult>;
+  /** Has the host listen, like `ssh -R`. Port 0 takes a free one. */
+  listen(at: Address, onSocket: (socket: TunnelSocket) => void): Promise<Listener>;
+}
+
+export type PhasesMs = Partial<Record<Phase, number>>;
+
+/** One authenticated SSH connection. It never reconnects. */
+export interface Tunnel extends Remote, AsyncDisposable {
+  readonly info: { serverVersion: string; fingerprint: string; phasesMs: PhasesMs };
+  /** The round trip, in ms. */
+  ping(): Promise<number>;
+  close(options?: CloseOptions): Promise<void>;
+  /** Gives the cause of its loss, or nothing after `close`. It never rejects. */
+  readonly closed: Promise<TunnelError | undefined>;
+}

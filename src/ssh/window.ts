@@ -1,0 +1,106 @@
+import type { Liveness } from './liveness.js';
+import type { Sender } from './sender.js';
+import type { Shared } from './shared.js';
+import { INITIAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
+
+const MAX_STEP_BYTES = 256 * 1024;
+/** Less than this between two samples is no bulk download, and is not worth a ping. */
+const BULK_BYTES = 256 * 1024;
+const MIN_SAMPLE_GAP_MS = 10;
+
+/** How many bytes the host may send on one channel before its reader takes some. */
+export class ReceiveWindow {
+  readonly #grant: (bytes: number) => void;
+  readonly #budget: Shared['windows'];
+  /** What we aim at, and what we have reached on the way there. */
+  #goalBytes: number;
+  #sizeBytes: number;
+  /** Granted, and not yet received. */
+  #creditBytes = INITIAL_WINDOW_BYTES;
+  #unreadBytes = 0;
+  #borrowedBytes = 0;
+
+  constructor(grant: (bytes: number) => void, budget: Shared['windows']) {
+    this.#grant = grant;
+    this.#budget = budget;
+    this.#goalBytes = this.#sizeBytes = Math.min(INITIAL_WINDOW_BYTES, budget.maxBytes);
+  }
+
+  /** False if the host sent more than it was granted. */
+  received(bytes: number): boolean {
+    this.#creditBytes -= bytes;
+    this.#unreadBytes += bytes;
+    return this.#creditBytes >= 0;
+  }
+
+  consumed(bytes: number): void {
+    this.#unreadBytes -= bytes;
+    // Growth keeps step with the data. sshd reads ahead by all that it is granted, and chokes on a leap.
+    const affordableBytes = INITIAL_WINDOW_BYTES + this.#borrowedBytes + this.#budget.spareBytes;
+    this.#sizeBytes = Math.min(this.#goalBytes, this.#sizeBytes + bytes, affordableBytes);
+
+    const freeBytes = this.#sizeBytes - this.#creditBytes - this.#unreadBytes;
+    if (freeBytes >= Math.min(MAX_STEP_BYTES, this.#sizeBytes / 8)) {
+      this.#creditBytes += freeBytes;
+      this.#grant(freeBytes);
+    }
+    // Credit cannot be taken back, so a window that shrinks repays only as its bytes are read.
+    this.#borrow(Math.max(this.#sizeBytes, this.#creditBytes + this.#unreadBytes) - INITIAL_WINDOW_BYTES);
+  }
+
+  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes'>): void {
+    const own = { windowBytes: this.#sizeBytes, unreadBytes: this.#unreadBytes };
+    this.#goalBytes = nextWindow({ ...sample, ...own }, this.#budget.maxBytes);
+  }
+
+  /** Returns its part of the budget. Nothing may be consumed afterwards. */
+  release(): void {
+    this.#borrow(0);
+  }
+
+  #borrow(bytes: number): void {
+    const borrowedBytes = Math.max(0, bytes);
+    this.#budget.spareBytes -= borrowedBytes - this.#borrowedBytes;
+    this.#borrowedBytes = borrowedBytes;
+  }
+}
+
+/** While downloads run, keeps a ping in flight, and tunes each window by what it received meanwhile. */
+export class WindowTuner {
+  readonly #liveness: Liveness;
+  readonly #sender: Sender;
+  #sample: Map<ReceiveWindow, number> | undefined;
+  #bytesSinceSample = 0;
+  #last = { startedAt: 0, rttMs: 0, sentBytes: 0 };
+
+  constructor(liveness: Liveness, sender: Sender) {
+    this.#liveness = liveness;
+    this.#sender = sender;
+  }
+
+  received(window: ReceiveWindow, bytes: number): void {
+    this.#liveness.trafficBytes += bytes;
+    this.#bytesSinceSample += bytes;
+    if (this.#sample) this.#sample.set(window, (this.#sample.get(window) ?? 0) + bytes);
+    else if (this.#bytesSinceSample >= BULK_BYTES) this.#startSample();
+  }
+
+  #startSample(): void {
+    const startedAt = performance.now();
+    if (startedAt - this.#last.startedAt < MIN_SAMPLE_GAP_MS) return;
+    this.#bytesSinceSample = 0;
+    const sample = (this.#sample = new Map<ReceiveWindow, number>());
+    this.#liveness.ping((latestMs) => {
+      const { sentBytes } = this.#sender;
+      const link = {
+        // One late reply may be a hiccup of this process. Two are a queue.
+        rttMs: Math.min(latestMs, this.#last.rttMs),
+        baseRttMs: this.#liveness.baseRttMs,
+        uploading: sentBytes - this.#last.sentBytes >= BULK_BYTES / 4,
+      };
+      this.#last = { startedAt, rttMs: latestMs, sentBytes };
+      this.#sample = undefined;
+      for (const [window, receivedBytes] of sample) window.tune({ ...link, receivedBytes });
+    });
+  }
+}
