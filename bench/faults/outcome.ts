@@ -1,0 +1,29 @@
+import { duration } from '../report/statistics.js';
+
+export const CLIENTS = ['tunnelpool', 'ssh2', 'tunnel-ssh', 'autossh'] as const;
+export type ClientName = (typeof CLIENTS)[number];
+
+/** What a caller saw. `wrong` is a cut stream that ended like a whole one. */
+export interface Seen {
+  kind: 'ok' | 'error' | 'wrong' | 'hung' | 'crashed';
+  text: string;
+  detail?: string;
+}
+
+export interface Outcome extends Seen {
+  /** Since the fault. */
+  ms: number;
+}
+
+const RANK: Record<Seen['kind'], number> = { ok: 2, error: 1, wrong: 0, hung: 0, crashed: 0 };
+
+/** A better kind of outcome wins. So does the same kind, if it comes sooner by a fifth and by 100 ms. */
+export function isBetter(one: Outcome, other: Outcome): boolean {
+  if (RANK[one.kind] !== RANK[other.kind]) return RANK[one.kind] > RANK[other.kind];
+  return RANK[one.kind] > 0 && one.ms < other.ms * 0.8 && one.ms < other.ms - 100;
+}
+
+export function describe({ kind, text, ms }: Outcome): string {
+  const words = RANK[kind] === 0 ? `**${text}**` : text;
+  return kind === 'hung' ? words : `${words}, ${duration(ms)}`;
+}

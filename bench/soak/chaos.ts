@@ -1,0 +1,101 @@
+// The soak's faults. Each host has its own seeded schedule, so at times all of them are down at once.
+import type { Relay } from '../../test/fixtures/relay.js';
+import type { Sshd } from '../../test/fixtures/sshd.js';
+import { ignore } from '../rig/sockets.js';
+import { sleep } from '../rig/time.js';
+import type { Random } from './random.js';
+
+export interface Victim {
+  sshd: Sshd;
+  relay: Relay;
+  random: Random;
+  setListed: (listed: boolean) => Promise<void>;
+}
+
+/** Causes a fault, keeps it up for as long as `lasting` takes, and mends it. */
+type Fault = (victim: Victim, lasting: () => Promise<void>) => Promise<void>;
+
+function onLink(cause: (relay: Relay, random: Random) => void): Fault {
+  return async ({ relay, random }, lasting) => {
+    cause(relay, random);
+    await lasting();
+    relay.link.delayMs = relay.link.bytesPerSecond = undefined;
+    relay.resume();
+  };
+}
+
+const FAULTS: Record<string, Fault> = {
+  reset: ({ relay }) => {
+    relay.reset();
+    return Promise.resolve();
+  },
+  'black hole': onLink((relay) => relay.blackHole()),
+  'forgotten NAT entry': onLink((relay) => relay.forget()),
+  'stalled attempt': onLink((relay, random) => {
+    relay.link.stallAt = random.pick(['version', 'handshake', 'auth']);
+    relay.reset();
+  }),
+  'slow link': onLink((relay, random) => {
+    relay.link.delayMs = random.between(5, 150);
+    relay.link.bytesPerSecond = random.between(500_000, 10_000_000);
+  }),
+  'corrupt packet': ({ relay }) => {
+    // Enough to fill any packet that a false length announces.
+    relay.connections.findLast(({ isClientClosed }) => !isClientClosed)?.inject(Buffer.alloc(2 ** 16, 0xa5));
+    return Promise.resolve();
+  },
+  'sshd restart': async ({ sshd }, lasting) => {
+    await sshd.stop();
+    await lasting();
+    await sshd.start();
+  },
+  'frozen sshd': async ({ sshd }, lasting) => {
+    sshd.freeze();
+    await lasting();
+    sshd.thaw();
+  },
+  'host removed': async ({ setListed }, lasting) => {
+    await setListed(false);
+    await lasting();
+    await setListed(true);
+  },
+};
+
+const wait = (ms: number, signal: AbortSignal): Promise<void> =>
+  sleep(ms, undefined, { signal }).catch(ignore);
+
+/** Waits out the calm before a fault, and gives false if the time for faults is over. */
+async function calm(ms: number, signal: AbortSignal): Promise<boolean> {
+  await wait(ms, signal);
+  return !signal.aborted;
+}
+
+export async function harass(
+  victim: Victim,
+  signal: AbortSignal,
+  onFault: (name: string) => void,
+): Promise<void> {
+  const { random, relay } = victim;
+  while (await calm(random.between(500, 10_000), signal)) {
+    const [name, fault] = random.pick(Object.entries(FAULTS));
+    // Some outlast keepalive, and most end before it.
+    const ms = random.between(200, 45_000);
+    onFault(`${name} on ${relay.address}`);
+    await fault(victim, () => wait(ms, signal));
+    relay.connections = relay.connections.filter(({ isClientClosed }) => !isClientClosed);
+  }
+}
+
+export async function pauseNowAndThen(
+  pid: number,
+  random: Random,
+  signal: AbortSignal,
+  onFault: (name: string) => void,
+): Promise<void> {
+  while (await calm(random.between(5000, 60_000), signal)) {
+    onFault('SIGSTOP of the pool');
+    process.kill(pid, 'SIGSTOP');
+    await wait(random.between(100, 5000), signal);
+    process.kill(pid, 'SIGCONT');
+  }
+}
