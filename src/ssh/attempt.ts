@@ -96,7 +96,7 @@ class Attempt {
       algorithms,
       pacer: shared.pacer,
       failed: (failure) => this.#failure.abort(this.#explain(failure)),
-      release: async () => this.#jump?.close(0),
+      jump: this.#jump,
     });
     onAbort(this.#signal, () => session.destroy());
     const serverVersion = await this.#wait(

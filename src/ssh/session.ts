@@ -26,8 +26,8 @@ export interface SessionOptions {
   pacer: Pacer;
   /** Hears of a failure that comes before `attach`. */
   failed: (failure: Failure) => void;
-  /** Closes the jump hosts, once the transport is gone. */
-  release: () => Promise<void>;
+  /** The tunnel that carries the transport, if any. It is closed once that is gone. */
+  jump: { close(drainMs: number): Promise<void> } | undefined;
 }
 
 /** Runs ssh2's client over a transport of our own, so that we decide when it ends and what that means. */
@@ -38,12 +38,12 @@ export class Session implements Connection {
   /** What ssh2 takes for its socket. */
   readonly #sock: Duplex;
   readonly #internals: Ssh2Internals;
-  readonly #release: () => Promise<void>;
+  readonly #jump: SessionOptions['jump'];
   /** Nothing, once the session has failed or been ended. */
   #events: ConnectionEvents | undefined;
 
-  constructor({ transport, algorithms, pacer, failed, release }: SessionOptions) {
-    this.#release = release;
+  constructor({ transport, algorithms, pacer, failed, jump }: SessionOptions) {
+    this.#jump = jump;
     this.#events = { heard: ignore, drained: ignore, incoming: ignore, failed };
     const opening = (this.opening = new Opening(algorithms, {
       sessionId: () => this.#internals.sessionId,
@@ -60,7 +60,10 @@ export class Session implements Connection {
       drained: () => this.#events?.drained(),
       // sshd leaves Nagle's algorithm on, so what follows a small reply would wait 40 ms for our delayed ACK.
       unacknowledged: () => this.#events && this.#internals.send(IGNORE),
-      closed: (error) => this.#fail(opening.explainHangUp(error)),
+      closed: (error) => {
+        const failure = opening.explainHangUp(error);
+        this.#fail(jump && error ? { ...failure, message: `jump host ${error.message}` } : failure);
+      },
     }));
     this.#sock = new Duplex({ read: ignore });
     this.#sock.write = (chunk: Buffer): boolean => {
@@ -159,7 +162,7 @@ export class Session implements Connection {
       await this.#wire.end();
     }
     this.destroy();
-    await this.#release();
+    await this.#jump?.close(0);
   }
 
   destroy(): void {

@@ -20,7 +20,7 @@ const inFlight = new WeakMap<object, Map<string, Lookup>>();
 
 /** A lookup cannot be cancelled and holds a thread, so all who want one name share the one in flight. */
 function joinLookup(hostname: string, custom: LookupFunction | undefined, answer: Answer): () => void {
-  const lookup = custom ?? (systemLookup as LookupFunction);
+  const lookup = custom ?? systemLookup;
   const lookups = inFlight.get(lookup) ?? new Map<string, Lookup>();
   inFlight.set(lookup, lookups);
   const running = lookups.get(hostname);
