@@ -137,6 +137,9 @@ const api = {
   /** Gives a port that leads to `port` over a link of this shape. */
   open(port: number, { roundTripMs, megabits, queueMs }: LinkShape): Promise<number> {
     const wire = (): Wire => ({ delayMs: roundTripMs / 2, bytesPerMs: megabits * 125, queueMs, freeAt: 0 });
+    // Memory that is first touched in mid-sample would slow the link just as a download ramps up.
+    const inFlightBytes = (roundTripMs / 2 + queueMs) * megabits * 125;
+    while ((spareSlabs.length - 8) * SLAB_BYTES < inFlightBytes) spareSlabs.push(Buffer.alloc(SLAB_BYTES, 1));
     const [upWire, downWire] = [wire(), wire()];
     return listen(
       createBufferServer((adopt) => {
