@@ -4,7 +4,7 @@ import { pinnedHostKeys } from 'tunnelpool';
 import { makeKey } from '../fixtures/keys.js';
 import { freePort } from '../fixtures/listen.js';
 import { startRelay } from '../fixtures/relay.js';
-import { own, poolOf } from '../fixtures/scene.js';
+import { named, own, poolOf } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { nextEvent, until } from '../fixtures/waits.js';
 

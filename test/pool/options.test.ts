@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { inspect } from 'node:util';
 import t from 'tap';
 import { connect, createPool, createSocket, TunnelError } from 'tunnelpool';
-import { fails, isError, NEVER_MS, own, poolOf, tunnelTo } from '../fixtures/scene.js';
+import { fails, isError, named, NEVER_MS, own, poolOf, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { startStall } from '../fixtures/stalls.js';
 import { nextEvent, rejection, within } from '../fixtures/waits.js';

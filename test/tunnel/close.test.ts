@@ -5,7 +5,15 @@ import { fails, MiB, NEVER_MS, own, poolOf, tunnelTo } from '../fixtures/scene.j
 import { runScript } from '../fixtures/script.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { startSynDropper } from '../fixtures/stalls.js';
-import { digestOf, readText, roundTrip, seededDigest, startEcho, startTarget } from '../fixtures/targets.js';
+import {
+  digestOf,
+  readText,
+  roundTrip,
+  seededChunks,
+  seededDigest,
+  startEcho,
+  startTarget,
+} from '../fixtures/targets.js';
 import { until, within } from '../fixtures/waits.js';
 
 const sshd = await own(t, startSshd());

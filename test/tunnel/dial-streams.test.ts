@@ -9,6 +9,7 @@ import {
   digestOf,
   readText,
   roundTrip,
+  seededChunks,
   seededDigest,
   seededStream,
   startEcho,
@@ -171,15 +172,12 @@ t.test('a target that does not read holds back the writer', async (t) => {
     startTarget((socket) => socket.pause()),
   );
   const socket = await (await tunnelTo(t, sshd)).dial(deaf.address);
-  let taken = 0;
-  seededStream(Infinity)
-    .on('data', (chunk) => (taken += chunk.length))
-    .pipe(socket);
+  seededStream(Infinity).pipe(socket);
   await until(async () => {
-    const before = taken;
+    const before = socket.bytesWritten;
     await sleep(200);
-    return taken === before;
+    return socket.bytesWritten === before;
   }, 'the writer to block');
-  t.ok(taken < 48 * MiB, `it took ${taken} bytes`);
+  t.ok(socket.bytesWritten < 48 * MiB, `it took ${socket.bytesWritten} bytes`);
   socket.destroy();
 });

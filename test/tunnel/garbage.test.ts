@@ -4,7 +4,7 @@ import { connect, TunnelError } from 'tunnelpool';
 import { startRelay } from '../fixtures/relay.js';
 import { fails, MiB, NEVER_MS, own, poolOf, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
-import { readText, roundTrip, startEcho, startTarget } from '../fixtures/targets.js';
+import { readText, roundTrip, seededChunks, startEcho, startTarget } from '../fixtures/targets.js';
 import { rejection, until } from '../fixtures/waits.js';
 
 const sshd = await own(t, startSshd());
