@@ -12,7 +12,8 @@ import { logger } from '../core/log.js';
 import { bind } from './bind.js';
 import { GREETING_MS } from './greeting.js';
 import { OpenSockets } from './open-sockets.js';
-import { cut, splice, transportOf } from './splice.js';
+import { cut, noteSent, transportOf } from './reset.js';
+import { splice } from './splice.js';
 
 const log = logger('proxy');
 
@@ -89,7 +90,10 @@ export async function listenLocally(
     const connectTo = async (to: Endpoint, accepted?: Buffer): Promise<void> => {
       const target = await dialFor(socket, dialer, to, signal);
       sockets.add(target);
-      if (accepted) socket.write(accepted);
+      if (accepted) {
+        socket.write(accepted);
+        noteSent(socket, accepted.length);
+      }
       splice(socket, target, (error) => log(`a stream to ${formatAddress(to)} was cut: ${messageOf(error)}`));
     };
     serve({ socket, signal, connectTo }).catch((error: unknown) => {

@@ -1,8 +1,9 @@
 import type { Duplex } from 'node:stream';
 import { ignore } from '../core/callback.js';
+import { MAX_TIMER_MS } from '../core/check.js';
 import { afterWallTime } from '../core/clock.js';
 import { TunnelError } from '../core/errors.js';
-import { cut } from './splice.js';
+import { cut, MAX_RESET_DELAY_MS } from './reset.js';
 
 /** The sockets of one listener, which its `close` drains and then cuts. */
 export class OpenSockets {
@@ -33,19 +34,22 @@ export class OpenSockets {
     if (this.#sockets.size === 0) return Promise.resolve();
     return new Promise((resolve) => {
       const done = (): void => {
-        cancel();
+        cancelDrain();
+        cancelWait();
         this.#onEmpty.delete(done);
         resolve();
       };
-      const cancel = afterWallTime(drainMs, () => {
-        this.#drainOver.abort(new TunnelError('closed', 'the listener was closed'));
-        setImmediate(() => {
-          for (const socket of this.#sockets) cut(socket);
-          // A caller's own kind of stream may never say that it has closed.
-          setImmediate(done);
-        });
-      });
+      const cancelDrain = afterWallTime(drainMs, () => this.#cutAll());
+      // A caller's own kind of stream may never say that it has closed.
+      const cancelWait = afterWallTime(Math.min(drainMs + 2 * MAX_RESET_DELAY_MS, MAX_TIMER_MS), done);
       this.#onEmpty.add(done);
+    });
+  }
+
+  #cutAll(): void {
+    this.#drainOver.abort(new TunnelError('closed', 'the listener was closed'));
+    setImmediate(() => {
+      for (const socket of this.#sockets) cut(socket);
     });
   }
 }
