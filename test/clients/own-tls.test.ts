@@ -1,0 +1,71 @@
+// Callers who put TLS on a socket themselves, in the ways that docs/recipes.md gives.
+import { once } from 'node:events';
+import { connect, createSecureServer, createServer } from 'node:http2';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { connect as connectTls, createServer as createTlsServer } from 'node:tls';
+import t from 'tap';
+import { createSocket } from 'tunnelpool';
+import { startBastion } from '../fixtures/bastion.js';
+import { makeCertificates } from '../fixtures/certificates.js';
+import { listen } from '../fixtures/listen.js';
+import { digestOf, readText, seededDigest, seededStream } from '../fixtures/targets.js';
+import { record, rejection, until } from '../fixtures/waits.js';
+
+const bastion = await startBastion();
+const { pool } = bastion;
+t.teardown(() => bastion.close());
+const { ca, issue } = makeCertificates();
+const { key, cert } = issue('localhost');
+
+t.test('with allowHalfOpen on the lower socket, a late reader gets every byte', async (t) => {
+  const server = await listen(
+    createTlsServer({ key, cert }, (peer) => seededStream(5000).pipe(peer.resume())),
+  );
+  t.teardown(() => server.close());
+  const socket = await pool.dial(server.address, { allowHalfOpen: true });
+  const secure = connectTls({ socket, servername: 'localhost', ca });
+  secure.allowHalfOpen = false;
+  const errors = record(secure, 'error');
+  await once(socket, 'end');
+  await sleep(50);
+  t.same(await digestOf(secure), seededDigest(5000));
+  await until(() => secure.closed);
+  await bastion.noOpenSockets();
+  t.same(errors, []);
+});
+
+for (const scheme of ['https', 'http']) {
+  t.test(`node:http2 over ${scheme} carries streams, fails a cut one, and connects again`, async (t) => {
+    const answer = ({ url }, response) =>
+      url === '/part' ? response.write('part') : seededStream(1e6).pipe(response);
+    const server = await listen(
+      scheme === 'https' ? createSecureServer({ key, cert }, answer) : createServer(answer),
+    );
+    t.teardown(() => server.close());
+    const open = () =>
+      connect(`${scheme}://localhost:${server.port}`, {
+        createConnection: ({ hostname, port }) => {
+          const socket = createSocket(pool).connect(Number(port), hostname);
+          return scheme === 'http'
+            ? socket
+            : connectTls({ socket, servername: hostname, ALPNProtocols: ['h2'], ca });
+        },
+      });
+    const download = (session) => digestOf(session.request({ ':path': '/' }));
+
+    const first = open();
+    const errors = record(first, 'error');
+    t.same(await Promise.all([download(first), download(first)]), [seededDigest(1e6), seededDigest(1e6)]);
+    const part = first.request({ ':path': '/part' });
+    await once(part, 'response');
+    const failure = rejection(readText(part));
+    await bastion.reconnect();
+    t.match(await failure, { reason: 'lost' });
+    t.match(await until(() => errors[0]), { reason: 'lost' });
+
+    const second = open();
+    t.same(await download(second), seededDigest(1e6));
+    second.close();
+    await bastion.noOpenSockets();
+  });
+}

@@ -1,0 +1,162 @@
+import { Gauge, register, Registry } from 'prom-client';
+import t from 'tap';
+import { createPool } from 'tunnelpool';
+import { registerMetrics } from 'tunnelpool/metrics';
+import { startBastion } from '../fixtures/bastion.js';
+import { freePort } from '../fixtures/listen.js';
+import { roundTrip, startEcho } from '../fixtures/targets.js';
+import { nextEvent, rejection } from '../fixtures/waits.js';
+
+const [one, other, echo] = [await startBastion(), await startBastion(), await startEcho()];
+t.teardown(() => Promise.all([one.close(), other.close(), echo.close()]));
+
+/** The samples as Prometheus would read them, without the prefix that they all must have. */
+async function scrape(registry) {
+  const lines = (await registry.metrics()).split('\n').filter((line) => /^\w/.test(line));
+  return Object.fromEntries(
+    lines
+      .map((line) => /^tunnelpool_(\S+) (\S+)$/.exec(line))
+      .map(([, name, value]) => [name, Number(value)]),
+  );
+}
+
+/** Waits for the event too, which comes after the dial has returned. */
+async function dial({ pool }, to = echo.address, options = undefined) {
+  const ended = nextEvent(pool, 'dial');
+  return pool.dial(to, options).finally(() => ended);
+}
+
+async function send(bastion, text) {
+  await roundTrip(await dial(bastion), text);
+  await bastion.noOpenSockets();
+}
+
+function registered(t, ...pools) {
+  const registry = new Registry();
+  const undos = pools.map((pool) => registerMetrics(pool, registry));
+  t.teardown(() => undos.forEach((undo) => undo()));
+  return { registry, undos };
+}
+
+t.test('counts dials by outcome, open sockets and bytes', async (t) => {
+  const { registry } = registered(t, one.pool);
+  await send(one, '12345');
+  await rejection(dial(one, `127.0.0.1:${await freePort()}`));
+  const stop = new AbortController();
+  const aborted = rejection(dial(one, echo.address, { signal: stop.signal }));
+  stop.abort();
+  await aborted;
+  const open = await dial(one);
+  await new Promise((resolve) => open.once('data', resolve).write('67'));
+  t.has(await scrape(registry), {
+    'dials_total{outcome="ok"}': 2,
+    'dials_total{outcome="target-unreachable"}': 1,
+    'dials_total{outcome="aborted"}': 1,
+    dial_duration_seconds_count: 4,
+    'dial_duration_seconds_bucket{le="30"}': 4,
+    open_sockets: 1,
+    'bytes_total{direction="read"}': 7,
+    'bytes_total{direction="written"}': 7,
+    races_total: 0,
+  });
+  open.destroy();
+  await one.noOpenSockets();
+  t.has(await scrape(registry), { open_sockets: 0, 'bytes_total{direction="read"}': 7 });
+});
+
+t.test('counts hosts by state, attempts by outcome, and the time of each phase', async (t) => {
+  const hosts = [one.sshd.address, `127.0.0.1:${await freePort()}`, 'not a host'];
+  const pool = createPool({ ...one.sshd.options, hosts, backoff: { initialMs: 600_000, maxMs: 600_000 } });
+  t.teardown(() => pool.close());
+  const { registry } = registered(t, pool);
+  const [{ phasesMs }] = await Promise.all([
+    nextEvent(pool, 'attempt', { host: hosts[0] }),
+    nextEvent(pool, 'state', { to: 'ready' }),
+    nextEvent(pool, 'state', { to: 'backoff' }),
+  ]);
+  t.has(await scrape(registry), {
+    'hosts{state="ready"}': 1,
+    'hosts{state="backoff"}': 1,
+    'hosts{state="closed"}': 1,
+    'hosts{state="connecting"}': 0,
+    'attempts_total{outcome="ok"}': 1,
+    'attempts_total{outcome="unreachable"}': 1,
+    'phase_duration_seconds_count{phase="auth"}': 1,
+    'phase_duration_seconds_sum{phase="auth"}': phasesMs.auth / 1000,
+  });
+});
+
+t.test('counts a race', async (t) => {
+  const own = await startBastion({ hedgeMs: 30 });
+  t.teardown(() => own.close());
+  const { registry } = registered(t, own.pool);
+  own.relay.forget();
+  await send(own, 'a');
+  t.ok((await scrape(registry)).races_total >= 1);
+});
+
+t.test('more targets add no series', async (t) => {
+  const { registry } = registered(t, one.pool);
+  const refuse = async () => rejection(dial(one, `127.0.0.1:${await freePort()}`));
+  await refuse();
+  const before = Object.keys(await scrape(registry));
+  for (let count = 0; count < 10; count++) await refuse();
+  t.same(Object.keys(await scrape(registry)), before);
+});
+
+t.test('pools in one registry are summed, and no counter falls when one leaves', async (t) => {
+  const { registry, undos } = registered(t, one.pool, other.pool, other.pool);
+  await send(one, '1');
+  await send(other, '23');
+  t.has(await scrape(registry), { 'hosts{state="ready"}': 2, 'dials_total{outcome="ok"}': 2 });
+  await send(one, '4');
+  undos[0]();
+  undos[1]();
+  undos[1]();
+  await send(one, 'not counted');
+  t.has(await scrape(registry), {
+    'hosts{state="ready"}': 1,
+    'dials_total{outcome="ok"}': 3,
+    'bytes_total{direction="read"}': 4,
+  });
+  undos[2]();
+  t.same(await scrape(registry), {});
+});
+
+t.test('registering again, after the undo or a clear, starts from zero', async (t) => {
+  for (const remove of [(undo) => undo(), () => register.clear()]) {
+    const first = registerMetrics(one.pool);
+    await send(one, 'old');
+    remove(first);
+    const second = registerMetrics(one.pool);
+    first();
+    await send(one, 'x');
+    t.has(await scrape(register), { 'dials_total{outcome="ok"}': 1, 'bytes_total{direction="read"}': 1 });
+    second();
+    t.same(await scrape(register), {});
+  }
+});
+
+t.test('an OpenMetrics registry works, and is left empty', async (t) => {
+  const registry = new Registry(Registry.OPENMETRICS_CONTENT_TYPE);
+  const undo = registerMetrics(one.pool, registry);
+  await send(one, 'x');
+  t.has(await scrape(registry), { 'dials_total{outcome="ok"}': 1 });
+  undo();
+  t.same(await scrape(registry), {});
+});
+
+t.test('a bad argument or a taken name changes nothing', async (t) => {
+  const registry = new Registry();
+  t.throws(() => registerMetrics(one.pool.host('bastion'), registry), {
+    reason: 'config',
+    message: /^pool must be/,
+  });
+  t.throws(() => registerMetrics(one.pool, {}), { reason: 'config', message: /^registry must be/ });
+  new Gauge({ name: 'tunnelpool_races_total', help: 'theirs', registers: [registry] });
+  t.throws(() => registerMetrics(one.pool, registry), {
+    reason: 'config',
+    message: /tunnelpool_races_total/,
+  });
+  t.same(await scrape(registry), { races_total: 0 });
+});
