@@ -1,0 +1,42 @@
+import { configError } from '../core/check.js';
+import { clip } from '../core/text.js';
+import type { HostOptions } from '../index.js';
+import { DEFAULT_ALGORITHMS } from '../ssh/algorithms.js';
+import { SSH2_ALGORITHMS } from '../ssh/ssh2-internals.js';
+import { valueOf, type SshSettings } from './ssh-settings.js';
+
+const KEYWORDS = [
+  ['kex', 'KexAlgorithms'],
+  ['hostKey', 'HostKeyAlgorithms'],
+  ['cipher', 'Ciphers'],
+  ['mac', 'MACs'],
+] as const;
+
+/** ssh -G prints every list, chosen or not. Only one that differs from ssh's own default replaces ours. */
+export async function algorithmsOf(
+  name: string,
+  settings: SshSettings,
+  readDefaults: () => Promise<SshSettings>,
+): Promise<Pick<HostOptions, 'algorithms'>> {
+  const algorithms: NonNullable<HostOptions['algorithms']> = {};
+  let defaults: SshSettings | undefined;
+  for (const [kind, keyword] of KEYWORDS) {
+    const list = valueOf(settings, keyword.toLowerCase());
+    if (list === undefined) continue;
+    const usual = valueOf((defaults ??= await readDefaults()), keyword.toLowerCase());
+    if (list === usual) continue;
+
+    const names = list.split(',');
+    // One who only adds to the list or takes from its tail has not asked for ssh's favourite, which is slow here.
+    const order = names[0] === usual?.split(',')[0] ? [...DEFAULT_ALGORITHMS[kind], ...names] : names;
+    const { supported } = SSH2_ALGORITHMS[kind];
+    const usable = [...new Set(order)].filter((each) => names.includes(each) && supported.includes(each));
+    if (usable.length === 0) {
+      throw configError(
+        `${name}: ${keyword} allows only ${clip(list)}, which we lack. Add one of ${supported.join(', ')}`,
+      );
+    }
+    algorithms[kind] = usable;
+  }
+  return Object.keys(algorithms).length > 0 ? { algorithms } : {};
+}

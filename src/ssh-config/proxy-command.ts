@@ -1,0 +1,37 @@
+import { parseAddress } from '../core/address.js';
+import { checkString, configError } from '../core/check.js';
+import { checkDialOptions, type Dialer } from '../core/dialer.js';
+import { CommandSocket } from './command-socket.js';
+import { expandCommand } from './tokens.js';
+
+/**
+ * A dialer that runs a shell command for each dial, and speaks over its stdin and stdout. `%h` and `%p`
+ * are the host and port, and `%%` is a percent sign. The command ends when its socket does.
+ */
+export function proxyCommand(command: string): Dialer {
+  const template = checkString('the command', command);
+  const expand = (host: string, port: number): string =>
+    expandCommand('the proxy command', template, { h: host, p: String(port) });
+  // Refuses a wrong token now, and not at every dial.
+  expand('host', 22);
+  return commandDialer(expand, true);
+}
+
+/** `shell` is a program that takes `-c`, or true for the system's own. */
+export function commandDialer(
+  commandFor: (host: string, port: number) => string,
+  shell: string | true,
+): Dialer {
+  return {
+    async dial(to, options) {
+      const { signal, allowHalfOpen = false } = checkDialOptions(options);
+      const target = parseAddress('the target', to);
+      if ('path' in target) throw configError('a proxy command reaches a host and port, not a unix socket');
+      signal?.throwIfAborted();
+      const socket = await CommandSocket.start(commandFor(target.host, target.port), shell, allowHalfOpen);
+      if (signal?.aborted) socket.destroy();
+      signal?.throwIfAborted();
+      return socket;
+    },
+  };
+}

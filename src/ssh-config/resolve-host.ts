@@ -1,0 +1,193 @@
+import { lookup as systemLookup } from 'node:dns';
+import { onAbort } from '../core/abort.js';
+import { checkHostname, checkPort, checkUsername } from '../core/address.js';
+import { runCallback } from '../core/callback.js';
+import { checkFunction, checkObject, configError, MAX_TIMER_MS, optional } from '../core/check.js';
+import { logger } from '../core/log.js';
+import { printable } from '../core/text.js';
+import type { HostOptions } from '../index.js';
+import type { AuthFunction, Credential } from '../trust/logins.js';
+import { algorithmsOf } from './algorithms.js';
+import { parseSshDestination } from './destination.js';
+import { hostKeysOf } from './host-keys.js';
+import { Identities } from './identities.js';
+import { commandDialer } from './proxy-command.js';
+import { checkSettingsOptions, isOn, SETTINGS_OPTIONS, sshSettings, valueOf } from './ssh-settings.js';
+import type { SshSettings, SshSettingsOptions } from './ssh-settings.js';
+import { expandProxy } from './tokens.js';
+
+export interface ResolveHostOptions extends SshSettingsOptions {
+  /** Asked once for an encrypted key that the agent does not hold. An empty answer skips the key. */
+  askPassphrase?: (file: string) => Promise<string>;
+  /** Answers a keyboard-interactive prompt, such as one for a code. `signal` aborts with the attempt. */
+  askPrompt?: (question: {
+    host: string;
+    prompt: string;
+    echo: boolean;
+    signal: AbortSignal;
+  }) => Promise<string>;
+  /** Hears, once each, of a key that was skipped and of a setting that has no effect. */
+  onWarning?: (message: string) => void;
+  /** Called wherever `ssh -G` would be, first for the destination itself. Default: `sshSettings`. */
+  readSettings?: (destination: string, options: SshSettingsOptions) => Promise<SshSettings>;
+}
+
+type Context = ResolveHostOptions & Required<Pick<ResolveHostOptions, 'readSettings' | 'onWarning'>>;
+
+const log = logger('ssh-config');
+
+const CALLBACKS = ['askPassphrase', 'askPrompt', 'onWarning', 'readSettings'] as const;
+const MAX_JUMPS = 16;
+
+/** To go on without these would trust a revoked host, or wait for bytes that never come. */
+const REFUSED = ['RevokedHostKeys', 'ProxyUseFdpass'];
+/** Without these a tunnel may fail where ssh's works. */
+const WITHOUT_EFFECT = ['BindAddress', 'BindInterface', 'KnownHostsCommand', 'PKCS11Provider', 'Tunnel'];
+
+/** The host that `ssh destination` would reach, logged in to and verified as ssh would. */
+export async function resolveHost(destination: string, options?: ResolveHostOptions): Promise<HostOptions> {
+  const given = checkObject('the options of resolveHost', options, [...SETTINGS_OPTIONS, ...CALLBACKS]);
+  for (const name of CALLBACKS) optional(name, given[name], checkFunction);
+  const warned = new Set<string>();
+  const context: Context = {
+    ...options,
+    ...checkSettingsOptions(given),
+    readSettings: options?.readSettings ?? sshSettings,
+    onWarning(message) {
+      if (warned.has(message)) return;
+      warned.add(message);
+      log(message);
+      runCallback('onWarning', () => options?.onWarning?.(printable(message)));
+    },
+  };
+
+  const { signal } = context;
+  signal?.throwIfAborted();
+  // A person may never answer askPassphrase.
+  return new Promise((resolve, reject) => {
+    const stopWatching = onAbort(signal, () => reject(signal?.reason as unknown));
+    resolveHop(destination, context.options ?? [], context, [])
+      .then(resolve, reject)
+      .finally(stopWatching);
+  });
+}
+
+/** `behind` names the hosts that are reached through this one. */
+async function resolveHop(
+  name: string,
+  options: string[],
+  context: Context,
+  behind: string[],
+): Promise<HostOptions> {
+  parseSshDestination(name);
+  if (behind.length > MAX_JUMPS) {
+    const chain = [...behind.slice(0, 4), '...'].join(' through ');
+    throw configError(`ProxyJump loops, or has more than ${MAX_JUMPS} hops: ${chain}`);
+  }
+  const { configFile, signal, readSettings } = context;
+  const settings = await readSettings(name, { configFile, options, signal });
+  checkSupport(name, settings, context);
+  return {
+    name,
+    host: checkHostname(`the HostName of ${name}`, settings.get('hostname')?.[0]),
+    port: checkPort(`the Port of ${name}`, Number(valueOf(settings, 'port') ?? 22)),
+    username: optional(`the User of ${name}`, settings.get('user')?.[0], checkUsername),
+    hostKeys: hostKeysOf(settings),
+    ...timesOf(settings),
+    ...lookupOf(settings),
+    ...(await algorithmsOf(name, settings, () => readSettings('host', { configFile: 'none', signal }))),
+    ...(await routeOf(settings, context, [...behind, name])),
+    auth: await authOf(settings, context),
+  };
+}
+
+function checkSupport(name: string, settings: SshSettings, { onWarning }: Context): void {
+  const isSet = (keyword: string): boolean => isOn(settings, keyword.toLowerCase());
+  const refused = REFUSED.find(isSet);
+  if (refused) throw configError(`${name}: ssh's configuration sets ${refused}, which is not supported`);
+  const unheeded = WITHOUT_EFFECT.filter(isSet);
+  if (isSet('PermitLocalCommand') && isSet('LocalCommand')) unheeded.push('LocalCommand');
+  for (const keyword of unheeded) onWarning(`${name}: ${keyword} is not supported, and has no effect`);
+}
+
+function timesOf(settings: SshSettings): Pick<HostOptions, 'deadlines' | 'keepalive'> {
+  const msOf = (keyword: string): number =>
+    Math.min(Number(valueOf(settings, keyword) ?? 0) * 1000, MAX_TIMER_MS);
+  const connectMs = msOf('connecttimeout');
+  const intervalMs = msOf('serveraliveinterval');
+  const count = Math.max(1, Number(valueOf(settings, 'serveralivecountmax') ?? 3));
+  // Debian's ssh sets this interval by itself under BatchMode. It would leave a dead tunnel up for 20 minutes.
+  const isUnchosen = intervalMs === 300_000 && isOn(settings, 'batchmode');
+  return {
+    ...(connectMs > 0 && { deadlines: { connectMs, versionMs: connectMs, handshakeMs: connectMs } }),
+    ...(intervalMs > 0 &&
+      !isUnchosen && { keepalive: { intervalMs, timeoutMs: Math.min(intervalMs * count, MAX_TIMER_MS) } }),
+  };
+}
+
+function lookupOf(settings: SshSettings): Pick<HostOptions, 'lookup'> {
+  const family = { inet: 4, inet6: 6 }[valueOf(settings, 'addressfamily') ?? ''];
+  if (family === undefined) return {};
+  return {
+    lookup: (hostname, options, callback) => systemLookup(hostname, { ...options, family }, callback),
+  };
+}
+
+async function routeOf(
+  settings: SshSettings,
+  context: Context,
+  behind: string[],
+): Promise<Pick<HostOptions, 'jump' | 'via'>> {
+  const command = valueOf(settings, 'proxycommand');
+  if (command !== undefined) {
+    const line = expandProxy('ProxyCommand', command, settings);
+    // ssh uses $SHELL too, and so fails under a service account, whose shell refuses to run.
+    const shell = process.env.SHELL;
+    return { via: commandDialer(() => line, shell && !/\/(nologin|false)$/.test(shell) ? shell : true) };
+  }
+
+  const hops = valueOf(settings, 'proxyjump');
+  if (hops === undefined) return {};
+  // ssh starts another ssh for the last hop, and passes it only the file and the hops before it.
+  const [, earlier, last = ''] = /^(?:(.*),)?(.*)$/.exec(expandProxy('ProxyJump', hops, settings)) ?? [];
+  const options = earlier === undefined ? [] : [`ProxyJump=${earlier}`];
+  // ssh -G puts brackets around an IPv4 address too.
+  const name = last.replace(/\[([^:\]]*)\]/, '$1');
+  const { jump = [], ...hop } = await resolveHop(name, options, context, behind);
+  return { jump: [...jump, hop] };
+}
+
+async function authOf(settings: SshSettings, context: Context): Promise<AuthFunction> {
+  const { askPassphrase, askPrompt } = isOn(settings, 'batchmode') ? ({} as ResolveHostOptions) : context;
+  const methods = (valueOf(settings, 'preferredauthentications') ?? 'publickey,keyboard-interactive').split(
+    ',',
+  );
+  const identities =
+    methods.includes('publickey') && isOn(settings, 'pubkeyauthentication', true)
+      ? new Identities(settings, askPassphrase, context.onWarning)
+      : undefined;
+  // Passphrases are asked for now, where no attempt's deadline runs.
+  await identities?.credentials(context.signal);
+
+  return async ({ host, signal }) => {
+    const credentials: Credential[] = [];
+    for (const method of new Set(methods)) {
+      if (method === 'publickey' && identities) credentials.push(...(await identities.credentials(signal)));
+      if (
+        method === 'keyboard-interactive' &&
+        askPrompt &&
+        isOn(settings, 'kbdinteractiveauthentication', true)
+      ) {
+        credentials.push({
+          async keyboardInteractive(prompts) {
+            const replies: string[] = [];
+            for (const { prompt, echo } of prompts)
+              replies.push(await askPrompt({ host, prompt, echo, signal }));
+            return replies;
+          },
+        });
+      }
+    }
+    return credentials;
+  };
+}
