@@ -1,0 +1,80 @@
+import { connect, TunnelError, type Phase, type Tunnel } from '../index.js';
+import type { Arguments } from './arguments.js';
+import { resolveDestinations, type Destination } from './destinations.js';
+import { formatEndpoint, type Endpoint } from './forward-spec.js';
+import { escapeControls, formatMs } from './report.js';
+
+/** One element of `--json`. */
+interface Result {
+  destination: string;
+  ok: boolean;
+  phasesMs: Partial<Record<Phase, number>>;
+  serverVersion?: string;
+  fingerprint?: string;
+  target?: { address: string; ms?: number };
+  error?: Pick<TunnelError, 'reason' | 'code' | 'phase' | 'retryable' | 'message'>;
+}
+
+const PHASES = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
+
+async function tryOnce({ name, host }: Destination, target: Endpoint | undefined): Promise<Result> {
+  const result: Result = { destination: name, ok: false, phasesMs: {} };
+  let tunnel: Tunnel | undefined;
+  try {
+    tunnel = await connect(host);
+    const { phasesMs, serverVersion, fingerprint } = tunnel.info;
+    Object.assign(result, { phasesMs, serverVersion, fingerprint });
+    if (target) {
+      result.target = { address: formatEndpoint(target) };
+      const startedAt = performance.now();
+      (await tunnel.dial(target)).destroy();
+      result.target.ms = performance.now() - startedAt;
+    }
+    result.ok = true;
+  } catch (error) {
+    if (!(error instanceof TunnelError)) throw error;
+    const { reason, code, phase, retryable, message } = error;
+    result.error = { reason, code, phase, retryable, message };
+  } finally {
+    await tunnel?.close({ drainMs: 0 });
+  }
+  return result;
+}
+
+function tableOf(results: Result[], hasTarget: boolean): string[] {
+  const time = (ms: number | undefined): string => (ms === undefined ? '-' : formatMs(ms));
+  const rows = [
+    ['destination', 'result', ...PHASES, ...(hasTarget ? ['target'] : []), 'server', 'host key'].map(
+      (title) => title.toUpperCase(),
+    ),
+    ...results.map(({ destination, error, phasesMs, target, serverVersion, fingerprint }) => [
+      destination,
+      error ? `failed: ${error.phase ?? error.reason}` : 'ok',
+      ...PHASES.map((phase) => time(phasesMs[phase])),
+      ...(hasTarget ? [time(target?.ms)] : []),
+      serverVersion ?? '-',
+      fingerprint ?? '-',
+    ]),
+  ].map((row) => row.map(escapeControls));
+  const widthOf = (column: number): number => Math.max(...rows.map((row) => row[column]?.length ?? 0));
+  const lines = rows.map((row) => row.map((cell, column) => cell.padEnd(widthOf(column))).join('  '));
+  const causes = results.flatMap(({ destination, error }) => {
+    if (!error) return [];
+    return [error.message.startsWith(destination) ? error.message : `${destination}: ${error.message}`];
+  });
+  return [...lines.map((line) => line.trimEnd()), ...(causes.length > 0 ? ['', ...causes] : [])];
+}
+
+export async function check(args: Arguments): Promise<number> {
+  // Exiting, unlike dying of the signal, takes the proxy commands along.
+  process.once('SIGINT', () => process.exit(130)).once('SIGTERM', () => process.exit(143));
+  const destinations = await resolveDestinations(args);
+  const results = await Promise.all(destinations.map((destination) => tryOnce(destination, args.target)));
+  const rounded = (_key: string, value: unknown): unknown =>
+    typeof value === 'number' ? Math.round(value * 10) / 10 : value;
+  const lines = args.json
+    ? JSON.stringify(results, rounded, 2).split('\n')
+    : tableOf(results, args.target !== undefined);
+  process.stdout.write(`${lines.map(escapeControls).join('\n')}\n`);
+  return results.every(({ ok }) => ok) ? 0 : 1;
+}

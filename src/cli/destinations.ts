@@ -1,0 +1,103 @@
+// From the command line to hosts.
+import { existsSync } from 'node:fs';
+import { homedir } from 'node:os';
+import { join } from 'node:path';
+import createDebug from 'debug';
+import type { HostOptions } from '../index.js';
+import { resolveHost, sshSettings } from '../ssh-config/index.js';
+import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
+import { optionsFor, type Arguments } from './arguments.js';
+import { flagSettings, optionsForJumps } from './flag-settings.js';
+import { report, type Verbosity } from './report.js';
+import { ask, hasTerminal } from './terminal.js';
+import { UsageError } from './usage-error.js';
+
+export interface Destination {
+  /** As written, and the host's name in the pool. */
+  name: string;
+  host: HostOptions;
+  settings: SshSettings;
+}
+
+export function settingOf({ settings }: Destination, keyword: string): string | undefined {
+  return settings.get(keyword)?.[0];
+}
+
+export function isOn(destination: Destination, keyword: string): boolean {
+  return /^(yes|true)$/.test(settingOf(destination, keyword) ?? '');
+}
+
+function isSshMissing(error: unknown): boolean {
+  return error instanceof Error && (error.cause as { code?: unknown } | undefined)?.code === 'ENOENT';
+}
+
+function noteUnreadConfiguration(configFile: string | undefined): void {
+  if (configFile === 'none' || configFile === '/dev/null') return;
+  if (configFile !== undefined) throw new UsageError(`-F ${configFile} needs ssh, which is not on the PATH`);
+  const own = join(homedir(), '.ssh', 'config');
+  if (existsSync(own)) report.warn(`${own} is not read, because ssh is not on the PATH`);
+}
+
+function prompts(signal: AbortSignal): ResolveHostOptions {
+  if (!hasTerminal()) return {};
+  return {
+    askPassphrase: (file) => ask(`Passphrase for ${file} (Enter skips this key): `, false, signal),
+    askPrompt: ({ host, prompt, echo, signal: attempt }) => ask(`(${host}) ${prompt}`, echo, attempt),
+  };
+}
+
+async function resolve(name: string, args: Arguments, shared: ResolveHostOptions): Promise<Destination> {
+  const options = optionsFor(args, name);
+  let own: SshSettings | undefined;
+  const host = await resolveHost(name, {
+    ...shared,
+    options,
+    // The destination is read first, and its jump hosts after it.
+    async readSettings(destination, given) {
+      const settings = await sshSettings(destination, given).catch((error: unknown) => {
+        if (!isSshMissing(error)) throw error;
+        noteUnreadConfiguration(given.configFile);
+        return flagSettings(destination, [
+          ...(given.options ?? []),
+          ...(own ? optionsForJumps(options) : []),
+        ]);
+      });
+      if (!own) setVerbosity(args.verbosity ?? verbosityOf(settings));
+      own ??= settings;
+      return settings;
+    },
+  });
+  return { name, host, settings: own ?? new Map() };
+}
+
+function verbosityOf(settings: SshSettings): Verbosity | undefined {
+  const level = settings.get('loglevel')?.[0]?.toLowerCase() ?? '';
+  // ERROR is what people set to hush ssh's banners. They still want to hear of a tunnel that is down.
+  if (/^(quiet|silent|fatal)$/.test(level)) return 'quiet';
+  if (/^debug[23]$/.test(level)) return 'debug';
+  return /^(verbose|debug1?)$/.test(level) ? 'verbose' : undefined;
+}
+
+function setVerbosity(verbosity: Verbosity | undefined): void {
+  if (verbosity) report.verbosity = verbosity;
+  if (verbosity === 'debug') createDebug.enable('tunnelpool:*');
+}
+
+export async function resolveDestinations(args: Arguments, stop?: AbortSignal): Promise<Destination[]> {
+  const failed = new AbortController();
+  const signal = AbortSignal.any([failed.signal, ...(stop ? [stop] : [])]);
+  // One askPassphrase for all, so that a key which several destinations share is asked about once.
+  const shared: ResolveHostOptions = {
+    ...prompts(signal),
+    configFile: args.configFile,
+    onWarning: (message) => report.warn(message),
+    signal,
+  };
+  try {
+    return await Promise.all(args.destinations.map((name) => resolve(name, args, shared)));
+  } catch (error) {
+    // Takes down a prompt that another destination has put up.
+    failed.abort(error);
+    throw error;
+  }
+}

@@ -1,0 +1,37 @@
+export const HELP = `Keeps SSH tunnels open, and fails over between destinations.
+
+Usage:
+  tunnelpool [flags] destination...
+  tunnelpool check [--json] [--target host:port] [connection flags] destination...
+
+A destination is [user@]host[:port], an ssh:// URL or a Host of ssh's configuration.
+Several form one pool. check tries each once, and says how far it got.
+
+Forwards:
+  -L [addr:]port:host:port    listen here, and connect from a destination
+  -R [addr:]port:host:port    listen on every destination, and connect from here
+                              (in both, either side may be the path of a unix socket)
+  -D [addr:]port              a SOCKS5 proxy here
+  -R [addr:]port              a SOCKS5 proxy on every destination
+  --http-connect [addr:]port  an HTTP CONNECT proxy here
+  -g                          let other machines use forwards that give no addr
+  --insecure-open-proxy       let a proxy listen off loopback, open to all who reach it
+
+Connection:
+  -i file                     a private key
+  -l user, -p port            the user and the port
+  -J host[,host]...           jump hosts
+  -F file                     ssh's configuration file
+  -o Key=Value                an option of ssh_config(5)
+  -c ciphers, -m macs         as in ssh
+  -4, -6                      IPv4 or IPv6 only
+  -N -T -n -a -k -x, -M 0     accepted: they ask for what always holds
+
+Other:
+  --status [addr:]port        serve /healthz, /readyz and /metrics
+  -q                          print only the error that ends the command
+  -v, -vv                     print every attempt and dial; add the debug log
+  -h, --help, -V, --version
+
+Exits 0 after SIGTERM or a passed check, 1 on a failure, and 2 on wrong usage.
+`;

@@ -1,0 +1,100 @@
+// The life of the command: resolve, listen, connect, wait for a signal, drain.
+import { once, setMaxListeners } from 'node:events';
+import { createPool, type Listener, type TunnelPool } from '../index.js';
+import type { Arguments } from './arguments.js';
+import { bind } from './bind.js';
+import { resolveDestinations, type Destination } from './destinations.js';
+import { planForwards } from './forward-plan.js';
+import type { Endpoint } from './forward-spec.js';
+import { openLocalForward } from './local-forward.js';
+import { logPool } from './pool-log.js';
+import { RemoteForward } from './remote-forward.js';
+import { formatMs, report } from './report.js';
+import { serveStatus, statusHandler } from './status-server.js';
+
+const DRAIN_MS = 5000;
+/** For the last bytes of sockets that ended just as the drain did. */
+const FLUSH_MS = 250;
+
+interface Running {
+  pool: TunnelPool;
+  forwards: Set<Listener>;
+  /** These outlive the drain, to say that it is under way. */
+  statusServers: Set<Listener>;
+}
+
+export async function run(args: Arguments): Promise<number> {
+  const stop = new AbortController();
+  const { signal } = stop;
+  setMaxListeners(0, signal);
+  const stopped = once(signal, 'abort');
+  const onSignal = (name: NodeJS.Signals): void => {
+    // A second signal ends the wait. To exit instead would pass each cut connection as one that had ended.
+    if (signal.aborted) return void drain(running, 0);
+    stop.abort();
+    report.info(`${name}: open connections have ${formatMs(DRAIN_MS)} to end`);
+  };
+  process.on('SIGTERM', onSignal).on('SIGINT', onSignal);
+
+  // The pool starts empty, so that a busy port is found before anything logs in.
+  const running: Running = { pool: createPool({ hosts: [] }), forwards: new Set(), statusServers: new Set() };
+  try {
+    const remote = await start(args, await resolveDestinations(args, signal), running, signal);
+    await Promise.race([stopped, ...remote.map((forward) => forward.keepOpen(signal))]);
+  } catch (error) {
+    if (!signal.aborted) throw error;
+  } finally {
+    const drainMs = signal.aborted ? DRAIN_MS : 0;
+    stop.abort();
+    await drain(running, drainMs);
+  }
+  return 0;
+}
+
+async function start(
+  args: Arguments,
+  destinations: Destination[],
+  { pool, forwards, statusServers }: Running,
+  signal: AbortSignal,
+): Promise<RemoteForward[]> {
+  const plan = planForwards(args, destinations);
+  if (plan.length === 0) report.warn('nothing is forwarded. Add -L, -R, -D or --http-connect');
+  const remote = new Map(
+    plan
+      .filter(({ side }) => side === 'remote')
+      .map((forward) => [new RemoteForward(pool, forward, args.insecureOpenProxy, forwards), forward.label]),
+  );
+  for (const forward of plan) {
+    if (forward.side === 'local') await openLocalForward(pool, forward, args, forwards);
+  }
+
+  const [destination] = destinations;
+  if (args.status && destination) {
+    const handler = await statusHandler(pool, () => {
+      if (signal.aborted) return 'shutting down';
+      if (!pool.status().some(({ state }) => state === 'ready')) return 'no destination is connected';
+      const [, label] = [...remote].find(([forward]) => !forward.isServed) ?? [];
+      return label === undefined ? undefined : `no destination listens for ${label}`;
+    });
+    const listen = (at: Endpoint): Promise<Listener> => serveStatus(handler, at);
+    const addresses = await bind({ label: '--status', at: args.status, destination, listen }, statusServers);
+    report.info(`listening on ${addresses}: status`);
+  }
+
+  signal.throwIfAborted();
+  logPool(pool);
+  pool.update(destinations.map(({ host }) => host));
+  for (const { state, lastError } of pool.status()) {
+    if (state === 'closed' && lastError) throw lastError;
+  }
+  for (const { name } of destinations) report.info(`${name}: connecting`);
+  return [...remote.keys()];
+}
+
+async function drain({ pool, forwards, statusServers }: Running, drainMs: number): Promise<void> {
+  const endsAt = performance.now() + drainMs;
+  // Listeners first: a client that was just accepted still needs the pool to dial.
+  await Promise.allSettled([...forwards].map((listener) => listener.close({ drainMs })));
+  await pool.close({ drainMs: Math.max(FLUSH_MS, endsAt - performance.now()) });
+  await Promise.allSettled([...statusServers].map((server) => server.close()));
+}

@@ -1,0 +1,45 @@
+import { createInterface } from 'node:readline/promises';
+import { Writable } from 'node:stream';
+import { isatty } from 'node:tty';
+import { escapeControls, report } from './report.js';
+
+/** Whether a person can both see a prompt and answer it. */
+export function hasTerminal(): boolean {
+  return isatty(0) && (isatty(2) || isatty(1));
+}
+
+let lastTurn: Promise<unknown> = Promise.resolve();
+
+/** Asks one question at a time, however many destinations have one. */
+export function ask(prompt: string, echo: boolean, signal: AbortSignal): Promise<string> {
+  const answer = lastTurn.then(() => askNow(escapeControls(prompt.replace(/\r?\n/g, ' ')), echo, signal));
+  lastTurn = answer.catch(() => undefined);
+  return answer;
+}
+
+async function askNow(prompt: string, echo: boolean, signal: AbortSignal): Promise<string> {
+  signal.throwIfAborted();
+  const screen = isatty(2) ? process.stderr : process.stdout;
+  const nowhere = new Writable({ write: (_chunk, _encoding, done) => done() });
+  // The terminal stops echoing here, before the prompt invites anyone to type.
+  const lines = createInterface({ input: process.stdin, output: echo ? screen : nowhere, terminal: true });
+  const release = report.hold();
+  // In raw mode Ctrl-C is only a character.
+  lines.on('SIGINT', () => process.kill(process.pid, 'SIGINT'));
+  if (!echo) screen.write(prompt);
+  try {
+    return await new Promise<string>((resolve, reject) => {
+      lines.on('close', () => resolve(''));
+      lines.question(prompt, { signal }).then(resolve, (error: unknown) => {
+        if (signal.aborted) reject(signal.reason as unknown);
+        // Ctrl-D, which later versions of Node report as an abort.
+        else if (error instanceof Error && error.name === 'AbortError') resolve('');
+        else reject(error);
+      });
+    });
+  } finally {
+    lines.close();
+    if (!echo) screen.write('\n');
+    release();
+  }
+}
