@@ -62,6 +62,8 @@ export class Keyring {
   source(name: string, auth: unknown): LoginSource {
     if (auth === undefined) return () => defaultLogins((contents) => this.#read(contents, ''));
     if (typeof auth !== 'function') {
+      // A function may have nothing to give: some hosts let a user in with no credential.
+      if (Array.isArray(auth) && auth.length === 0) throw wrongValue(name, 'at least one credential', auth);
       const logins = this.#logins(name, auth, []);
       return () => Promise.resolve([...logins]);
     }
@@ -80,7 +82,6 @@ export class Keyring {
 
   #logins(name: string, auth: unknown, pairs: KeyPair[]): Login[] {
     if (!Array.isArray(auth)) return [this.#login(name, auth, pairs)];
-    if (auth.length === 0) throw wrongValue(name, 'at least one credential', auth);
     return checkArray(name, auth, (itemName, item) => this.#login(itemName, item, pairs));
   }
 

@@ -66,6 +66,15 @@ async function judgeKey(
   return entries.length > 0 || undefined;
 }
 
+/** As in ssh, a type does not count if the first key on record of that type is revoked. */
+function typesOnRecord(entries: Entry[]): string[] {
+  const revoked = new Set(entries.flatMap((entry) => (entry.marker ? entry.base64 : [])));
+  return bestFirst(entries.map((entry) => entry.type)).filter((type) => {
+    const first = entries.find((entry) => entry.type === type && !entry.marker);
+    return first !== undefined && !revoked.has(first.base64);
+  });
+}
+
 function changed(name: string, entry: Found): HostKeyRefusal {
   const fingerprint = fingerprintOf(Buffer.from(entry.base64, 'base64'));
   const path = entry.place.replace(/:\d+$/, '');
@@ -92,13 +101,16 @@ class KnownHosts implements HostKeyPolicy {
   readonly keyTypes = async ({ hostname, port, signal }: HostKeyContext): Promise<string[]> => {
     const name = recordName(hostname, port);
     this.#guessed.delete(name);
-    const types = (await this.#read()).map(async ({ index }) => {
+    const guessedTypes: string[] = [];
+    const entries = await search(await this.#read(), (index) => {
       // Every hashed line costs an HMAC for every host, which for a fleet and a large file takes minutes.
       const guess = index.guessTypesIfBusy(name);
-      if (guess) this.#guessed.add(name);
-      return guess ?? (await index.lookUp(name, signal)).flatMap((entry) => (entry.marker ? [] : entry.type));
+      if (!guess) return index.lookUp(name, signal);
+      this.#guessed.add(name);
+      guessedTypes.push(...guess);
+      return [];
     });
-    return bestFirst((await Promise.all(types)).flat());
+    return bestFirst([...typesOnRecord(entries), ...guessedTypes]);
   };
 
   readonly verify = async (key: HostKey, context: HostKeyContext): Promise<true | HostKeyRefusal> => {
