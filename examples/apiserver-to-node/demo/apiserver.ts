@@ -1,0 +1,105 @@
+import { once } from 'node:events';
+import http from 'node:http';
+import type { AddressInfo } from 'node:net';
+import { buffer } from 'node:stream/consumers';
+import { createPool, TunnelError, type Dialer, type PoolOptions, type TunnelPool } from 'tunnelpool';
+import { httpAgent } from 'tunnelpool/http';
+
+const REQUEST_MS = 5000;
+
+interface Kubelet {
+  url: URL;
+  dialer: Pick<TunnelPool, 'dial'>;
+}
+
+interface Answer {
+  status: number;
+  body: Buffer | string;
+  /** The node whose tunnel carried it. */
+  via?: string;
+}
+
+/** Answers `GET /nodes/<name>` with what that node's kubelet says, and names the tunnel in `X-Via`. */
+export class Apiserver implements AsyncDisposable {
+  readonly pool: TunnelPool;
+  readonly #kubelets = new Map<string, Kubelet>();
+  readonly #server = http.createServer((request, response) => {
+    void this.#answer(request.url ?? '').then(({ status, body, via }) => {
+      response.writeHead(status, via === undefined ? {} : { 'X-Via': encodeURIComponent(via) }).end(body);
+    });
+  });
+
+  static async start(kubeletUrl: string, options: PoolOptions): Promise<Apiserver> {
+    const apiserver = new Apiserver(kubeletUrl, options);
+    await once(apiserver.#server.listen(0, '127.0.0.1'), 'listening');
+    return apiserver;
+  }
+
+  private constructor(kubeletUrl: string, options: PoolOptions) {
+    const nodes = options.hosts.map((host) => {
+      const [name, address] = typeof host === 'string' ? [host, host] : [host.name ?? host.host, host.host];
+      return { name, url: urlFor(kubeletUrl, address) };
+    });
+    // The dial gives up before the request does, so that the error says why there was no tunnel.
+    this.pool = createPool({ ...options, deadlines: { dialMs: REQUEST_MS - 1000, ...options.deadlines } });
+    for (const { name, url } of nodes) {
+      // The pool prefers the node that has the target's address, and takes another while that one is down.
+      // A fixed address such as 127.0.0.1 means something else on each node, so it is pinned to its own.
+      const dialer = kubeletUrl.includes('{host}') ? this.pool : this.pool.host(name);
+      this.#kubelets.set(name, { url, dialer });
+    }
+  }
+
+  get nodes(): string[] {
+    return [...this.#kubelets.keys()];
+  }
+
+  urlOf(node: string): string {
+    const { port } = this.#server.address() as AddressInfo;
+    return `http://127.0.0.1:${port}/nodes/${encodeURIComponent(node)}`;
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    this.#server.close().closeAllConnections();
+    await this.pool.close({ drainMs: 500 });
+  }
+
+  async #answer(path: string): Promise<Answer> {
+    const kubelet = [...this.#kubelets].find(([name]) => path === `/nodes/${encodeURIComponent(name)}`)?.[1];
+    if (!kubelet) return { status: 404, body: 'no such node' };
+    try {
+      return await get(kubelet).catch((error: unknown) => {
+        // A request that was on a tunnel when it died is an error, never a short answer. A GET is safe to repeat.
+        if ((error as NodeJS.ErrnoException).code === 'ECONNRESET') return get(kubelet);
+        throw error;
+      });
+    } catch (error) {
+      const { name, message } = error as Error;
+      if (name === 'AbortError') return { status: 504, body: `no answer within ${REQUEST_MS} ms` };
+      return { status: 502, body: error instanceof TunnelError ? `${error.reason}: ${message}` : message };
+    }
+  }
+}
+
+function urlFor(template: string, destination: string): URL {
+  const host = URL.parse(`ssh://${destination}`)?.hostname;
+  if (!host) throw new Error(`"${destination}" is not [user@]host[:port]. Put IPv6 in brackets`);
+  const url = URL.parse(template.replaceAll('{host}', host));
+  if (url?.protocol !== 'http:') throw new Error(`--kubelet-url "${template}" is not an http:// URL`);
+  return url;
+}
+
+/** Dials for each request, to show where the pool routes at that moment. A service would keep one `httpAgent(pool)`. */
+async function get({ url, dialer }: Kubelet): Promise<Answer> {
+  let via: string | undefined;
+  const dial: Dialer['dial'] = async (to, options) => {
+    const socket = await dialer.dial(to, options);
+    via = socket.via;
+    return socket;
+  };
+  const agent = httpAgent({ dial }, { keepAlive: false });
+  const response = await new Promise<http.IncomingMessage>((resolve, reject) => {
+    http.get(url, { agent, signal: AbortSignal.timeout(REQUEST_MS) }, resolve).on('error', reject);
+  });
+  return { status: response.statusCode ?? 502, via, body: await buffer(response) };
+}
