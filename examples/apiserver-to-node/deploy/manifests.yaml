@@ -1,0 +1,135 @@
+# Needs the two Secrets and the ConfigMap under `volumes`; docs/kubernetes.md makes them.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: tunnelpool
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+    pod-security.kubernetes.io/warn: restricted
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: egress
+  namespace: tunnelpool
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: tunnelpool-egress
+rules:
+  - apiGroups: ['']
+    resources: [nodes]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: tunnelpool-egress
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: tunnelpool-egress
+subjects:
+  - kind: ServiceAccount
+    name: egress
+    namespace: tunnelpool
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: egress
+  namespace: tunnelpool
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  selector:
+    matchLabels: { app: tunnelpool-egress }
+  template:
+    metadata:
+      labels: { app: tunnelpool-egress }
+    spec:
+      serviceAccountName: egress
+      priorityClassName: system-cluster-critical
+      # Longer than --linger-seconds and --drain-seconds together.
+      terminationGracePeriodSeconds: 30
+      # The pods must run where the apiserver reaches them without a tunnel.
+      nodeSelector:
+        node-role.kubernetes.io/control-plane: ''
+      tolerations:
+        - { key: node-role.kubernetes.io/control-plane, effect: NoSchedule }
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: { app: tunnelpool-egress }
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 1000
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: egress
+          image: tunnelpool-egress:0.1.0
+          args:
+            - --listen=0.0.0.0:8131
+            - --status=0.0.0.0:8132
+            - --tls-cert=/etc/egress/tls/tls.crt
+            - --tls-key=/etc/egress/tls/tls.key
+            - --client-ca=/etc/egress/tls/ca.crt
+            - --ssh-user=tunnel
+            - --ssh-key=/etc/egress/ssh/key
+            - --known-hosts=/etc/egress/hosts/known_hosts
+          ports:
+            - { name: egress, containerPort: 8131 }
+            - { name: status, containerPort: 8132 }
+          readinessProbe:
+            httpGet: { path: /readyz, port: status }
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 2
+          livenessProbe:
+            httpGet: { path: /livez, port: status }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          # For up to 500 nodes. docs/kubernetes.md has the figures for more.
+          resources:
+            requests: { cpu: 100m, memory: 256Mi }
+            limits: { memory: 768Mi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: tls, mountPath: /etc/egress/tls, readOnly: true }
+            - { name: ssh, mountPath: /etc/egress/ssh, readOnly: true }
+            - { name: hosts, mountPath: /etc/egress/hosts, readOnly: true }
+      volumes:
+        - name: tls
+          secret: { secretName: egress-tls, defaultMode: 288 } # 0440
+        - name: ssh
+          secret: { secretName: egress-ssh, defaultMode: 288 }
+        - name: hosts
+          configMap: { name: egress-known-hosts }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: egress
+  namespace: tunnelpool
+spec:
+  selector: { app: tunnelpool-egress }
+  ports:
+    - { name: egress, port: 8131, targetPort: egress }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: egress
+  namespace: tunnelpool
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: { app: tunnelpool-egress }

@@ -1,0 +1,96 @@
+// A fake apiserver, for the answers that a real one does not give on demand.
+import { readFileSync } from 'node:fs';
+import type { ServerResponse } from 'node:http';
+import https from 'node:https';
+import t, { type Test } from 'tap';
+import { NodeApi } from '../../examples/apiserver-to-node/service/node-api.js';
+import { NodeWatch } from '../../examples/apiserver-to-node/service/node-watch.js';
+import { issue, makeCa } from '../fixtures/kubernetes/certificates.js';
+import { nodeObject, writeKubeconfig } from '../fixtures/kubernetes/control-plane.js';
+import { listen } from '../fixtures/listen.js';
+import { until, within } from '../fixtures/waits.js';
+
+const ca = makeCa('cluster');
+const serving = issue(ca, '/CN=apiserver', ['127.0.0.1']);
+t.capture(console, 'log');
+
+type Reply = (response: ServerResponse) => unknown;
+const node = (name: string, address = '127.0.0.1') => nodeObject(name, { InternalIP: address });
+const json = (body: unknown) => (response: ServerResponse) =>
+  response.setHeader('Content-Type', 'application/json').end(JSON.stringify(body));
+const page = (names: string[], more?: string) =>
+  json({
+    kind: 'NodeList',
+    metadata: { resourceVersion: '1', continue: more },
+    items: names.map((n) => node(n)),
+  });
+const events =
+  (...list: [string, object][]): Reply =>
+  (response) =>
+    response.end(list.map(([type, object]) => `${JSON.stringify({ type, object })}\n`).join(''));
+const expired = events(['ERROR', { kind: 'Status', code: 410, message: 'too old resource version' }]);
+const hang: Reply = () => undefined;
+
+/** Runs a watch against these replies, one for each request, until it asks for one more. */
+async function play(t: Test, replies: Reply[]) {
+  const urls: string[] = [];
+  const tls = { cert: readFileSync(serving.cert), key: readFileSync(serving.key) };
+  const server = await listen(
+    https.createServer(tls, (request, response) => (replies[urls.push(request.url!) - 1] ?? hang)(response)),
+  );
+  t.teardown(() => server.close());
+  const api = new NodeApi(writeKubeconfig(`https://${server.address}`, ca, { token: 'any' }), 3000);
+  const sets: string[] = [];
+  const watch = new NodeWatch(api, (nodes) => sets.push([...nodes.keys()].join()));
+  const stop = new AbortController();
+  const running = watch.run(stop.signal);
+  await until(() => urls.length > replies.length).finally(() => stop.abort());
+  await within(running, 'the watch to stop');
+  await until(() => server.sockets.size === 0, 'every request to be closed, the unanswered ones too');
+  return { sets, urls, watch };
+}
+
+const broken: Record<string, Reply[]> = {
+  'is refused': [(response) => response.writeHead(403).end()],
+  'is cut short': [(response) => response.write('{"kind":"NodeList","items":[', () => response.destroy())],
+  'is some other object': [json({ kind: 'Status', metadata: { resourceVersion: '2' }, items: [] })],
+  'has no items': [json({ kind: 'NodeList', metadata: { resourceVersion: '2' } })],
+  'has a nameless node': [json({ kind: 'NodeList', metadata: { resourceVersion: '2' }, items: [{}] })],
+  'fails on its second page': [page(['a'], 'more'), (response) => response.writeHead(500).end()],
+  'never comes': [hang],
+};
+t.jobs = 4;
+for (const [how, replies] of Object.entries(broken)) {
+  t.test(`keeps the last good set when a listing ${how}`, async (t) => {
+    const { sets, watch } = await play(t, [page(['a', 'b']), expired, ...replies, page(['b', 'c'])]);
+    t.same(sets, ['a,b', 'b,c']);
+    t.equal(watch.failures, 2);
+  });
+}
+
+t.test('joins the pages of a listing', async (t) => {
+  const { sets, urls } = await play(t, [page(['a'], 'more'), page(['b'])]);
+  t.same(sets, ['a,b']);
+  t.match(urls[1], 'continue=more');
+});
+
+t.test('passes on changes but not heartbeats, and resumes from the last bookmark', async (t) => {
+  const { sets, urls, watch } = await play(t, [
+    page(['a']),
+    events(
+      ['MODIFIED', node('a')],
+      ['ADDED', node('b')],
+      ['MODIFIED', node('b', '127.0.0.2')],
+      ['DELETED', node('a')],
+      ['BOOKMARK', { metadata: { resourceVersion: '9' } }],
+    ),
+  ]);
+  t.same(sets, ['a', 'a,b', 'a,b', 'b']);
+  t.match(urls[2], /watch=true.*resourceVersion=9/);
+  t.equal(watch.failures, 0);
+});
+
+t.test('counts as synced only once the apiserver has answered', async (t) => {
+  t.equal((await play(t, broken['is refused']!)).watch.syncedAt, undefined);
+  t.type((await play(t, [page([])])).watch.syncedAt, 'number');
+});

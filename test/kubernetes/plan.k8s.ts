@@ -1,0 +1,35 @@
+import t from 'tap';
+import { planFor, rank } from '../../examples/apiserver-to-node/service/plan.js';
+
+const nodes = new Map(
+  Object.entries({
+    dual: { InternalIP: '2001:db8:0::1', ExternalIP: '192.0.2.1' },
+    inner: { ExternalIP: 'pending', InternalIP: '192.0.2.2' },
+    wild: { InternalIP: '0.0.0.0', Hostname: 'wild' },
+  }).map(([name, given]) => [name, Object.entries(given).map(([type, address]) => ({ type, address }))]),
+);
+const plan = planFor(nodes, ['ExternalIP', 'InternalIP']);
+const hosts = Object.entries({ dual: 9, inner: 5, idle: 0 }).map(([name, sockets]) => ({
+  ...{ name, sockets, state: 'ready' as const, since: new Date(), failures: 0 },
+}));
+
+t.test('takes the first usable address of the types asked for', async (t) => {
+  t.same(Object.fromEntries(plan.sshAddresses), { dual: '192.0.2.1', inner: '192.0.2.2' });
+  t.same([...plan.unusable.keys()], ['wild']);
+});
+
+t.test("puts the target's own node first, by any of its addresses in any spelling", async (t) => {
+  for (const target of ['192.0.2.1', '2001:DB8::1']) {
+    t.same(
+      rank(target, hosts, plan, () => false),
+      ['dual', 'idle', 'inner'],
+    );
+  }
+});
+
+t.test('sends other targets to the least busy node, and last to one that cannot forward', async (t) => {
+  t.same(
+    rank('192.0.2.99', hosts, plan, (name) => name === 'idle'),
+    ['inner', 'dual', 'idle'],
+  );
+});
