@@ -60,9 +60,11 @@ function dialFor(client: Socket, dialer: Dialer, to: Endpoint, closed: AbortSign
 
 function secureServer(tls: TlsOptions, sockets: OpenSockets, accept: (socket: Socket) => void): Server {
   try {
-    return createTlsServer({ handshakeTimeout: GREETING_MS, ...tls, ...SOCKET_OPTIONS })
+    // Half-open only after the handshake, or a client that hangs up during it would stay until the deadline.
+    return createTlsServer({ handshakeTimeout: GREETING_MS, ...tls, ...SOCKET_OPTIONS, allowHalfOpen: false })
       .on('connection', (transport: Socket) => sockets.add(transport))
       .on('secureConnection', (socket) => {
+        socket.allowHalfOpen = true;
         accept(socket);
         sockets.delete(transportOf(socket));
       })

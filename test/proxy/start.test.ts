@@ -81,6 +81,13 @@ t.test('a bad option is a rejection that names it', async (t) => {
   for (const [start, message] of cases) await t.rejects(start(), config(message), String(message));
 });
 
+t.test('a TCP probe of a TLS listener is closed at once', async (t) => {
+  const tls = { key, cert, handshakeTimeout: 3_600_000 };
+  const listener = await serveHttpConnect(dialer, { listen: 0, tls });
+  t.equal(String(await ask(listener, '')), '');
+  await listener.close({ drainMs: 3_600_000 });
+});
+
 t.test('a busy port is named', async (t) => {
   const first = await serveSocks5(dialer, { listen: 0 });
   t.teardown(() => first.close());
