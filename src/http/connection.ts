@@ -60,6 +60,7 @@ export function openSecure(
   // Node passes these on only to a real socket, and an idle connection would hold up a drain.
   secure.ref = () => (lower.ref(), secure);
   secure.unref = () => (lower.unref(), secure);
+  Object.defineProperty(secure, 'via', { get: () => lower.via });
   limitHandshake(secure, lower, to);
   return secure;
 }

@@ -8,7 +8,7 @@ import { asError } from '../core/errors.js';
 type Done = (error?: Error | null) => void;
 
 /** A dialer may give a plain Duplex, which has none of these. */
-type Stream = Duplex & Partial<Pick<Socket, 'ref' | 'unref'>>;
+type Stream = Duplex & Partial<Pick<Socket, 'ref' | 'unref'>> & { via?: string };
 
 export interface Owner {
   /** Must destroy whatever the HTTP client holds: this socket, or the TLS socket on top of it. */
@@ -48,6 +48,11 @@ export class DialedSocket extends Duplex {
 
   get connecting(): boolean {
     return !this.#stream && !this.destroyed;
+  }
+
+  /** The name of the host that carries it, as on a TunnelSocket. */
+  get via(): string | undefined {
+    return this.#stream?.via;
   }
 
   async #connect(dialer: Dialer, to: Endpoint): Promise<void> {

@@ -31,7 +31,7 @@ const files = blocks.map((code, index) => {
 
 const node = (...args) =>
   new Promise((resolve) => {
-    execFile(process.execPath, args, { cwd: project }, (error, stdout, stderr) =>
+    execFile(process.execPath, args, { cwd: project, env: {} }, (error, stdout, stderr) =>
       resolve({ failed: error !== null, output: stdout + stderr }),
     );
   });
@@ -40,6 +40,20 @@ t.test('every recipe passes a strict type check', async (t) => {
   t.equal(blocks.length, page.match(/^```(?!sh$)\w+/gm).length, 'no block of code is missed');
   const flags = '--noEmit --strict --skipLibCheck --module nodenext --target es2023 --types node'.split(' ');
   t.same(await node('node_modules/typescript/bin/tsc', ...flags, ...files), { failed: false, output: '' });
+});
+
+t.test('without define and banner, it bundles as CommonJS', async (t) => {
+  const script = readFileSync(join(project, 'build.ts'), 'utf8')
+    .replace(/^ {2}define:.*?^ {2}\},\n/ms, '')
+    .replace("'esm'", "'cjs'")
+    .replace('.mjs', '.cjs');
+  writeFileSync(join(project, 'build-cjs.mjs'), script);
+  t.same(await node('build-cjs.mjs'), { failed: false, output: '' });
+  t.match(
+    await node('out/handler.cjs'),
+    { failed: true, output: /^TunnelError: .*keys/m },
+    'it runs as far as its settings',
+  );
 });
 
 t.test('the bundled function runs alone, and again after its tunnel died during a freeze', async (t) => {

@@ -58,6 +58,11 @@ for (const [scheme, { client, makeAgent, tls }] of Object.entries(kinds)) {
       t.equal(web.accepted, 2);
     });
 
+    t.test('the socket names the host that carries it', async (t) => {
+      const { get } = await setUp(t);
+      t.equal((await get('/')).resume().socket.via, 'bastion');
+    });
+
     t.test('without keep-alive, each channel closes by itself', async (t) => {
       const { web, text } = await setUp(t, { agentOptions: { keepAlive: false } });
       t.same(await Promise.all(Array.from({ length: 20 }, () => text('/'))), Array(20).fill('hello'));
