@@ -6,13 +6,20 @@ export const MIN_WINDOW_BYTES = 64 * 1024;
 /** The least that a queue on the link shrinks a window to. */
 const FLOOR_BYTES = 256 * 1024;
 
-/** One socket's share of a round trip. */
+/**
+ * The most credit that may lie unused in sshd. It reads ahead from the target by all that it is granted, and
+ * copies its whole buffer each time that grows, so a few megabytes more than it can send stall it for seconds.
+ */
+const HEADROOM_BYTES = 1.5 * 1024 * 1024;
+
+/** What happened on one socket while a ping was in flight. */
 export interface Sample {
   windowBytes: number;
   receivedBytes: number;
   /** What its reader has not yet taken. */
   unreadBytes: number;
   rttMs: number;
+  previousRttMs: number;
   /** The round trip with nothing queued. */
   baseRttMs: number;
   /** Whether uploads were in flight, so that a queue may be theirs. */
@@ -23,20 +30,28 @@ export function nextWindow(sample: Sample, maxBytes: number): number {
   return Math.floor(Math.min(maxBytes, wanted(sample)));
 }
 
-function wanted({ windowBytes, receivedBytes, unreadBytes, rttMs, baseRttMs, uploading }: Sample): number {
-  const queueMs = rttMs - baseRttMs;
+function wanted(sample: Sample): number {
+  const { windowBytes, receivedBytes, unreadBytes, rttMs, previousRttMs, baseRttMs, uploading } = sample;
   const toleratedMs = Math.max(10, baseRttMs / 3);
-  const shrunk = (factor: number, floorBytes: number): number =>
-    Math.max(Math.min(windowBytes, floorBytes), windowBytes * factor);
+  const shrunk = (bytes: number, floorBytes: number): number =>
+    Math.max(Math.min(windowBytes, floorBytes), bytes);
 
-  // The link or sshd is the limit. More credit would only lengthen the queue that other sockets wait in.
-  if (queueMs > toleratedMs) {
-    const factor = Math.max(0.75, (baseRttMs + toleratedMs) / rttMs);
-    return shrunk(factor, uploading ? INITIAL_WINDOW_BYTES : FLOOR_BYTES);
+  // The link is the limit, and more credit only lengthens the queue that other sockets wait in. One late reply
+  // may be a hiccup of this process. Two are a queue.
+  const swollenMs = Math.min(rttMs, previousRttMs);
+  if (swollenMs > baseRttMs + toleratedMs) {
+    const fitting =
+      Math.min(windowBytes, Math.max(receivedBytes, windowBytes / 2)) *
+      ((baseRttMs + toleratedMs) / swollenMs);
+    return shrunk(fitting, uploading ? INITIAL_WINDOW_BYTES : FLOOR_BYTES);
   }
-  // The reader or the target is the limit: give the budget back.
-  if (unreadBytes > windowBytes / 2 || receivedBytes < windowBytes / 3)
-    return shrunk(0.9, INITIAL_WINDOW_BYTES);
-  const windowIsTheLimit = receivedBytes > windowBytes * 0.6 && unreadBytes < windowBytes / 4;
-  return windowIsTheLimit && queueMs < toleratedMs / 2 ? windowBytes * 1.5 : windowBytes;
+
+  // The reader, the target or sshd is the limit: give the budget back.
+  const usefulBytes = unreadBytes > windowBytes / 2 ? 0 : receivedBytes + HEADROOM_BYTES;
+  if (usefulBytes < windowBytes)
+    return shrunk(Math.max(usefulBytes, windowBytes * 0.8), INITIAL_WINDOW_BYTES);
+
+  const windowIsTheLimit = receivedBytes > windowBytes / 2 && unreadBytes < windowBytes / 4;
+  const linkHasRoom = rttMs < baseRttMs + toleratedMs / 2;
+  return windowIsTheLimit && linkHasRoom ? Math.min(usefulBytes, windowBytes * 1.5) : windowBytes;
 }

@@ -90,15 +90,15 @@ export class WindowTuner {
     if (startedAt - this.#last.startedAt < MIN_SAMPLE_GAP_MS) return;
     this.#bytesSinceSample = 0;
     const sample = (this.#sample = new Map<ReceiveWindow, number>());
-    this.#liveness.ping((latestMs) => {
+    this.#liveness.ping((rttMs) => {
       const { sentBytes } = this.#sender;
       const link = {
-        // One late reply may be a hiccup of this process. Two are a queue.
-        rttMs: Math.min(latestMs, this.#last.rttMs),
+        rttMs,
+        previousRttMs: this.#last.rttMs,
         baseRttMs: this.#liveness.baseRttMs,
         uploading: sentBytes - this.#last.sentBytes >= BULK_BYTES / 4,
       };
-      this.#last = { startedAt, rttMs: latestMs, sentBytes };
+      this.#last = { startedAt, rttMs, sentBytes };
       this.#sample = undefined;
       for (const [window, receivedBytes] of sample) window.tune({ ...link, receivedBytes });
     });
