@@ -1,7 +1,8 @@
 // Holds on every server: CI runs it on each flavour.
-import { existsSync } from 'node:fs';
+import { existsSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
+import { TunnelError } from 'tunnelpool';
 import { tempDir } from '../fixtures/processes.js';
 import { startRelay } from '../fixtures/relay.js';
 import { fails, MiB, named, own, poolOf, tunnelTo } from '../fixtures/scene.js';
@@ -44,10 +45,12 @@ t.test('much output on both streams arrives whole', async (t) => {
 
 t.test('output past maxBuffer is an error, which is 16 MiB by default', async (t) => {
   t.equal((await tunnel.exec('printf 12345', { maxBuffer: 5 })).stdout, '12345');
-  await fails(t, tunnel.exec('printf 123456', { maxBuffer: 5 }), { retryable: false }, /maxBuffer/);
-  await fails(t, tunnel.exec('yes >&2', { maxBuffer: 5 }), { retryable: false }, /maxBuffer/);
-  await fails(t, tunnel.exec(`head -c ${16 * MiB + 1} /dev/zero`), { retryable: false }, /maxBuffer/);
-  t.equal((await tunnel.exec('echo alive')).stdout, 'alive\n');
+  const cases = { 'printf 123456': 5, 'yes >&2': 5, [`head -c ${16 * MiB + 1} /dev/zero`]: undefined };
+  for (const [command, maxBuffer] of Object.entries(cases)) {
+    const fresh = await tunnelTo(t, sshd);
+    await fails(t, fresh.exec(command, { maxBuffer }), { retryable: false }, /maxBuffer/);
+    await t.resolves(fresh.ping(), 'the tunnel lives on');
+  }
 });
 
 t.test('a started command outlasts dialMs', async (t) => {
@@ -56,6 +59,7 @@ t.test('a started command outlasts dialMs', async (t) => {
 });
 
 t.test('a started command that times out is not retryable', async (t) => {
+  const tunnel = await tunnelTo(t, sshd);
   await fails(t, tunnel.exec('sleep 20', { timeoutMs: 1500 }), { reason: 'timeout', retryable: false });
 });
 
@@ -69,6 +73,7 @@ async function started(remote, options?) {
 }
 
 t.test("an abort rejects with the signal's reason", async (t) => {
+  const tunnel = await tunnelTo(t, sshd);
   const controller = new AbortController();
   const { result } = await started(tunnel, { signal: controller.signal });
   controller.abort('enough');
@@ -83,4 +88,24 @@ t.test('a command whose tunnel is lost fails, and a pool does not run it again',
   relay.reset();
   await fails(t, result, { reason: 'lost', retryable: false, host: 'a' });
   t.equal((await remote.exec('echo back')).stdout, 'back\n');
+});
+
+// When one command exits, Dropbear 2022.83 closes every session that has not yet been given its own.
+t.test('a session that the host closes before its command starts costs only that command', async (t) => {
+  const relay = await own(t, startRelay(sshd));
+  const tunnel = await tunnelTo(t, sshd, { address: relay.address });
+  const gate = join(tempDir(), 'gate');
+  const first = tunnel.exec(`touch ${gate}; while [ -e ${gate} ]; do sleep 0.05; done`);
+  await until(() => existsSync(gate));
+  await tunnel.ping();
+  const { down, stalled } = relay.connections[0];
+  down.hold();
+  const second = tunnel.exec('true').catch((error) => t.type(error, TunnelError));
+  await stalled;
+  const before = down.received;
+  rmSync(gate);
+  await until(() => down.received > before);
+  down.resume();
+  await Promise.all([first, second]);
+  t.equal((await tunnel.exec('echo alive')).stdout, 'alive\n');
 });
