@@ -4,7 +4,7 @@ import type { Duplex } from 'node:stream';
 import { TLSSocket } from 'node:tls';
 import { afterRunTime } from '../core/clock.js';
 
-// A Node peer that finds a reset behind unread bytes reports a clean end (libuv's POLLHUP after a short read).
+// A peer on Node 20 that finds a reset behind unread bytes reports a clean end: libuv takes the hang-up for EOF.
 // TCP does not tell what a peer has read, so the reset waits for as long as a brisk reader would need. It must
 // wait no longer, or a client would send its next request into a connection that is already dead.
 const READER_DELAY_MS = 10;
