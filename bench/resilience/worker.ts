@@ -60,12 +60,17 @@ function pausingLookup(pauseAt: NonNullable<Setup['pauseAt']>): LookupFunction {
   return (_, { all }, callback) => {
     const point = isFirst && pauseAt.point;
     isFirst = false;
-    if (point === 'resolve') setImmediate(pause, pauseAt);
-    setTimeout(() => {
-      callback(null, all ? [{ address: LOOPBACK, family: 4 }] : LOOPBACK, 4);
-    }, 20);
-    // The answer starts the TCP connect, and the next timer runs before its result is read.
-    if (point === 'connect') setTimeout(pause, 20, pauseAt);
+    const answer = (): void => callback(null, all ? [{ address: LOOPBACK, family: 4 }] : LOOPBACK, 4);
+    // After a pause in an immediate, overdue timers run before the awaited result is seen: the hardest order.
+    setImmediate(() => {
+      if (point !== 'resolve') {
+        answer();
+        return;
+      }
+      pause(pauseAt);
+      setTimeout(answer, 20);
+    });
+    if (point === 'connect') setImmediate(pause, pauseAt);
   };
 }
 
