@@ -6,7 +6,13 @@ export type { HostStatus, PoolEvents, PoolOptions, TunnelPool } from './pool/typ
 export { connect } from './ssh/connect.js';
 export { createSocket, TunnelSocket } from './ssh/socket.js';
 export type { Host, HostOptions, Remote, Tunnel, TunnelOptions } from './ssh/types.js';
-export { type HostKeyPolicy, insecureAcceptAnyHostKey } from './trust/host-key-policy.js';
+export {
+  type HostKey,
+  type HostKeyContext,
+  type HostKeyPolicy,
+  type HostKeyRefusal,
+  insecureAcceptAnyHostKey,
+} from './trust/host-key-policy.js';
 export { knownHosts } from './trust/known-hosts.js';
 export type { Auth, Credential } from './trust/logins.js';
 export { pinnedHostKeys } from './trust/pinned-host-keys.js';

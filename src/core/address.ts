@@ -13,8 +13,14 @@ const MAX_HOST_LENGTH = 255;
 const MAX_PATH_LENGTH = 1024;
 const MAX_USER_LENGTH = 1024;
 
+/** `user:password@host` is one of the ways to write a bad address. */
+export function maskPassword(text: string): string {
+  const [colon, at] = [text.indexOf(':'), text.lastIndexOf('@')];
+  return colon >= 0 && colon < at ? `${text.slice(0, colon)}:***${text.slice(at)}` : text;
+}
+
 function bad(name: string, text: string, problem: string): Error {
-  return configError(`${name} "${clip(text, 80)}" ${problem}`);
+  return configError(`${name} "${clip(maskPassword(text), 80)}" ${problem}`);
 }
 
 /** A host name or an IP address. Brackets around IPv6 are dropped. */

@@ -1,13 +1,15 @@
 import { messageOf } from './errors.js';
 import { printable } from './text.js';
 
+/** For trouble that no call or event is there to report. */
+export function warn(message: string, detail?: string): void {
+  process.emitWarning(printable(message), { type: 'TunnelpoolWarning', detail });
+}
+
 /** Runs a caller's callback. If it throws or rejects, that becomes a process warning and harms nothing else. */
 export function runCallback(what: string, callback: () => unknown, onFailure?: () => void): void {
   const report = (thrown: unknown): void => {
-    process.emitWarning(printable(`${what} threw: ${messageOf(thrown)}`), {
-      type: 'TunnelpoolWarning',
-      detail: thrown instanceof Error ? thrown.stack : undefined,
-    });
+    warn(`${what} threw: ${messageOf(thrown)}`, thrown instanceof Error ? thrown.stack : undefined);
     onFailure?.();
   };
   try {

@@ -1,4 +1,4 @@
-import { canonicalHost, checkHostname, formatAddress } from '../core/address.js';
+import { canonicalHost, checkHostname, formatAddress, maskPassword } from '../core/address.js';
 import { checkArray } from '../core/check.js';
 import { restate, type TunnelError } from '../core/errors.js';
 import type { HostStatus } from './types.js';
@@ -30,8 +30,8 @@ export class BadEntry {
       typeof host === 'string' &&
       formatAddress({ host, port: typeof port === 'number' ? port : defaultPort });
     const given = [entry, name, address].find((each) => typeof each === 'string' && each !== '');
-    // "user:password@host" is one of the ways to be bad.
-    const shown = typeof given === 'string' ? given.replace(/:.*@/s, ':***@') : `hosts[${index}]`;
+
+    const shown = typeof given === 'string' ? maskPassword(given) : `hosts[${index}]`;
     return new BadEntry(shown, serves, error);
   }
 

@@ -1,6 +1,6 @@
 import { ignore } from '../core/callback.js';
 import type { Cancel } from '../core/clock.js';
-import { asError, TunnelError } from '../core/errors.js';
+import { TunnelError } from '../core/errors.js';
 import type { Channel } from '../ssh/channel.js';
 import type { ChannelRequest } from '../ssh/connection.js';
 import type { SshTunnel } from '../ssh/tunnel.js';
@@ -57,7 +57,7 @@ export class Dial {
   renewedHost(): Supervisor | undefined {
     for (const [host, { opens }] of this.#claims) {
       const { tunnel } = host;
-      if (tunnel && !tunnel.opens.silent && !opens.has(tunnel) && opens.size < OPENS_PER_HOST) return host;
+      if (tunnel?.opens.usable && !opens.has(tunnel) && opens.size < OPENS_PER_HOST) return host;
     }
     return undefined;
   }
@@ -69,12 +69,8 @@ export class Dial {
       opens: new Map<SshTunnel, Cancel>(),
     };
     this.#claims.set(host, claim);
-    try {
-      const cancel = tunnel.open(this.request, (result) => this.#answer(host, claim, tunnel, result));
-      claim.opens.set(tunnel, cancel);
-    } catch (error) {
-      this.fail(asError(error));
-    }
+    const cancel = tunnel.open(this.request, (result) => this.#answer(host, claim, tunnel, result));
+    claim.opens.set(tunnel, cancel);
   }
 
   fail(error: Error): void {

@@ -65,17 +65,29 @@ export function unhealthy({ settings }: SshTunnel, what: string, cause: unknown)
   return new TunnelError('unhealthy', message, { phase: 'probe', host: settings.name, cause });
 }
 
+/** What outlasts a tunnel that is replaced. */
+export interface HealthRecord {
+  /** Probes in a row whose tunnel went silent under them. One is no fault of the next tunnel. */
+  cutOff: number;
+}
+
 /** Probes until too many fail in a row, and resolves with that. Rejects only with the signal's reason. */
 export async function untilUnhealthy(
   tunnel: SshTunnel,
   check: HealthCheck,
+  record: HealthRecord,
   signal: AbortSignal,
 ): Promise<TunnelError> {
+  if (record.cutOff > check.failures) {
+    return unhealthy(tunnel, `evicted, as ${record.cutOff} probes in a row failed`, 'each froze its tunnel');
+  }
   // Hosts that connected together must not be probed together.
   let waitMs = Math.random() * check.intervalMs;
   for (let failures = 0; ; waitMs = check.intervalMs) {
     await sleep(waitMs, signal);
+    record.cutOff++;
     const verdict = await probe(tunnel, check, signal);
+    record.cutOff = verdict.name === 'passed' ? 0 : record.cutOff - Number(!tunnel.opens.silent);
     if (verdict.name === 'passed') failures = 0;
     else if (verdict.name === 'failed' && ++failures >= check.failures) {
       return unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause);

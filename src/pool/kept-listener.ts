@@ -1,7 +1,7 @@
 import { onAbort } from '../core/abort.js';
 import { type Endpoint, formatAddress, parseListenAddress } from '../core/address.js';
 import { delayAfter } from '../core/backoff.js';
-import { ignore } from '../core/callback.js';
+import { ignore, warn } from '../core/callback.js';
 import { afterRunTime } from '../core/clock.js';
 import { drainMsOf, type Listener } from '../core/dialer.js';
 import { messageOf, TunnelError } from '../core/errors.js';
@@ -106,7 +106,9 @@ export class KeptListener {
           break;
         } catch (error) {
           signal.throwIfAborted();
-          log(`${messageOf(error)}. Asking again`);
+          if (carrier.tunnel.stopped) continue;
+          if (error instanceof TunnelError) carrier.host.lastError = error;
+          (failures === 1 ? warn : log)(`${messageOf(error)}. Asking again`);
           await sleep(delayAfter(failures, false, backoff, Math.random()), signal);
         }
       }

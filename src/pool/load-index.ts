@@ -11,6 +11,10 @@ export class LoadIndex<T> {
     return this.#places.size;
   }
 
+  has(item: T): boolean {
+    return this.#places.has(item);
+  }
+
   set(item: T, load: number): void {
     if (this.#places.get(item)?.load === load) return;
     this.delete(item);

@@ -57,8 +57,7 @@ export class Pool implements TunnelPool {
         this.#changes.notify();
       },
       loadChanged: (host) => {
-        this.#roster.refreshLoad(host);
-        this.#dispatcher.wake();
+        if (this.#roster.refreshLoad(host)) this.#dispatcher.wake();
       },
     };
     this.update(hosts as Host[]);

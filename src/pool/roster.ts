@@ -7,7 +7,7 @@ export type Entry = Supervisor | BadEntry;
 
 /** Whether it can take one more dial now. */
 export function isFree(entry: Entry): entry is Supervisor {
-  return entry instanceof Supervisor && entry.tunnel?.opens.silent === false && !entry.slots.full;
+  return entry instanceof Supervisor && entry.tunnel?.opens.usable === true && !entry.slots.full;
 }
 
 /** The hosts of a pool, indexed so that no question of a dial needs a walk over all of them. */
@@ -70,7 +70,9 @@ export class Roster {
     if (entry instanceof Supervisor) this.refreshLoad(entry);
   }
 
-  refreshLoad(host: Supervisor): void {
+  /** Returns whether the host has just become free. */
+  refreshLoad(host: Supervisor): boolean {
+    const wasFree = this.free.has(host);
     const { address, slots } = host;
     const here = this.#freeAt.get(address) ?? new LoadIndex<Supervisor>();
     const free = this.#byName.get(host.name) === host && isFree(host);
@@ -80,5 +82,6 @@ export class Roster {
     }
     if (here.size > 0) this.#freeAt.set(address, here);
     else this.#freeAt.delete(address);
+    return free && !wasFree;
   }
 }

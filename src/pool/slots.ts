@@ -9,6 +9,8 @@ export type Release = () => void;
 export class Slots {
   readonly #pool: genericPool.Pool<object>;
   readonly #changed: () => void;
+  /** Released, but not yet back in the pool, which lends and takes back by promises. */
+  #returning = 0;
 
   constructor(max: number, changed: () => void) {
     const factory = { create: () => Promise.resolve({}), destroy: () => Promise.resolve() };
@@ -17,7 +19,7 @@ export class Slots {
   }
 
   get taken(): number {
-    return this.#pool.borrowed + this.#pool.pending;
+    return this.#pool.borrowed + this.#pool.pending - this.#returning;
   }
 
   get full(): boolean {
@@ -29,9 +31,11 @@ export class Slots {
     const slot = this.#pool.acquire();
     this.#changed();
     return () => {
+      this.#returning++;
+      this.#changed();
       void slot.then((lent) => {
+        this.#returning--;
         void this.#pool.release(lent);
-        this.#changed();
       });
     };
   }

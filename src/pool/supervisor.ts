@@ -11,7 +11,7 @@ import type { HostSettings } from '../ssh/settings.js';
 import type { SshTunnel } from '../ssh/tunnel.js';
 import type { PhasesMs } from '../ssh/types.js';
 import type { Events } from './events.js';
-import { probe, unhealthy, untilUnhealthy } from './health.js';
+import { type HealthRecord, probe, unhealthy, untilUnhealthy } from './health.js';
 import type { PoolSettings } from './options.js';
 import { type Release, Slots } from './slots.js';
 import type { HostStatus } from './types.js';
@@ -140,13 +140,14 @@ export class Supervisor {
     let next = await this.#attempt(signal);
     let tunnel: SshTunnel | undefined;
     const readyAt = performance.now();
+    const health: HealthRecord = { cutOff: 0 };
     while (!(next instanceof TunnelError)) {
       signal.throwIfAborted();
       const replaced = tunnel;
       tunnel = next;
       this.#move({ name: 'ready', tunnel, readyAt });
       replaced?.retire();
-      next = tunnel.stopped ?? (await this.#watch(tunnel, signal));
+      next = tunnel.stopped ?? (await this.#watch(tunnel, health, signal));
     }
     signal.throwIfAborted();
     this.#failures = this.#failuresInARow();
@@ -159,51 +160,54 @@ export class Supervisor {
   }
 
   /** Waits until a tunnel is lost, is condemned by the health check, or has a successor. */
-  #watch(tunnel: SshTunnel, signal: AbortSignal): Promise<SshTunnel | TunnelError> {
+  #watch(tunnel: SshTunnel, health: HealthRecord, signal: AbortSignal): Promise<SshTunnel | TunnelError> {
     const { healthCheck, hedgeMs } = this.#home.settings;
     return boundedWait({
       signal,
       start: (resolve) => {
         const watching = new AbortController();
-        let replacing: AbortController | undefined;
+        let replacing = false;
         tunnel.onStop((error) => {
           resolve(error);
           this.#home.changed(this);
         });
         tunnel.opens.watch(hedgeMs, () => {
-          if (!tunnel.opens.silent && !tunnel.opens.worn) {
-            replacing?.abort();
-            replacing = undefined;
-          } else if (!replacing && !watching.signal.aborted) {
-            replacing = new AbortController();
-            this.#replace(replacing.signal, resolve).catch(ignore);
+          if (tunnel.opens.doubtful && !replacing && !watching.signal.aborted) {
+            replacing = true;
+            this.#replace(tunnel, watching.signal, (fresh) => {
+              replacing = false;
+              if (fresh) resolve(fresh);
+            }).catch(ignore);
           }
           this.#home.changed(this);
         });
-        if (healthCheck) untilUnhealthy(tunnel, healthCheck, watching.signal).then(resolve, ignore);
-        return () => {
-          watching.abort();
-          replacing?.abort();
-        };
+        if (healthCheck) untilUnhealthy(tunnel, healthCheck, health, watching.signal).then(resolve, ignore);
+        return () => watching.abort();
       },
     });
   }
 
-  /** Tries for a second tunnel beside a doubtful one. The host stays ready meanwhile. */
-  async #replace(signal: AbortSignal, found: (tunnel: SshTunnel) => void): Promise<void> {
+  /**
+   * Tries for a second tunnel for as long as the first is in doubt. The host stays ready meanwhile. An attempt
+   * that has begun is finished, since sshd penalises one that is dropped.
+   */
+  async #replace(old: SshTunnel, signal: AbortSignal, done: (fresh?: SshTunnel) => void): Promise<void> {
     log(`${this.settings.label}: the tunnel does not answer, so another is opened beside it`);
-    for (let failures = 1; ; failures++) {
+    for (let failures = 1; old.opens.doubtful; failures++) {
       const result = await this.#attempt(signal);
       if (result instanceof TunnelError) {
         signal.throwIfAborted();
         this.lastError = result;
         await sleep(this.#delayAfter(failures, result), signal);
+      } else if (signal.aborted || !old.opens.doubtful) {
+        void result.close(0);
+        break;
       } else {
-        if (signal.aborted) void result.close(0);
-        else found(result);
+        done(result);
         return;
       }
     }
+    done();
   }
 
   /** Rejects only if the signal aborts. */

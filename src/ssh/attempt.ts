@@ -32,6 +32,8 @@ const PHASES = {
   auth: ['authMs', 'the login'],
 } as const;
 type AttemptPhase = keyof typeof PHASES;
+/** OpenSSH's default MaxAuthTries. A hang-up after fewer refusals is more likely the network's doing. */
+const MANY_REFUSALS = 6;
 
 export interface AttemptOptions {
   shared: Shared;
@@ -68,7 +70,9 @@ class Attempt {
     signal?.throwIfAborted();
     const unlink = onAbort(signal, () => this.#failure.abort(signal?.reason));
     try {
-      return await this.#open();
+      const create = await this.#open();
+      this.#signal.throwIfAborted();
+      return create();
     } catch (thrown) {
       const known = thrown instanceof TunnelError || this.#signal.aborted;
       this.#failure.abort(known ? thrown : this.#error('protocol', messageOf(thrown), thrown));
@@ -80,7 +84,8 @@ class Attempt {
     }
   }
 
-  async #open(): Promise<SshTunnel> {
+  /** Gives the step that makes the tunnel, which must come in the same instant as the attempt's end. */
+  async #open(): Promise<() => SshTunnel> {
     const { name, hostname, port, hostKeys } = this.#settings;
     const { shared, phasesMs } = this.#options;
     const context: HostKeyContext = { host: name, hostname, port, signal: this.#signal };
@@ -124,9 +129,8 @@ class Attempt {
     await this.#logIn(new LoginExchange(session.opening, this.#settings.username, logins, this.#signal));
     this.#complete(`as ${this.#settings.username}`);
 
-    this.#signal.throwIfAborted();
     const info = { serverVersion, fingerprint: key.fingerprint, phasesMs: { ...phasesMs } };
-    return new SshTunnel(session, this.#settings, shared, info);
+    return () => new SshTunnel(session, this.#settings, shared, info);
   }
 
   #fetchLogins(): Promise<Login[]> {
@@ -257,12 +261,10 @@ class Attempt {
   };
 
   #explain({ kind, message, cause }: Failure): TunnelError {
-    // A host that has heard enough wrong credentials hangs up.
-    if (kind === 'hangup' && (this.#login?.refused || (this.#login && /authentication/i.test(message)))) {
-      return this.#error(
-        'auth',
-        `login as ${this.#settings.username} refused: ${message}. ${this.#login.story}`,
-      );
+    // A host that has heard enough wrong credentials hangs up: OpenSSH with a word, and Dropbear without.
+    const login = kind === 'hangup' ? this.#login : undefined;
+    if (login && (/too many|no supported auth/i.test(message) || login.refusals >= MANY_REFUSALS)) {
+      return this.#error('auth', `login as ${this.#settings.username} refused: ${message}. ${login.story}`);
     }
     const reason = kind === 'hangup' ? 'unreachable' : 'protocol';
     return this.#error(reason, `${PHASES[this.#phase][1]} failed: ${message}`, cause);

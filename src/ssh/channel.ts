@@ -37,7 +37,13 @@ type State =
   | { name: 'flushing' }
   | { name: 'gone'; error?: TunnelError };
 
-const NO_SINK: ConduitSink = { data: () => true, eof: ignore, fail: ignore };
+export const NO_SINK: ConduitSink = {
+  data: () => true,
+  eof: ignore,
+  progress: ignore,
+  failAfterEnd: ignore,
+  fail: ignore,
+};
 
 /** One SSH channel, with flow control in both directions, and a cut that is told apart from an end. */
 export class Channel implements Conduit, Upload {
@@ -53,6 +59,8 @@ export class Channel implements Conduit, Upload {
   #eof: 'no' | 'received' | 'delivered' = 'no';
   #sent: 'nothing' | 'data' | 'data and eof' = 'nothing';
   #write: { rest: Buffer; done: () => void } | undefined;
+  /** It has written since the host's EOF, and has not ended. */
+  #uploadingHalfOpen = false;
   #ref = true;
   #onEnd: (() => void)[] = [];
 
@@ -130,6 +138,7 @@ export class Channel implements Conduit, Upload {
     const offered = write.rest.length > maxBytes ? write.rest.subarray(0, maxBytes) : write.rest;
     const taken = this.#raw.write(offered);
     this.#sent = 'data';
+    this.#uploadingHalfOpen = this.#eof !== 'no';
     this.#home.shared.traffic.bytesWritten += taken;
     this.#home.sender.sent(taken);
     if (taken === write.rest.length) {
@@ -138,11 +147,17 @@ export class Channel implements Conduit, Upload {
       return;
     }
     write.rest = write.rest.subarray(taken);
+    if (taken > 0) this.#sink.progress();
     // Otherwise the host's window is full, and `room` brings it back.
     if (taken === offered.length) this.#home.sender.enqueue(this);
   }
 
   end(done: () => void): void {
+    if (this.#uploadingHalfOpen && this.#state.name === 'gone' && this.#state.error) {
+      this.#failWrite();
+      return;
+    }
+    this.#uploadingHalfOpen = false;
     if (this.#state.name === 'open') this.#raw.eof();
     if (this.#sent === 'data') this.#sent = 'data and eof';
     done();
@@ -187,6 +202,7 @@ export class Channel implements Conduit, Upload {
     // A command may end without reading its input.
     else if (this.#command) this.#command.done();
     else if (writing) this.#failWrite();
+    else if (error && this.#uploadingHalfOpen) this.#sink.failAfterEnd(error);
   }
 
   #leave(state: State): void {
@@ -217,8 +233,7 @@ export class Channel implements Conduit, Upload {
 
   #receive(chunk: Buffer): boolean {
     if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return true;
-    if (this.#wanted) this.#unread.push(chunk);
-    else this.#keep(chunk);
+    this.#keep(chunk);
     this.#deliver();
     return this.#unread.length === 0;
   }
@@ -231,7 +246,9 @@ export class Channel implements Conduit, Upload {
       return;
     }
     if (last) this.#unread.push(last);
-    this.#unread.push(chunk.length * 2.5 < chunk.buffer.byteLength ? Buffer.from(chunk) : chunk);
+    // A reader that wants data holds few large chunks, but may hold thousands of small ones.
+    const mayStay = !this.#wanted || chunk.length < SMALL_BYTES;
+    this.#unread.push(mayStay && chunk.length * 2.5 < chunk.buffer.byteLength ? Buffer.from(chunk) : chunk);
   }
 
   #deliver(): void {

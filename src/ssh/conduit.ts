@@ -5,6 +5,10 @@ export interface ConduitSink {
   data(chunk: Buffer): boolean;
   /** The real end, after every byte. */
   eof(): void;
+  /** Part of the pending write has been sent. */
+  progress(): void;
+  /** What was written is cut, but what is left to read is whole. */
+  failAfterEnd(error: Error): void;
   /** The stream is cut, or a write cannot be delivered. A pending write is never completed. */
   fail(error: Error): void;
 }

@@ -6,6 +6,9 @@ import type { Dialer, DialOptions } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import type { Conduit, ConduitSink } from './conduit.js';
 
+/** A large write goes in slices, so that its progress can hold off an idle timeout. */
+const SLICE_BYTES = 64 * 1024;
+
 /** Dials through any dialer. The stream is destroyed when the signal aborts, even if it comes after that. */
 export async function dialStream(
   dialer: Dialer,
@@ -47,7 +50,14 @@ export class DuplexConduit implements Conduit {
   }
 
   write(chunk: Buffer, done: () => void): void {
-    this.#stream.write(chunk, (error) => (error ? this.#fail() : done()));
+    this.#stream.write(chunk.subarray(0, SLICE_BYTES), (error) => {
+      if (error) this.#fail();
+      else if (chunk.length <= SLICE_BYTES) done();
+      else {
+        this.#sink?.progress();
+        this.write(chunk.subarray(SLICE_BYTES), done);
+      }
+    });
   }
 
   end(done: () => void): void {

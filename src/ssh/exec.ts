@@ -13,7 +13,7 @@ import { afterRunTime } from '../core/clock.js';
 import { boundedWait, type CallerLimits } from '../core/deadline.js';
 import { type Reason, restate, TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
-import type { Channel } from './channel.js';
+import { type Channel, NO_SINK } from './channel.js';
 import type { ExecResult } from './types.js';
 
 /** It travels in one packet, and a host may hang up on a larger one. */
@@ -87,8 +87,9 @@ export function runCommand(channel: Channel, command: Command, spentMs: number):
       };
 
       channel.attach({
+        ...NO_SINK,
         data: (chunk) => stdout.add(chunk),
-        eof: ignore,
+
         fail: (cause) =>
           reject(cause instanceof TunnelError ? restate(cause, cause.message, { retryable: false }) : cause),
       });

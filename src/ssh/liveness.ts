@@ -27,6 +27,7 @@ export class Liveness {
   readonly #options: LivenessOptions;
   readonly #expectations = new Set<() => void>();
   #quietSamples: number[] = [];
+  #pingsInFlight = 0;
   #lastHeardAt = performance.now();
   #cancelKeepalive: Cancel | undefined;
 
@@ -50,9 +51,12 @@ export class Liveness {
   ping(replied?: (rttMs: number) => void): void {
     const sentAt = performance.now();
     const trafficBefore = this.trafficBytes;
+    // Pings that overlap wait in the same queue, or through the same pause, and are no independent samples.
+    const alone = this.#pingsInFlight++ === 0;
     this.#connection.ping(() => {
+      this.#pingsInFlight--;
       const rttMs = (this.rttMs = performance.now() - sentAt);
-      if (this.trafficBytes - trafficBefore < QUIET_BYTES) {
+      if (alone && this.trafficBytes - trafficBefore < QUIET_BYTES) {
         // The least of a few, so that a pause of this process is outvoted, and a longer route is not.
         this.#quietSamples = [...this.#quietSamples, rttMs].slice(-QUIET_SAMPLES);
         if (this.#quietSamples.length === QUIET_SAMPLES) this.baseRttMs = Math.min(...this.#quietSamples);

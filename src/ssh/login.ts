@@ -33,7 +33,7 @@ export class LoginExchange {
   readonly #tried: string[] = [];
   /** The methods that may come next. Unknown before the first refusal: asking would cost a round trip. */
   #accepted: string[] | undefined;
-  #refused = false;
+  #refusals = 0;
 
   constructor(opening: Opening, username: string, logins: Login[], signal: AbortSignal) {
     this.#opening = opening;
@@ -43,9 +43,8 @@ export class LoginExchange {
     this.#passwordAnswersPrompts = !logins.some(({ method }) => method === 'keyboard-interactive');
   }
 
-  /** Whether the host has turned anything down. */
-  get refused(): boolean {
-    return this.#refused;
+  get refusals(): number {
+    return this.#refusals;
   }
 
   get story(): string {
@@ -78,7 +77,7 @@ export class LoginExchange {
       if (blind && !reply.partial && !reply.methods.includes(offer.method))
         this.#pending.splice(index, 0, offer);
       else this.#tried.push(reply.partial ? `${label} (taken, but the host wants more)` : label);
-      this.#refused ||= !reply.partial;
+      if (!reply.partial) this.#refusals++;
     }
 
     if (this.#accepted === undefined) {

@@ -12,6 +12,7 @@ import type { HostSettings } from './settings.js';
 const WORN_AT = 256;
 /** Past this many, the tunnel takes no more. */
 const MAX_ABANDONED = 768;
+const THRESHOLDS = [WORN_AT, MAX_ABANDONED];
 
 export type Opened = (result: Channel | TunnelError) => void;
 
@@ -54,11 +55,17 @@ export class Opens {
     return this.#awaited;
   }
 
-  get worn(): boolean {
-    return this.#abandoned >= WORN_AT;
+  /** Whether a pool should look for a better tunnel. */
+  get doubtful(): boolean {
+    return this.silent || this.#abandoned >= WORN_AT;
   }
 
-  /** From now on, tests for silence whenever an open is slow. Calls back when `silent` or `worn` changes. */
+  /** Whether a pool may give it another dial. */
+  get usable(): boolean {
+    return !this.silent && this.#abandoned < MAX_ABANDONED;
+  }
+
+  /** From now on, tests for silence whenever an open is slow. Calls back when its standing changes. */
   watch(hedgeMs: number, changed: () => void): void {
     this.#watch = { hedgeMs, changed };
   }
@@ -93,7 +100,7 @@ export class Opens {
     if (!opened) return undefined;
     open.opened = undefined;
     this.#awaited--;
-    if (++this.#abandoned === WORN_AT) this.#watch?.changed();
+    if (THRESHOLDS.includes(++this.#abandoned)) this.#watch?.changed();
     return opened;
   }
 
@@ -102,7 +109,7 @@ export class Opens {
     const { opened } = open;
     if (!opened) {
       if (!('code' in result)) this.#home.adopt(result).close();
-      if (this.#abandoned-- === WORN_AT) this.#watch?.changed();
+      if (THRESHOLDS.includes(this.#abandoned--)) this.#watch?.changed();
       return;
     }
     open.opened = undefined;

@@ -194,6 +194,11 @@ export class TunnelSocket extends Duplex {
         // As net.Socket does, so that `end` comes even if nobody reads a stream that holds nothing.
         this.read(0);
       },
+      progress: () => this.#idleTimer?.refresh(),
+      failAfterEnd: (error) => {
+        if (this.readableEnded) this.#fail(error);
+        else this.once('end', () => this.#fail(error));
+      },
       fail: (error) => this.#fail(error),
     });
     this.#pending?.start?.(conduit);

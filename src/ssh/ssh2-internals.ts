@@ -56,7 +56,7 @@ interface PrivateClient {
 
 interface PrivateChannel {
   incoming: { window?: number };
-  outgoing: { id: number; window: number; packetSize: number };
+  outgoing: { state: string; id: number; window: number; packetSize: number };
   _callbacks: ((refused: boolean) => void)[];
   _waitWindow: boolean;
   _chunkcb?: () => void;
@@ -163,6 +163,9 @@ export class Ssh2Internals {
     // ssh2 refills a window only when it has run low.
     if (tunable) incoming.window = Infinity;
 
+    // A packet after our CLOSE is fatal to the connection, and ssh2 sends that CLOSE before it tells us.
+    const open = (): boolean => !outgoing.state.startsWith('clos');
+
     return {
       listen(events: ChannelEvents): void {
         channel.push = (chunk: Buffer | null): boolean => {
@@ -178,7 +181,7 @@ export class Ssh2Internals {
         inside._chunkcb = () => events.room();
       },
       write(chunk: Buffer): number {
-        const taken = Math.min(chunk.length, outgoing.window);
+        const taken = open() ? Math.min(chunk.length, outgoing.window) : 0;
         for (let at = 0; at < taken; at += packetBytes) {
           protocol.channelData(outgoing.id, chunk.subarray(at, Math.min(taken, at + packetBytes)));
         }
@@ -186,13 +189,13 @@ export class Ssh2Internals {
         if (taken < chunk.length) inside._waitWindow = true;
         return taken;
       },
-      grant: tunable ? (bytes) => protocol.channelWindowAdjust?.(outgoing.id, bytes) : undefined,
+      grant: tunable ? (bytes) => open() && protocol.channelWindowAdjust?.(outgoing.id, bytes) : undefined,
       resume: () => channel._read(0),
       run(command: string, answered: (refused: boolean) => void): void {
-        inside._callbacks.push(answered);
+        inside._callbacks.push((refused) => open() && answered(refused));
         protocol.exec(outgoing.id, command, true);
       },
-      terminate: () => protocol.signal(outgoing.id, 'TERM'),
+      terminate: () => open() && protocol.signal(outgoing.id, 'TERM'),
       eof: () => channel.eof(),
       close: () => channel.close(),
     };

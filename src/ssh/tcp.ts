@@ -36,12 +36,18 @@ function joinLookup(hostname: string, custom: LookupFunction | undefined, answer
     for (const each of started.waiting) each(result);
   };
   try {
-    lookup(hostname, { all: true }, (error, found: string | LookupAddress[] | undefined) => {
-      const all = Array.isArray(found) ? found.map(({ address }) => address) : [found ?? ''];
-      const addresses = all.filter((address) => isIP(address) !== 0);
-      const none = (): Error => Object.assign(new Error('the lookup gave no address'), { code: 'ENOTFOUND' });
-      finish(error ?? (addresses.length > 0 ? addresses : none()));
-    });
+    const returned = (lookup as (...args: Parameters<LookupFunction>) => unknown)(
+      hostname,
+      { all: true },
+      (error, found: string | LookupAddress[] | undefined) => {
+        const all = Array.isArray(found) ? found.map(({ address }) => address) : [found ?? ''];
+        const addresses = all.filter((address) => isIP(address) !== 0);
+        const none = (): Error =>
+          Object.assign(new Error('the lookup gave no address'), { code: 'ENOTFOUND' });
+        finish(error ?? (addresses.length > 0 ? addresses : none()));
+      },
+    );
+    if (returned instanceof Promise) returned.catch((error: unknown) => finish(asError(error)));
   } catch (error) {
     finish(asError(error));
   }

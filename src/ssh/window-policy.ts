@@ -4,7 +4,7 @@
 export const INITIAL_WINDOW_BYTES = 2 * 1024 * 1024;
 export const MIN_WINDOW_BYTES = 64 * 1024;
 /** The least that a queue on the link shrinks a window to. */
-const FLOOR_BYTES = 256 * 1024;
+export const FLOOR_BYTES = 256 * 1024;
 
 /**
  * The most credit that may lie unused in sshd. It reads ahead from the target by all that it is granted, and

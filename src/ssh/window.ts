@@ -1,7 +1,7 @@
 import type { Liveness } from './liveness.js';
 import type { Sender } from './sender.js';
 import type { Shared } from './shared.js';
-import { INITIAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
+import { FLOOR_BYTES, INITIAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
 
 const MAX_STEP_BYTES = 256 * 1024;
 /** Less than this between two samples is no bulk download, and is not worth a ping. */
@@ -71,6 +71,9 @@ export class WindowTuner {
   readonly #sender: Sender;
   #sample: Map<ReceiveWindow, number> | undefined;
   #bytesSinceSample = 0;
+  /** Delay above the base that is not of our making: a longer route, or somebody else's queue. */
+  #foreignMs = 0;
+  #samplesAtFloor = 0;
   #last = { startedAt: 0, rttMs: 0, sentBytes: 0 };
 
   constructor(liveness: Liveness, sender: Sender) {
@@ -85,6 +88,16 @@ export class WindowTuner {
     else if (this.#bytesSinceSample >= BULK_BYTES) this.#startSample();
   }
 
+  /** Delay that stays when we have almost nothing in flight would otherwise hold the windows down for good. */
+  #baseFor(rttMs: number, sample: Map<ReceiveWindow, number>): number {
+    const { baseRttMs } = this.#liveness;
+    const receivedBytes = [...sample.values()].reduce((sum, bytes) => sum + bytes, 0);
+    this.#samplesAtFloor = receivedBytes <= 1.5 * FLOOR_BYTES ? this.#samplesAtFloor + 1 : 0;
+    if (this.#samplesAtFloor >= 4) this.#foreignMs = Math.min(rttMs, this.#last.rttMs) - baseRttMs;
+    this.#foreignMs = Math.max(0, Math.min(this.#foreignMs, rttMs - baseRttMs));
+    return baseRttMs + this.#foreignMs;
+  }
+
   #startSample(): void {
     const startedAt = performance.now();
     if (startedAt - this.#last.startedAt < MIN_SAMPLE_GAP_MS) return;
@@ -95,7 +108,7 @@ export class WindowTuner {
       const link = {
         rttMs,
         previousRttMs: this.#last.rttMs,
-        baseRttMs: this.#liveness.baseRttMs,
+        baseRttMs: this.#baseFor(rttMs, sample),
         uploading: sentBytes - this.#last.sentBytes >= BULK_BYTES / 4,
       };
       this.#last = { startedAt, rttMs, sentBytes };
