@@ -193,13 +193,14 @@ export class Supervisor {
    */
   async #replace(old: SshTunnel, signal: AbortSignal, done: (fresh?: SshTunnel) => void): Promise<void> {
     log(`${this.settings.label}: the tunnel does not answer, so another is opened beside it`);
-    for (let failures = 1; old.opens.doubtful; failures++) {
+    const needed = (): boolean => old.opens.doubtful && !signal.aborted;
+    for (let failures = 1; needed(); failures++) {
       const result = await this.#attempt(signal);
       if (result instanceof TunnelError) {
         signal.throwIfAborted();
         this.lastError = result;
         await sleep(this.#delayAfter(failures, result), signal);
-      } else if (signal.aborted || !old.opens.doubtful) {
+      } else if (!needed()) {
         void result.close(0);
         break;
       } else {
