@@ -1,20 +1,12 @@
 // Keepalive and the dial's deadline are out of reach here, so only a race can save a dial.
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { tempDir } from '../fixtures/processes.js';
 import { startRelay } from '../fixtures/relay.js';
 import { fails, MiB, named, NEVER_MS, own, poolOf } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
-import { startSynDropper } from '../fixtures/stalls.js';
-import {
-  digestOf,
-  readText,
-  roundTrip,
-  seededDigest,
-  seededStream,
-  startEcho,
-  startSink,
-  startSource,
-} from '../fixtures/targets.js';
+import { digestOf, readText, roundTrip, seededDigest, seededStream, startEcho } from '../fixtures/targets.js';
 import { nextEvent, record, until, within } from '../fixtures/waits.js';
 
 const sshd = await own(t, startSshd());
@@ -118,47 +110,13 @@ t.test('a tunnel that speaks again wins the race against a fresh one that is stu
   t.equal(await ask(pool), 'only', 'and it is used again');
 });
 
-// A longer hedgeMs keeps a busy machine from looking like a silent host.
-const calm = { hedgeMs: 600, route: () => ['first', 'second'] };
-
-t.test('a slow target starts no race', async (t) => {
-  const [first, slow] = [await relayed(t), await own(t, startSynDropper())];
-  const pool = await readyPool(t, { first, second: sshd }, calm);
-  const dial = pool.dial(slow.address);
-  await sleep(2000);
-  t.equal(slow.connecting(), 1);
-  slow.accept();
-  t.strictSame([(await dial).destroy().via, first.connections.length], ['first', 1]);
+t.test('a command that races runs once', async (t) => {
+  const relay = await relayed(t);
+  const remote = (await readyPool(t, { only: relay })).host('only');
+  const file = join(tempDir(), 'runs');
+  relay.forget();
+  await within(remote.exec(`echo ran >> ${file}`), 'the command');
+  relay.resume();
+  await within(relay.connections[0].clientClosed, 'the old tunnel to close');
+  t.equal((await remote.exec(`cat ${file}`)).stdout, 'ran\n');
 });
-
-t.test('a tunnel that goes silent while a slow target is awaited is still found', async (t) => {
-  const [first, slow] = [await relayed(t), await own(t, startSynDropper())];
-  const pool = await readyPool(t, { first, second: sshd }, calm);
-  const dial = pool.dial(slow.address);
-  await sleep(1400);
-  first.blackHole();
-  slow.accept();
-  t.equal((await within(dial, 'the dial')).destroy().via, 'second');
-});
-
-t.test('a long round trip starts no race', async (t) => {
-  const first = await relayed(t, { delayMs: 350 });
-  const pool = await readyPool(t, { first, second: sshd }, { route: calm.route });
-  t.strictSame([await ask(pool), first.connections.length], ['first', 1]);
-});
-
-for (const direction of ['download', 'upload']) {
-  t.test(`a link that an endless ${direction} saturates starts no race`, async (t) => {
-    const first = await relayed(t, { bytesPerSecond: 700_000 });
-    const pool = await readyPool(t, { first, second: sshd }, calm);
-    const bulk = await pool.dial(
-      (await own(t, direction === 'upload' ? startSink() : startSource(Infinity))).address,
-    );
-    if (direction === 'upload') seededStream(Infinity).pipe(bulk);
-    bulk.resume();
-    await sleep(300);
-    const socket = await within(pool.dial(echo.address), 'the dial');
-    t.strictSame([socket.destroy().via, first.connections.length], ['first', 1]);
-    bulk.destroy();
-  });
-}

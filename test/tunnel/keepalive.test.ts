@@ -82,3 +82,15 @@ t.test('keeps a tunnel that an upload saturates', async (t) => {
   seededStream(1_700_000).pipe(socket);
   t.strictSame(JSON.parse(await readText(socket)), seededDigest(1_700_000));
 });
+
+t.test('keeps a tunnel whose upload is so slow that the host has nothing to say', async (t) => {
+  // sshd acknowledges an upload only every 100 kB or so, which here takes longer than keepalive waits.
+  const relay = await own(t, startRelay(sshd, { bytesPerSecond: 40_000 }));
+  const tunnel = await tunnelTo(t, sshd, {
+    address: relay.address,
+    keepalive: { intervalMs: 100, timeoutMs: 2000 },
+  });
+  const socket = await tunnel.dial((await own(t, startSink())).address);
+  seededStream(200_000).pipe(socket);
+  t.strictSame(JSON.parse(await readText(socket)), seededDigest(200_000));
+});
