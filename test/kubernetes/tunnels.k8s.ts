@@ -1,0 +1,44 @@
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import t, { type Test } from 'tap';
+import { parseOptions } from '../../examples/apiserver-to-node/service/options.js';
+import { Tunnels } from '../../examples/apiserver-to-node/service/tunnels.js';
+import { freePort } from '../fixtures/listen.js';
+import { startSshd } from '../fixtures/sshd.js';
+import { startStall } from '../fixtures/stalls.js';
+import { record, until } from '../fixtures/waits.js';
+
+t.capture(console, 'log');
+const sshd = await startSshd();
+const silent = await startStall('silence');
+t.teardown(() => Promise.all([sshd.stop(), silent.close()]));
+const knownHosts = join(sshd.dir, 'trusted');
+writeFileSync(knownHosts, `* ${sshd.hostKeys[0]!.publicKey}\n`);
+
+function follow(t: Test, count: number, sshPort: number) {
+  const tunnels = new Tunnels(
+    parseOptions([
+      ...['--listen=/unused', `--ssh-user=${sshd.username}`, `--ssh-key=${sshd.userKey.path}`],
+      ...[`--ssh-port=${sshPort}`, `--known-hosts=${knownHosts}`],
+      ...[`--probe-url=http://${silent.address}/healthz`, '--probe-seconds=1'],
+    ]),
+  );
+  t.teardown(() => tunnels.close());
+  const addresses = [{ type: 'InternalIP', address: sshd.host }];
+  tunnels.follow(new Map(Array.from({ length: count }, (_, index) => [`node-${index}`, addresses])));
+  return tunnels;
+}
+
+t.test('adds a large cluster in steps, and all of it', async (t) => {
+  const tunnels = follow(t, 60, await freePort());
+  t.equal(tunnels.report().length, 25);
+  await t.resolves(until(() => tunnels.report().length === 60));
+});
+
+t.test('evicts a tunnel whose probes get no answer, and takes it back at any answer', async (t) => {
+  const states = record<{ to: string; error?: Error }>(follow(t, 1, sshd.port).pool, 'state');
+  const { error } = await until(() => states.find(({ to }) => to === 'backoff'), 'an eviction', 90_000);
+  t.match(error, { reason: 'unhealthy', message: /3 times in a row/ });
+  await silent.close();
+  await t.resolves(until(() => states.at(-1)?.to === 'ready'));
+});
