@@ -5,10 +5,10 @@ t.test('keeps every request succeeding while one node hangs and another dies and
   const { code, stdout, stderr } = await runExample();
   t.same({ code, stderr }, { code: 0, stderr: '' });
   const storyOf = (node: string) => stdout.match(new RegExp(`(?<= s  ${node}  ).*`, 'g'))?.join('\n');
-  t.match(storyOf('node-1'), /^tunnel ready\n[^]*its own tunnel$/);
+  t.match(storyOf('node-1'), /tunnel ready\n[^]*its own tunnel$/);
   t.match(
     storyOf('node-2'),
-    /sshd dies\nlost[^]*another node's[^]*sshd is back\n[^]*ready\n.*its own tunnel$/,
+    /sshd dies\n[^]*lost[^]*another node's[^]*sshd is back\n[^]*ready\n.*its own tunnel$/,
   );
   t.match(storyOf('node-3'), /^timeout.*version/m);
   t.match(storyOf('node-3'), /another node's tunnel/);

@@ -2,14 +2,14 @@ import { once } from 'node:events';
 import http from 'node:http';
 import type { AddressInfo } from 'node:net';
 import { buffer } from 'node:stream/consumers';
-import { createPool, TunnelError, type Dialer, type PoolOptions, type TunnelPool } from 'tunnelpool';
+import { createPool, TunnelError, type PoolOptions, type TunnelPool } from 'tunnelpool';
 import { httpAgent } from 'tunnelpool/http';
 
 const REQUEST_MS = 5000;
 
 interface Kubelet {
   url: URL;
-  dialer: Pick<TunnelPool, 'dial'>;
+  agent: http.Agent;
 }
 
 interface Answer {
@@ -46,7 +46,8 @@ export class Apiserver implements AsyncDisposable {
       // The pool prefers the node that has the target's address, and takes another while that one is down.
       // A fixed address such as 127.0.0.1 means something else on each node, so it is pinned to its own.
       const dialer = kubeletUrl.includes('{host}') ? this.pool : this.pool.host(name);
-      this.#kubelets.set(name, { url, dialer });
+      // Without keep-alive each request dials, which shows where the pool routes at that moment.
+      this.#kubelets.set(name, { url, agent: httpAgent(dialer, { keepAlive: false }) });
     }
   }
 
@@ -89,17 +90,10 @@ function urlFor(template: string, destination: string): URL {
   return url;
 }
 
-/** Dials for each request, to show where the pool routes at that moment. A service would keep one `httpAgent(pool)`. */
-async function get({ url, dialer }: Kubelet): Promise<Answer> {
-  let via: string | undefined;
-  const dial: Dialer['dial'] = async (to, options) => {
-    const socket = await dialer.dial(to, options);
-    via = socket.via;
-    return socket;
-  };
-  const agent = httpAgent({ dial }, { keepAlive: false });
+async function get({ url, agent }: Kubelet): Promise<Answer> {
   const response = await new Promise<http.IncomingMessage>((resolve, reject) => {
     http.get(url, { agent, signal: AbortSignal.timeout(REQUEST_MS) }, resolve).on('error', reject);
   });
+  const { via } = response.socket as { via?: string };
   return { status: response.statusCode ?? 502, via, body: await buffer(response) };
 }
