@@ -6,18 +6,18 @@ import { messageOf } from '../core/errors.js';
 import { agentSigners } from '../trust/agent.js';
 import type { Identity } from '../trust/certificate.js';
 import { Reader } from '../trust/encoding.js';
+import { MissingFile, readKeyFile } from '../trust/key-file.js';
 import { KeyProblem, PassphraseProblem } from '../trust/key-problem.js';
+import { noteKeyIn } from '../trust/keyring.js';
 import type { Credential } from '../trust/logins.js';
 import {
   certificateIn,
   identityIn,
-  MissingFile,
   openKey,
   publicKeyOf,
-  readSmallFile,
   unlock,
-} from './key-file.js';
-import type { AskPassphrase } from './key-file.js';
+  type AskPassphrase,
+} from './identity-file.js';
 import { isOn, type SshSettings } from './ssh-settings.js';
 import { expandHome, expandPath } from './tokens.js';
 
@@ -61,7 +61,7 @@ export class Identities {
     const held = await this.#listAgent(signal);
     const certificates = await this.#readCertificates();
     const offered = new Set<string>();
-    // A host allows few tries, so nothing is offered twice.
+    // The agent may ask its owner to confirm each use, and a no should not bring the same question again.
     const isNew = (line: string): boolean => !offered.has(line) && Boolean(offered.add(line));
     const fromAgent = (identities: Identity[]): Credential[] => {
       const publicKeys = identities.map(({ blob }) => lineOf(blob)).filter(isNew);
@@ -71,7 +71,7 @@ export class Identities {
       held.filter((identity) => keyBlob?.equals(identity.keyBlob));
 
     const fromFile = async (path: string): Promise<Credential[]> => {
-      const contents = await readSmallFile(path);
+      const contents = await readKeyFile(path);
       let key = contents instanceof KeyProblem ? contents : openKey(contents);
       if (key instanceof KeyProblem) {
         const inAgent = heldOf(await publicKeyOf(path, contents));
@@ -85,15 +85,15 @@ export class Identities {
         if (!isExpected) this.#warn(`skipped the identity file ${path}, which ${messageOf(key)}`);
         return [];
       }
-      const { keyBlob, passphrase } = key;
+      const { pair, passphrase } = key;
+      const keyBlob = pair.publicBlob;
+      noteKeyIn(contents, pair);
       const plain = { privateKey: contents, passphrase };
       return [
         ...certificates
           .filter((certificate) => certificate.keyBlob.equals(keyBlob))
-          .map(({ blob }) => lineOf(blob))
-          .filter(isNew)
-          .map((certificate) => ({ ...plain, certificate })),
-        ...(isNew(lineOf(keyBlob)) ? [plain] : []),
+          .map(({ blob }) => ({ ...plain, certificate: lineOf(blob) })),
+        plain,
         ...fromAgent(heldOf(keyBlob)),
       ];
     };
@@ -114,7 +114,7 @@ export class Identities {
     const named = this.#certificateFiles.length > 0;
     const certificates: Identity[] = [];
     for (const path of named ? this.#certificateFiles : this.#files.map((file) => `${file}-cert.pub`)) {
-      const certificate = certificateIn(await readSmallFile(path));
+      const certificate = certificateIn(await readKeyFile(path));
       if (!(certificate instanceof KeyProblem)) certificates.push(certificate);
       else if (named || !(certificate instanceof MissingFile)) {
         this.#warn(`skipped the certificate ${path}, which ${certificate.message}`);

@@ -13,7 +13,7 @@ const MAX_PROMPT_ROUNDS = 8;
 
 type Prompts = { prompt: string; echo: boolean }[];
 /** Puts the host's prompts to the caller. */
-export type Question = () => string[] | Promise<string[]>;
+export type Question = () => unknown;
 /** Yields where the caller must be asked, since that wait has another deadline. */
 type Exchange<Result> = AsyncGenerator<Question, Result, unknown>;
 type Offer = Login | { method: 'publickey'; signer: Signer };
@@ -31,6 +31,8 @@ export class LoginExchange {
   /** Many hosts take a password only through keyboard-interactive, and `ssh` users never notice. */
   readonly #passwordAnswersPrompts: boolean;
   readonly #tried: string[] = [];
+  /** A host allows few tries, and one key may come from an agent, from a file and with each certificate. */
+  readonly #judgedKeys = new Set<string>();
   /** The methods that may come next. Unknown before the first refusal: asking would cost a round trip. */
   #accepted: string[] | undefined;
   #refusals = 0;
@@ -65,7 +67,15 @@ export class LoginExchange {
         this.#pending.splice(index, 0, ...(await this.#listSigners(offer)));
         continue;
       }
+      const keyId = 'signer' in offer ? offer.signer.publicBlob.toString('base64') : undefined;
+      if (keyId !== undefined && this.#judgedKeys.has(keyId)) continue;
       const blind = this.#accepted === undefined;
+      // Nobody should be asked for a password that the host will not take.
+      if (blind && offer.method === 'password' && typeof offer.password === 'function') {
+        if (await this.#tryNone()) return true;
+        this.#pending.splice(index, 0, offer);
+        continue;
+      }
       const { label, reply } = yield* this.#present(offer);
       if (reply?.type === 'success') return true;
       if (reply?.type !== 'failure') {
@@ -73,22 +83,28 @@ export class LoginExchange {
         continue;
       }
       this.#accepted = reply.methods;
-      // Its method was not on offer yet. It may be the second factor.
-      if (blind && !reply.partial && !reply.methods.includes(offer.method))
-        this.#pending.splice(index, 0, offer);
-      else this.#tried.push(reply.partial ? `${label} (taken, but the host wants more)` : label);
       if (!reply.partial) this.#refusals++;
+      if (blind && !reply.partial && !reply.methods.includes(offer.method)) {
+        // Its method was not on offer yet. It may be the second factor.
+        this.#pending.splice(index, 0, offer);
+        continue;
+      }
+      if (keyId !== undefined) this.#judgedKeys.add(keyId);
+      this.#tried.push(reply.partial ? `${label} (taken, but the host wants more)` : label);
     }
 
-    if (this.#accepted === undefined) {
-      const reply = await this.#request('none');
-      if (reply.type === 'success') return true;
-      if (reply.type === 'failure') this.#accepted = reply.methods;
-    }
+    if (this.#accepted === undefined && (await this.#tryNone())) return true;
     for (const method of new Set(this.#pending.map((offer) => offer.method))) {
       this.#tried.push(`${method} (not a method that the host takes)`);
     }
     return false;
+  }
+
+  /** Some hosts need no credential. The others answer with the methods that they take. */
+  async #tryNone(): Promise<boolean> {
+    const reply = await this.#request('none');
+    this.#accepted = reply.type === 'failure' ? reply.methods : [];
+    return reply.type === 'success';
   }
 
   #methodFor({ method }: Offer): string | undefined {
@@ -112,10 +128,16 @@ export class LoginExchange {
     if (offer.method === 'keyboard-interactive') {
       return yield* this.#converse(offer.method, (prompts) => offer.answer(prompts));
     }
-    if (this.#methodFor(offer) === 'password') {
-      return { label: 'password', reply: await this.#request('password', false, offer.password) };
+    const given = offer.password;
+    const password = typeof given === 'string' ? given : yield () => outcomeOf(given);
+    if (typeof password !== 'string') {
+      const problem = password instanceof Error ? `failed: ${password.message}` : 'gave no string';
+      return { label: `password (its function ${problem})` };
     }
-    const once = [offer.password];
+    if (this.#methodFor(offer) === 'password') {
+      return { label: 'password', reply: await this.#request('password', false, password) };
+    }
+    const once = [password];
     return yield* this.#converse('password, through keyboard-interactive', ([first]) =>
       first && !first.echo && /password/i.test(first.prompt) ? once.splice(0) : [],
     );
@@ -147,7 +169,7 @@ export class LoginExchange {
     return (['rsa-sha2-512', 'rsa-sha2-256'] as const).find((name) => offered.includes(name)) ?? 'ssh-rsa';
   }
 
-  async *#converse(label: string, answer: (prompts: Prompts) => ReturnType<Question>): Exchange<Outcome> {
+  async *#converse(label: string, answer: (prompts: Prompts) => unknown): Exchange<Outcome> {
     const method = 'keyboard-interactive';
     let reply = await this.#request(method, '', '');
     for (let rounds = 0; reply.type === 'prompts';) {
@@ -172,6 +194,15 @@ export class LoginExchange {
 
   #request(method: string, ...fields: Field[]): Promise<LoginReply> {
     return this.#opening.requestLogin(method, this.#encodeRequest(method, ...fields));
+  }
+}
+
+/** What a caller's function gives, or an Error if it throws. */
+async function outcomeOf(call: () => unknown): Promise<unknown> {
+  try {
+    return await call();
+  } catch (cause) {
+    return new Error(messageOf(cause));
   }
 }
 

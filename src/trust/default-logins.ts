@@ -1,45 +1,31 @@
 // What is tried when `auth` is left out: the agent, then ~/.ssh/id_*.
-import { readdir, readFile, stat } from 'node:fs/promises';
+import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import { codeOf, messageOf } from '../core/errors.js';
 import { agentSigners } from './agent.js';
 import { readCertificate } from './certificate.js';
+import { readKeyFile } from './key-file.js';
 import type { KeyPair } from './key-pair.js';
-import { KeyProblem } from './key-problem.js';
+import { KeyProblem, orProblem } from './key-problem.js';
 import { keySigners } from './key-signers.js';
 import type { Login, Signer } from './logins.js';
-import { MAX_KEY_BYTES } from './pasted-text.js';
 import { sshFolder } from './ssh-folder.js';
 
 /** The names that ssh tries, in its order. They go first, as a host allows few tries. */
 const USUAL_NAMES = ['id_rsa', 'id_ecdsa', 'id_ecdsa_sk', 'id_ed25519', 'id_ed25519_sk'];
 
 async function load<T>(file: string, read: (contents: Buffer) => T): Promise<T> {
-  try {
-    const stats = await stat(file);
-    if (!stats.isFile() || stats.size > MAX_KEY_BYTES) throw new KeyProblem('is not a key file');
-    return read(await readFile(file));
-  } catch (thrown) {
-    const problem =
-      thrown instanceof KeyProblem
-        ? thrown.message
-        : `cannot be read (${codeOf(thrown) ?? messageOf(thrown)})`;
-    throw new Error(`${file} ${problem}`, { cause: thrown });
-  }
+  const contents = await readKeyFile(file);
+  const outcome = contents instanceof KeyProblem ? contents : orProblem(() => read(contents));
+  if (outcome instanceof KeyProblem) throw new Error(`${file} ${outcome.message}`);
+  return outcome;
+}
+
+function login(signers: (signal: AbortSignal) => Promise<Signer[]>): Login {
+  return { method: 'publickey', signers };
 }
 
 export async function defaultLogins(readKey: (contents: Buffer) => KeyPair): Promise<Login[]> {
-  const offered = new Set<string>();
-  const login = (signers: (signal: AbortSignal) => Promise<Signer[]>): Login => ({
-    method: 'publickey',
-    // A key that is both in the agent and in a file must not use up two of the host's tries.
-    signers: async (signal) =>
-      (await signers(signal)).filter(({ publicBlob }) => {
-        const id = publicBlob.toString('base64');
-        return !offered.has(id) && offered.add(id);
-      }),
-  });
-
   const agent = process.env.SSH_AUTH_SOCK;
   const logins = agent ? [login((signal) => agentSigners(agent, signal))] : [];
 

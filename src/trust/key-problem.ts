@@ -4,6 +4,16 @@ export class KeyProblem extends Error {}
 /** The key may be sound: its passphrase is missing or wrong. */
 export class PassphraseProblem extends KeyProblem {}
 
+/** Gives a KeyProblem as a value. */
+export function orProblem<T>(read: () => T): T | KeyProblem {
+  try {
+    return read();
+  } catch (thrown) {
+    if (thrown instanceof KeyProblem) return thrown;
+    throw thrown;
+  }
+}
+
 export function cutShort(): KeyProblem {
   return new KeyProblem('is cut short. Copy the whole file, from its first line to its last');
 }

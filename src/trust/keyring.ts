@@ -13,7 +13,7 @@ import { readCertificate, readIdentity, type Identity } from './certificate.js';
 import { defaultLogins } from './default-logins.js';
 import { encode } from './encoding.js';
 import type { KeyPair } from './key-pair.js';
-import { KeyProblem } from './key-problem.js';
+import { KeyProblem, orProblem } from './key-problem.js';
 import { keySigners } from './key-signers.js';
 import type { Login, LoginSource } from './logins.js';
 import { readPrivateKey } from './private-key.js';
@@ -28,6 +28,13 @@ const EXTRAS = [
 const FIELDS = [...KINDS, ...EXTRAS.map(([field]) => field)];
 const RECENT_KEYS = 64;
 const MAX_REMEMBERED_HOSTS = 16_384;
+
+const alreadyRead = new WeakMap<object, KeyPair>();
+
+/** Spares every keyring from decrypting this very Buffer again. Nobody may change it afterwards. */
+export function noteKeyIn(contents: Buffer, pair: KeyPair): void {
+  alreadyRead.set(contents, pair);
+}
 
 function checkContents(name: string, value: unknown): string | Buffer {
   if (typeof value === 'string') return value;
@@ -117,7 +124,9 @@ export class Keyring {
       case 'privateKey': {
         const { passphrase = '', certificate } = given;
         if (typeof passphrase !== 'string') throw configError(`${name}.passphrase must be a string`);
-        const pair = named(field, () => this.#read(checkContents(field, given.privateKey), passphrase));
+        const pair =
+          alreadyRead.get(given.privateKey as object) ??
+          named(field, () => this.#read(checkContents(field, given.privateKey), passphrase));
         pairs.push(pair);
         const signers = named(`${name}.certificate`, () =>
           certificate === undefined
@@ -136,10 +145,13 @@ export class Keyring {
         return { method: 'publickey', signers: (signal) => agentSigners(path, signal, only) };
       }
       case 'password': {
-        // Not wrongValue, which would show a password that YAML has read as a number.
         const { password } = given;
+        if (typeof password === 'function') {
+          return { method: 'password', password: () => password.call(credential) as unknown };
+        }
+        // Not wrongValue, which would show a password that YAML has read as a number.
         if (typeof password !== 'string')
-          throw configError(`${field} must be a string, not ${typeof password}`);
+          throw configError(`${field} must be a string or a function, not ${typeof password}`);
         return {
           method: 'password',
           // A getter, so that `inspect` does not show it.
@@ -160,13 +172,7 @@ export class Keyring {
 
   #read(contents: string | Buffer, passphrase: string): KeyPair {
     const id = createHash('sha256').update(encode(passphrase)).update(contents).digest('base64');
-    const outcome = this.#keys.get(id, () => {
-      try {
-        return readPrivateKey(contents, passphrase);
-      } catch (thrown) {
-        return thrown as KeyProblem;
-      }
-    });
+    const outcome = this.#keys.get(id, () => orProblem(() => readPrivateKey(contents, passphrase)));
     if (outcome instanceof KeyProblem) throw outcome;
     return outcome;
   }

@@ -5,7 +5,7 @@ import type { HostKey, HostKeyContext, HostKeyPolicy, HostKeyRefusal } from './h
 import { KnownHostsFile, type Snapshot } from './known-hosts-file.js';
 import type { KnownHostsIndex } from './known-hosts-index.js';
 import { recordName, type Entry } from './known-hosts-line.js';
-import { bestFirst, fingerprintOf } from './public-key.js';
+import { bestFirst, decodePublicKey, fingerprintOf } from './public-key.js';
 import { sshFolder } from './ssh-folder.js';
 
 export interface KnownHostsOptions {
@@ -173,11 +173,13 @@ class KnownHosts implements HostKeyPolicy {
     signal: AbortSignal,
   ): Promise<true | HostKeyRefusal> {
     signal.throwIfAborted();
-    if (/^[#@|]|[\s\p{Cc},*?!]/u.test(name) || bestFirst([key.type]).length === 0) {
-      return unknown('Its name or key type cannot be written as a known_hosts line');
+    const base64 = key.blob.toString('base64');
+    // A line that is read back as junk would leave the host new, and so open to any key, for ever.
+    if (/^[#@|]|[\s\p{Cc},*?!]/u.test(name) || !decodePublicKey(key.type, base64)) {
+      return unknown('Its name or key cannot be written as a known_hosts line');
     }
     try {
-      await file.append(`${name} ${key.type} ${key.blob.toString('base64')}`);
+      await file.append(`${name} ${key.type} ${base64}`);
       return true;
     } catch (thrown) {
       // To go on would be to accept any key, on every attempt.

@@ -4,7 +4,8 @@ export type Credential =
   | { privateKey: string | Buffer; passphrase?: string; certificate?: string | Buffer }
   /** `publicKeys`, lines of .pub or -cert.pub files, limits what is offered to these, in this order. */
   | { agent: string; publicKeys?: string[] }
-  | { password: string }
+  /** A function is called only if the host takes a password, and has `deadlines.promptMs`. */
+  | { password: string | (() => string | Promise<string>) }
   | { keyboardInteractive(prompts: { prompt: string; echo: boolean }[]): string[] | Promise<string[]> };
 
 /** Credentials are tried in order. */
@@ -31,7 +32,7 @@ export type RsaAlgorithm = 'rsa-sha2-512' | 'rsa-sha2-256' | 'ssh-rsa';
 export type Login =
   /** `signers` runs only if the login gets this far. If it rejects, its message says why this was skipped. */
   | { method: 'publickey'; signers(signal: AbortSignal): Promise<Signer[]> }
-  | { method: 'password'; password: string }
+  | { method: 'password'; password: string | (() => unknown) }
   | {
       method: 'keyboard-interactive';
       answer(prompts: { prompt: string; echo: boolean }[]): string[] | Promise<string[]>;

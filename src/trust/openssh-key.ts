@@ -89,6 +89,11 @@ function readPair(reader: Reader): KeyPair {
   return ed25519Pair(seedAndPoint.subarray(0, 32), point);
 }
 
+/** The format keeps the public half in the clear, in front of what is encrypted. */
+export function publicHalfOf(bytes: Buffer): Buffer {
+  return readEnvelope(bytes).publicBlob;
+}
+
 export function readOpenSshKey(bytes: Buffer, passphrase: string): KeyPair {
   if (!isOpenSshKey(bytes)) throw damaged();
   const { cipher, kdf, publicBlob, secret } = readEnvelope(bytes);

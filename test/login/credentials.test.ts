@@ -22,6 +22,24 @@ t.test('logs in with a password, and never shows a wrong one', async (t) => {
   t.notMatch(inspect(error, { depth: 9, showHidden: true }), 'hunter3');
 });
 
+t.test('calls a password function only if the host takes a password, and gives it promptMs', async (t) => {
+  const ask = t.captureFn(async () => password);
+  t.match(await refusal(await sshdFor(t), { auth: { password: ask } }), { message: /not a method/ });
+  await logIn(sshd, { auth: [rightKey, { password: ask }] });
+  t.equal(ask.calls.length, 0);
+  await logIn(sshd, { auth: { password: ask } });
+  t.equal(ask.calls.length, 1);
+
+  const cases = [
+    [() => 987654, { reason: 'auth', message: /password \(its function gave no string\)/ }],
+    [() => Promise.reject('no terminal'), { reason: 'auth', message: /function failed: no terminal/ }],
+    [() => new Promise(() => {}), { reason: 'timeout', message: /prompt got no answer/ }],
+  ];
+  for (const [password, expected] of cases) {
+    t.match(await refusal(sshd, { auth: { password }, deadlines: { promptMs: 300 } }), expected);
+  }
+});
+
 t.test('tries credentials in order, and none after the one that works', async (t) => {
   await t.resolves(logIn(sshd, { auth: [wrongKey, { password: 'wrong' }, rightKey] }));
   await t.resolves(logIn(sshd, { auth: [wrongKey, { password }] }));

@@ -47,6 +47,14 @@ t.test('a refusal gives the file and line', async (t) => {
     t.match(await policy.verify(key, context), { reason, detail });
 });
 
+t.test('acceptNew refuses a key whose line would be read back as junk', async (t) => {
+  const path = fileOf('');
+  const padded = hostKeyOf(Buffer.concat([key.blob, Buffer.of(0)]));
+  const verdict = await knownHosts({ files: [path], acceptNew: true }).verify(padded, at('db'));
+  t.match(verdict, { reason: 'host-key-unknown' });
+  t.equal(fs.readFileSync(path, 'utf8'), '');
+});
+
 t.test('reads a file as Windows saves it, and an IPv6 address in any spelling', async (t) => {
   const text = `\ufeff::1,[::1]:2222 ${key.line}\r\n`;
   for (const contents of [text, Buffer.from(text, 'utf16le'), Buffer.from(text, 'utf16le').swap16()]) {

@@ -1,17 +1,16 @@
 // One identity file: whose key it is, and its passphrase.
 import { createHash } from 'node:crypto';
-import { readFile, stat } from 'node:fs/promises';
-import { codeOf, messageOf } from '../core/errors.js';
 import { readCertificate, readIdentity, type Identity } from '../trust/certificate.js';
-import { Reader } from '../trust/encoding.js';
-import { KeyProblem, PassphraseProblem } from '../trust/key-problem.js';
-import { MAX_KEY_BYTES } from '../trust/pasted-text.js';
+import { readKeyFile } from '../trust/key-file.js';
+import type { KeyPair } from '../trust/key-pair.js';
+import { KeyProblem, orProblem, PassphraseProblem } from '../trust/key-problem.js';
+import { publicHalfOf } from '../trust/openssh-key.js';
 import { readPrivateKey } from '../trust/private-key.js';
 
 export type AskPassphrase = (file: string) => Promise<string>;
 
 export interface OpenKey {
-  keyBlob: Buffer;
+  pair: KeyPair;
   passphrase?: string;
 }
 
@@ -21,61 +20,27 @@ const PASSPHRASE_TRIES = 3;
 /** By the function that asked and the file's contents, so that hosts which share a key share one question. */
 const answers = new WeakMap<AskPassphrase, Map<string, Promise<OpenKey | KeyProblem>>>();
 
-export class MissingFile extends KeyProblem {}
-
-export async function readSmallFile(path: string): Promise<Buffer | KeyProblem> {
-  try {
-    const stats = await stat(path);
-    if (stats.isFile() && stats.size <= MAX_KEY_BYTES) return await readFile(path);
-    // `-i /dev/null` is a common way to turn the default keys off.
-    return stats.isCharacterDevice() ? new MissingFile('is not a file') : new KeyProblem('is not a key file');
-  } catch (error) {
-    if (codeOf(error) === 'ENOENT' || codeOf(error) === 'ENOTDIR') return new MissingFile('does not exist');
-    return new KeyProblem(`cannot be read (${codeOf(error) ?? messageOf(error)})`);
-  }
-}
-
-function attempt<T>(read: () => T): T | KeyProblem {
-  try {
-    return read();
-  } catch (thrown) {
-    if (thrown instanceof KeyProblem) return thrown;
-    throw thrown;
-  }
-}
-
 export function identityIn(contents: Buffer | KeyProblem): Identity | KeyProblem {
-  return contents instanceof KeyProblem ? contents : attempt(() => readIdentity(contents));
+  return contents instanceof KeyProblem ? contents : orProblem(() => readIdentity(contents));
 }
 
 export function certificateIn(contents: Buffer | KeyProblem): Identity | KeyProblem {
   if (contents instanceof KeyProblem) return contents;
-  return attempt(() => readCertificate(contents, readIdentity(contents).keyBlob));
+  return orProblem(() => readCertificate(contents, readIdentity(contents).keyBlob));
 }
 
 export function openKey(contents: Buffer, passphrase?: string): OpenKey | KeyProblem {
-  return attempt(() => ({ keyBlob: readPrivateKey(contents, passphrase).publicBlob, passphrase }));
-}
-
-/** OpenSSH's format keeps the public half in the clear, in front of what is encrypted. */
-function embeddedPublicKey(contents: Buffer): Buffer | undefined {
-  const body = /-BEGIN OPENSSH PRIVATE KEY-+([^-]*)/.exec(contents.toString())?.[1];
-  if (body === undefined) return undefined;
-  try {
-    const reader = new Reader(Buffer.from(body, 'base64').subarray('openssh-key-v1\0'.length));
-    const [, , , , blob] = [reader.bytes(), reader.bytes(), reader.bytes(), reader.uint32(), reader.bytes()];
-    return blob;
-  } catch {
-    return undefined;
-  }
+  return orProblem(() => ({ pair: readPrivateKey(contents, passphrase), passphrase }));
 }
 
 /** For a file that we cannot sign with: it is encrypted, stands for a hardware key, or is only the public half. */
 export async function publicKeyOf(path: string, contents: Buffer | KeyProblem): Promise<Buffer | undefined> {
-  const embedded = contents instanceof KeyProblem ? undefined : embeddedPublicKey(contents);
-  if (embedded) return embedded;
+  const text = contents instanceof KeyProblem ? '' : contents.toString();
+  const body = /-BEGIN OPENSSH PRIVATE KEY-+([^-]*)/.exec(text)?.[1] ?? '';
+  const embedded = orProblem(() => publicHalfOf(Buffer.from(body, 'base64')));
+  if (!(embedded instanceof KeyProblem)) return embedded;
   const own = identityIn(contents);
-  const identity = own instanceof KeyProblem ? identityIn(await readSmallFile(`${path}.pub`)) : own;
+  const identity = own instanceof KeyProblem ? identityIn(await readKeyFile(`${path}.pub`)) : own;
   return identity instanceof KeyProblem ? undefined : identity.keyBlob;
 }
 
