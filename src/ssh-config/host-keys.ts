@@ -1,26 +1,48 @@
-import { existsSync } from 'node:fs';
+import { existsSync, statSync } from 'node:fs';
+import { isIPv4 } from 'node:net';
 import { devNull } from 'node:os';
-import { insecureAcceptAnyHostKey, knownHosts } from '../index.js';
+import { knownHosts } from '../index.js';
 import type { HostKeyContext, HostKeyPolicy } from '../trust/host-key-policy.js';
-import { isOn, valueOf, type SshSettings } from './ssh-settings.js';
+import { isOn, isProxied, valueOf, type SshSettings } from './ssh-settings.js';
 import { expandHome } from './tokens.js';
+
+/** Tells one path that holds spaces from several paths, by what is on the disk. */
+function splitPaths(text: string): string[] {
+  if (existsSync(text)) return [text];
+  if (!/^([A-Za-z]:)?[\\/]/.test(text)) return text.split(' ');
+  const end = Array.from(text.matchAll(/ /g), ({ index }) => index)
+    .reverse()
+    .find((index) => isFile(text.slice(0, index)));
+  return end === undefined ? [text] : [text.slice(0, end), ...splitPaths(text.slice(end + 1))];
+}
+
+function isFile(path: string): boolean {
+  return existsSync(path) && !statSync(path).isDirectory();
+}
+
+function isLoopback(hostname: string): boolean {
+  return hostname === 'localhost' || hostname === '::1' || (isIPv4(hostname) && hostname.startsWith('127.'));
+}
 
 /** ssh -G joins a list of files with spaces, and quotes none of those that hold one. */
 function filesOf(settings: SshSettings, keyword: string): string[] {
   return (valueOf(settings, keyword)?.split(/ (?=\/|~|\.\.?\/|[A-Za-z]:[\\/])/) ?? [])
     .map(expandHome)
-    .flatMap((file) => (/^([A-Za-z]:)?[\\/]/.test(file) || existsSync(file) ? [file] : file.split(' ')));
+    .flatMap(splitPaths);
 }
 
 export function hostKeysOf(settings: SshSettings): HostKeyPolicy {
-  const isLoopback = /^(localhost|127(\.\d+){3}|::1)$/.test(valueOf(settings, 'hostname') ?? '');
   const alias = valueOf(settings, 'hostkeyalias')?.toLowerCase();
-  if (isLoopback && alias === undefined && isOn(settings, 'nohostauthenticationforlocalhost')) {
-    return insecureAcceptAnyHostKey();
-  }
+  // Behind a proxy, localhost is another machine.
+  const trustsLoopback =
+    isOn(settings, 'nohostauthenticationforlocalhost') && alias === undefined && !isProxied(settings);
 
+  // We do not run the command, so a host that seems new may have another key there.
+  const mayBeNew = valueOf(settings, 'knownhostscommand') === undefined;
   // With "no", ssh logs in past a changed key but then forwards nothing. For a tunnel that is accept-new.
-  const acceptNew = /^(accept-new|no|false|off)$/i.test(valueOf(settings, 'stricthostkeychecking') ?? '');
+  const acceptNew =
+    mayBeNew && /^(accept-new|no|false|off)$/i.test(valueOf(settings, 'stricthostkeychecking') ?? '');
+  const cure = mayBeNew ? 'set StrictHostKeyChecking=accept-new' : 'add it: KnownHostsCommand is not run';
   const own = filesOf(settings, 'userknownhostsfile');
   // New keys go to the first file, which must never be the system's.
   const files = [...(own.length > 0 ? own : [devNull]), ...filesOf(settings, 'globalknownhostsfile')];
@@ -32,10 +54,11 @@ export function hostKeysOf(settings: SshSettings): HostKeyPolicy {
   return {
     keyTypes: (context) => policy.keyTypes?.(aliased(context)) ?? [],
     async verify(key, context) {
+      if (trustsLoopback && isLoopback(context.hostname)) return true;
       const verdict = await policy.verify(key, aliased(context));
       if (typeof verdict === 'boolean') return verdict;
       // Whoever configures through ssh has no hostKeys to set.
-      const detail = verdict.detail.replace(/set hostKeys to .*/, 'set StrictHostKeyChecking=accept-new');
+      const detail = verdict.detail.replace(/set hostKeys to .*/, cure);
       return { ...verdict, detail };
     },
   };

@@ -12,14 +12,21 @@ import { parseSshDestination } from './destination.js';
 import { hostKeysOf } from './host-keys.js';
 import { Identities } from './identities.js';
 import { commandDialer } from './proxy-command.js';
-import { checkSettingsOptions, isOn, SETTINGS_OPTIONS, sshSettings, valueOf } from './ssh-settings.js';
+import {
+  checkSettingsOptions,
+  isOn,
+  isProxied,
+  SETTINGS_OPTIONS,
+  sshSettings,
+  valueOf,
+} from './ssh-settings.js';
 import type { SshSettings, SshSettingsOptions } from './ssh-settings.js';
 import { expandProxy } from './tokens.js';
 
 export interface ResolveHostOptions extends SshSettingsOptions {
   /** Asked once for an encrypted key that the agent does not hold. An empty answer skips the key. */
   askPassphrase?: (file: string) => Promise<string>;
-  /** Answers a keyboard-interactive prompt, such as one for a code. `signal` aborts with the attempt. */
+  /** Answers a prompt for a password or a code. `signal` aborts with the attempt. */
   askPrompt?: (question: {
     host: string;
     prompt: string;
@@ -38,6 +45,8 @@ const log = logger('ssh-config');
 
 const CALLBACKS = ['askPassphrase', 'askPrompt', 'onWarning', 'readSettings'] as const;
 const MAX_JUMPS = 16;
+/** Those of ssh's default methods that we have, in its order. */
+const METHODS = 'publickey,keyboard-interactive,password';
 
 /** To go on without these would trust a revoked host, or wait for bytes that never come. */
 const REFUSED = ['RevokedHostKeys', 'ProxyUseFdpass'];
@@ -127,7 +136,8 @@ function timesOf(settings: SshSettings): Pick<HostOptions, 'deadlines' | 'keepal
 
 function lookupOf(settings: SshSettings): Pick<HostOptions, 'lookup'> {
   const family = { inet: 4, inet6: 6 }[valueOf(settings, 'addressfamily') ?? ''];
-  if (family === undefined) return {};
+  // Behind a proxy we look up no name, and a jump host would inherit a family that is not its own.
+  if (family === undefined || isProxied(settings)) return {};
   return {
     lookup: (hostname, options, callback) => systemLookup(hostname, { ...options, family }, callback),
   };
@@ -159,9 +169,7 @@ async function routeOf(
 
 async function authOf(settings: SshSettings, context: Context): Promise<AuthFunction> {
   const { askPassphrase, askPrompt } = isOn(settings, 'batchmode') ? ({} as ResolveHostOptions) : context;
-  const methods = (valueOf(settings, 'preferredauthentications') ?? 'publickey,keyboard-interactive').split(
-    ',',
-  );
+  const methods = (valueOf(settings, 'preferredauthentications') ?? METHODS).split(',');
   const identities =
     methods.includes('publickey') && isOn(settings, 'pubkeyauthentication', true)
       ? new Identities(settings, askPassphrase, context.onWarning)
@@ -173,11 +181,12 @@ async function authOf(settings: SshSettings, context: Context): Promise<AuthFunc
     const credentials: Credential[] = [];
     for (const method of new Set(methods)) {
       if (method === 'publickey' && identities) credentials.push(...(await identities.credentials(signal)));
-      if (
-        method === 'keyboard-interactive' &&
-        askPrompt &&
-        isOn(settings, 'kbdinteractiveauthentication', true)
-      ) {
+      if (!askPrompt) continue;
+      if (method === 'password' && isOn(settings, 'passwordauthentication', true)) {
+        const prompt = `Password for ${settings.get('user')?.[0] ?? 'the user'}: `;
+        credentials.push({ password: () => askPrompt({ host, prompt, echo: false, signal }) });
+      }
+      if (method === 'keyboard-interactive' && isOn(settings, 'kbdinteractiveauthentication', true)) {
         credentials.push({
           async keyboardInteractive(prompts) {
             const replies: string[] = [];

@@ -69,6 +69,15 @@ function runSsh(name: string, signal: AbortSignal | undefined, args: string[]): 
   return new Promise((resolve, reject) => {
     signal?.throwIfAborted();
     const child = spawn('ssh', args, { stdio: ['ignore', 'pipe', 'pipe'], windowsHide: true });
+    child.on('error', (error) => {
+      const problem =
+        codeOf(error) === 'ENOENT'
+          ? "no ssh is on the PATH, and only ssh can read ssh's configuration. Install the OpenSSH client"
+          : `cannot run ssh: ${messageOf(error)}`;
+      reject(configError(`${name}: ${problem}`, error));
+    });
+    // A child that did not start has no process to kill, and may have no pipes.
+    if (child.pid === undefined) return;
     const output = { stdout: '', stderr: '' };
     const release = (): void => {
       stopTimer();
@@ -87,13 +96,6 @@ function runSsh(name: string, signal: AbortSignal | undefined, args: string[]): 
       fail(new TunnelError('timeout', message, { phase: 'resolve', host: name }));
     });
 
-    child.on('error', (error) => {
-      const problem =
-        codeOf(error) === 'ENOENT'
-          ? "no ssh is on the PATH, and only ssh can read ssh's configuration. Install the OpenSSH client"
-          : `cannot run ssh: ${messageOf(error)}`;
-      fail(configError(`${name}: ${problem}`, error));
-    });
     for (const stream of ['stdout', 'stderr'] as const) {
       child[stream].setEncoding('utf8').on('data', (text: string) => {
         output[stream] += text;
@@ -126,6 +128,10 @@ function runSsh(name: string, signal: AbortSignal | undefined, args: string[]): 
 export function valueOf(settings: SshSettings, keyword: string): string | undefined {
   const value = settings.get(keyword)?.[0];
   return value?.toLowerCase() === 'none' ? undefined : value;
+}
+
+export function isProxied(settings: SshSettings): boolean {
+  return (valueOf(settings, 'proxycommand') ?? valueOf(settings, 'proxyjump')) !== undefined;
 }
 
 /** ssh prints some switches as yes and no, and others as true and false. */
