@@ -2,6 +2,7 @@ import type { Socket } from 'node:net';
 import { Duplex, finished } from 'node:stream';
 import type { Endpoint } from '../core/address.js';
 import { ignore } from '../core/callback.js';
+import { MAX_TIMER_MS } from '../core/check.js';
 import type { Dialer } from '../core/dialer.js';
 import { asError } from '../core/errors.js';
 
@@ -137,7 +138,9 @@ export class DialedSocket extends Duplex {
     if (this.destroyed) return this;
     this.timeout = ms;
     clearTimeout(this.#idleTimer);
-    this.#idleTimer = ms > 0 ? setTimeout(() => this.emit('timeout'), ms).unref() : undefined;
+    // A longer timer would fire at once.
+    const delayMs = Math.min(ms, MAX_TIMER_MS);
+    this.#idleTimer = ms > 0 ? setTimeout(() => this.emit('timeout'), delayMs).unref() : undefined;
     if (onTimeout && ms > 0) this.once('timeout', onTimeout);
     else if (onTimeout) this.off('timeout', onTimeout);
     return this;

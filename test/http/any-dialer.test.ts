@@ -119,3 +119,11 @@ t.test('bad arguments throw at once', async (t) => {
     t.throws(() => httpProbe(url), { reason: 'config', message: /url/ });
   }
 });
+
+t.test('a timeout beyond the range of a timer does not fire at once', async (t) => {
+  const agent = httpAgent(plainDialer(web), { timeout: 2 ** 32, keepAlive: false });
+  const outgoing = http.get('http://api.test/', { agent }).on('timeout', () => t.fail('it timed out'));
+  const [response] = await once(outgoing, 'response');
+  await readText(response);
+  t.equal(response.statusCode, 200);
+});
