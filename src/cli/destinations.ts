@@ -62,7 +62,7 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
           ...(own ? optionsForJumps(options) : []),
         ]);
       });
-      if (!own) setVerbosity(args.verbosity ?? verbosityOf(settings));
+      if (!own && !args.verbosity) setVerbosity(verbosityOf(settings));
       own ??= settings;
       return settings;
     },
@@ -84,6 +84,7 @@ function setVerbosity(verbosity: Verbosity | undefined): void {
 }
 
 export async function resolveDestinations(args: Arguments, stop?: AbortSignal): Promise<Destination[]> {
+  setVerbosity(args.verbosity);
   const failed = new AbortController();
   const signal = AbortSignal.any([failed.signal, ...(stop ? [stop] : [])]);
   // One askPassphrase for all, so that a key which several destinations share is asked about once.

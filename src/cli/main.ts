@@ -20,6 +20,9 @@ async function main(argv: string[]): Promise<number> {
 // A reader that has gone, such as `head` or a closed log pipe, is no reason to drop the tunnels.
 for (const stream of [process.stdout, process.stderr]) stream.on('error', () => undefined);
 
+// Node's own listener prints several lines, even under -q or in the middle of a prompt.
+process.removeAllListeners('warning').on('warning', ({ message }) => report.info(`warning: ${message}`));
+
 main(process.argv.slice(2)).then(
   (exitCode) => {
     process.exitCode = exitCode;

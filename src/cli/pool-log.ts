@@ -1,4 +1,4 @@
-import type { TunnelPool } from '../index.js';
+import { TunnelError, type TunnelPool } from '../index.js';
 import { formatMs, report } from './report.js';
 
 /** One line for each change of a host's state, and for each dial that fails. */
@@ -14,9 +14,9 @@ export function logPool(pool: TunnelPool): void {
   });
   pool.on('dial', ({ target, host, ms, error }) => {
     if (!error) report.detail(`${host ?? 'pool'}: dialled ${target} in ${formatMs(ms)}`);
-    // An abort is a client that left.
-    else
-      report[error.name === 'AbortError' ? 'detail' : 'info'](`dial to ${target} failed: ${error.message}`);
+    else if (error instanceof TunnelError) report.info(`dial to ${target} failed: ${error.message}`);
+    // A signal's reason: nobody wants the socket any more.
+    else report.detail(`dial to ${target} was given up: ${error.message}`);
   });
 }
 

@@ -1,4 +1,4 @@
-import { setTimeout as sleep } from 'node:timers/promises';
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import { TunnelError, type Listener, type PoolEvents, type TunnelPool } from '../index.js';
 import { forwardRemote } from '../proxy/index.js';
 import { openProxyError } from './bind.js';
@@ -9,12 +9,13 @@ import { serveRemoteSocks } from './remote-socks.js';
 import { messageOf, report } from './report.js';
 
 const RETRY_MS = 2000;
+const LONGEST_DRAIN_MS = 2 ** 31 - 1;
 /** The tunnel's failures, which the pool reports and mends. Any other is the host's answer. */
 const OUTAGES = ['no-host', 'lost', 'unhealthy', 'timeout', 'closed'];
 
 /**
- * One -R, on each of its destinations. The pool would renew a listener after an outage, but in silence. We
- * ask again ourselves, so that the log and /readyz can tell when a host still holds the old connection's port.
+ * One -R, on each of its destinations. The pool would renew a listener on each new tunnel, but not say when it
+ * has. We ask again ourselves, so that the log and /readyz can tell while a host holds the old tunnel's port.
  */
 export class RemoteForward {
   readonly #pool: TunnelPool;
@@ -68,11 +69,13 @@ export class RemoteForward {
       this.#wasGranted = true;
       report.info(`${name}: listening on ${formatEndpoint(listen)}: ${formatPurpose(this.#forward)}`);
 
-      await this.#outageOf(name);
+      await this.#endOfTunnel(name);
       signal.throwIfAborted();
       this.#serving.delete(name);
-      await listener.close();
-      this.#listeners.delete(listener);
+      // A tunnel that was only replaced may still carry streams, which run to their end.
+      void listener.close({ drainMs: LONGEST_DRAIN_MS }).then(() => this.#listeners.delete(listener));
+      // The pool reports an attempt just before it puts the new tunnel to use.
+      await nextTurn(undefined, { signal });
     }
   }
 
@@ -92,14 +95,22 @@ export class RemoteForward {
     }
   }
 
-  #outageOf(name: string): Promise<void> {
+  /** A host whose silent tunnel is replaced stays ready, and only its attempt shows that. */
+  #endOfTunnel(name: string): Promise<void> {
     return new Promise((resolve) => {
-      const watch = ({ host, from }: PoolEvents['state']): void => {
-        if (host !== name || from !== 'ready') return;
-        this.#pool.off('state', watch);
+      const end = (): void => {
+        this.#pool.off('state', onState);
+        this.#pool.off('attempt', onAttempt);
         resolve();
       };
-      this.#pool.on('state', watch);
+      const onState = ({ host, from }: PoolEvents['state']): void => {
+        if (host === name && from === 'ready') end();
+      };
+      const onAttempt = ({ host, error }: PoolEvents['attempt']): void => {
+        if (host === name && !error) end();
+      };
+      this.#pool.on('state', onState);
+      this.#pool.on('attempt', onAttempt);
     });
   }
 
