@@ -102,7 +102,7 @@ const FLAGS: Record<string, Flag | undefined> = {
 
 const NO_SESSION = 'tunnelpool opens no session. Leave it out';
 const CURES: Record<string, string | undefined> = {
-  '-f': 'tunnelpool stays in the foreground. Run it under a service manager, or end the line with &',
+  '-f': 'tunnelpool stays in the foreground. Run it under a service manager, or with nohup and &',
   '-C': 'tunnelpool does not compress. Leave it out',
   '-E': 'tunnelpool logs to stderr. Redirect that',
   '-S': 'tunnelpool has no control socket. Leave it out',

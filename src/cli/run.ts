@@ -1,5 +1,6 @@
 // The life of the command: resolve, listen, connect, wait for a signal, drain.
 import { once, setMaxListeners } from 'node:events';
+import { isatty } from 'node:tty';
 import { createPool, type Listener, type TunnelPool } from '../index.js';
 import type { Arguments } from './arguments.js';
 import { bind } from './bind.js';
@@ -34,7 +35,17 @@ export async function run(args: Arguments): Promise<number> {
     stop.abort();
     report.info(`${name}: open connections have ${formatMs(DRAIN_MS)} to end`);
   };
+  const onHangUp = (name: NodeJS.Signals): void => {
+    // On its way out, Node aborts if it cannot restore a terminal that has gone.
+    process.once('exit', () => process.removeAllListeners(name).kill(process.pid, name));
+    if (!signal.aborted) onSignal(name);
+  };
+  const ignoreSignal = (name: NodeJS.Signals): void => report.info(`${name}: ignored`);
   process.on('SIGTERM', onSignal).on('SIGINT', onSignal);
+  // Node undoes nohup, which shows only in that it takes stderr off the terminal.
+  process.on('SIGHUP', isatty(2) ? onHangUp : ignoreSignal);
+  // Scripts send this to make autossh reconnect. Node would open a debugger, to every local user.
+  process.on('SIGUSR1', ignoreSignal);
 
   // The pool starts empty, so that a busy port is found before anything logs in.
   const running: Running = { pool: createPool({ hosts: [] }), forwards: new Set(), statusServers: new Set() };

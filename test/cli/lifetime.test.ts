@@ -146,3 +146,34 @@ t.test('goes on when the reader of its log has gone', async (t) => {
   for (let round = 0; round < 3; round++) t.equal(await echoThrough(command.port), 'hello');
   t.equal((await command.stop()).exitCode, 0);
 });
+
+t.test('outlives the signals that autossh outlives, and opens no debugger', async (t) => {
+  const port = await freePort();
+  const env = { NODE_OPTIONS: '--inspect-port=0' };
+  const command = tunnelpool(t, ['-F', config, '-L', `${port}:${echo.address}`, 'a'], env);
+  await command.waitFor(/: ready/);
+  for (const signal of ['SIGUSR1', 'SIGHUP']) {
+    command.child.kill(signal);
+    await command.waitFor(new RegExp(`${signal}: ignored`));
+  }
+  t.equal(await echoThrough(port), 'hello');
+  t.notMatch((await command.stop()).stderr, /Debugger/);
+});
+
+t.test('a forward of some destinations waits for whichever of them comes back', async (t) => {
+  const port = await freePort();
+  const forward = `LocalForward ${port} ${echo.address}`;
+  const some = sshConfig(
+    ...loginBlock('down', a, forward),
+    ...loginBlock('late', b, forward),
+    ...loginBlock('other', a),
+  );
+  await b.stop();
+  const command = tunnelpool(t, ['-v', '-F', some, `down:${await freePort()}`, 'late', 'other']);
+  await command.waitFor(/other: ready/);
+  const waiting = echoThrough(port);
+  await b.start();
+  t.equal(await waiting, 'hello');
+  await command.waitFor(/late: dialled/);
+  t.notMatch(command.output(), /other: dialled/);
+});

@@ -1,3 +1,4 @@
+import { execFileSync } from 'node:child_process';
 import t from 'tap';
 import { echoThrough, tunnelpool, tunnelpoolOnTerminal } from '../fixtures/command.js';
 import { makeKey } from '../fixtures/keys.js';
@@ -76,4 +77,13 @@ t.test('asks nothing without a terminal, or in BatchMode', async (t) => {
     t.equal(command.output().match(/failed: auth/g).length, 2);
     t.notMatch(command.output(), /Passphrase for|Password:/);
   }
+});
+
+t.test('SIGHUP on a terminal drains, and then ends it', async (t) => {
+  const login = ['-F', sshConfig(...loginBlock('node', sshd)), 'node'];
+  const command = await tunnelpoolOnTerminal(t, ['-L', `0:${echo.address}`, ...login]);
+  await command.waitFor(/node: ready/);
+  const pid = execFileSync('pgrep', ['-P', String(command.child.pid)], { encoding: 'utf8' });
+  process.kill(Number(pid), 'SIGHUP');
+  t.match(await command.ended(), { exitCode: 129, stdout: /SIGHUP: open connections have[^]*node: closed/ });
 });
