@@ -124,9 +124,12 @@ export function checkDefaults(given: GivenOptions): Defaults {
   return defaults;
 }
 
+/** Asking the system takes longer than all other checks of a host. */
+let processUsername: string | undefined;
+
 function processUser(): string {
   try {
-    return userInfo().username;
+    return (processUsername ??= userInfo().username);
   } catch (cause) {
     throw configError('username is needed, since the user of this process has no name', cause);
   }

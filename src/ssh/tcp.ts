@@ -5,6 +5,7 @@ import { onAbort } from '../core/abort.js';
 import { ignore } from '../core/callback.js';
 import { boundedWait } from '../core/deadline.js';
 import { asError } from '../core/errors.js';
+import { slabReads } from './slab-reads.js';
 
 /** How long one address has before the next is tried beside it (RFC 8305). */
 const NEXT_ADDRESS_MS = 250;
@@ -69,7 +70,7 @@ export function resolveName(
 
 /**
  * Connects to the first address that answers. Node's own selection gives up on an address after 250 ms,
- * which on a long link can be the only one that works. The socket is destroyed when `signal` aborts.
+ * which on a long link can be the only one that works. The socket is paused, and destroyed when `signal` aborts.
  */
 export function connectTcp(addresses: string[], port: number, signal: AbortSignal): Promise<Socket> {
   const untried = [...addresses];
@@ -84,7 +85,8 @@ export function connectTcp(addresses: string[], port: number, signal: AbortSigna
         clearTimeout(timer);
         const host = untried.shift();
         if (host === undefined) return;
-        const socket = connect({ host, port, noDelay: true });
+        const onread = slabReads((chunk) => socket.emit('data', chunk));
+        const socket: Socket = connect({ host, port, noDelay: true, onread }).pause();
         racing.add(socket);
         if (untried.length > 0) timer = setTimeout(tryNext, NEXT_ADDRESS_MS);
         const failed = (error: Error): void => {

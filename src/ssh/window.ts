@@ -4,6 +4,9 @@ import type { Shared } from './shared.js';
 import { FLOOR_BYTES, INITIAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
 
 const MAX_STEP_BYTES = 256 * 1024;
+/** A grown window is refilled at most this much faster than one window a round trip, bar one burst. */
+const PACE = 1.25;
+const BURST_BYTES = 1024 * 1024;
 /** Less than this between two samples is no bulk download, and is not worth a ping. */
 const BULK_BYTES = 256 * 1024;
 const MIN_SAMPLE_GAP_MS = 10;
@@ -19,6 +22,10 @@ export class ReceiveWindow {
   #creditBytes = INITIAL_WINDOW_BYTES;
   #unreadBytes = 0;
   #borrowedBytes = 0;
+  #baseRttMs = 0;
+  /** When all grants so far would have been made, at an even pace. */
+  #pacedUntil = 0;
+  #paceTimer: NodeJS.Timeout | undefined;
 
   constructor(grant: (bytes: number) => void, budget: Shared['windows']) {
     this.#grant = grant;
@@ -39,23 +46,50 @@ export class ReceiveWindow {
     const affordableBytes = INITIAL_WINDOW_BYTES + this.#borrowedBytes + this.#budget.spareBytes;
     this.#sizeBytes = Math.min(this.#goalBytes, this.#sizeBytes + bytes, affordableBytes);
 
-    const freeBytes = this.#sizeBytes - this.#creditBytes - this.#unreadBytes;
-    if (freeBytes >= Math.min(MAX_STEP_BYTES, this.#sizeBytes / 8)) {
-      this.#creditBytes += freeBytes;
-      this.#grant(freeBytes);
-    }
+    if (!this.#paceTimer) this.#refill();
     // Credit cannot be taken back, so a window that shrinks repays only as its bytes are read.
     this.#borrow(Math.max(this.#sizeBytes, this.#creditBytes + this.#unreadBytes) - INITIAL_WINDOW_BYTES);
   }
 
   tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes'>): void {
+    this.#baseRttMs = sample.baseRttMs;
     const own = { windowBytes: this.#sizeBytes, unreadBytes: this.#unreadBytes };
     this.#goalBytes = nextWindow({ ...sample, ...own }, this.#budget.maxBytes);
   }
 
   /** Returns its part of the budget. Nothing may be consumed afterwards. */
   release(): void {
+    clearTimeout(this.#paceTimer);
     this.#borrow(0);
+  }
+
+  #refill(): void {
+    const freeBytes = this.#sizeBytes - this.#creditBytes - this.#unreadBytes;
+    if (freeBytes < Math.min(MAX_STEP_BYTES, this.#sizeBytes / 8)) return;
+    const bytes = this.#sizeBytes > INITIAL_WINDOW_BYTES ? this.#pace(freeBytes) : freeBytes;
+    if (bytes === 0) return;
+    this.#creditBytes += bytes;
+    this.#grant(bytes);
+  }
+
+  /** After any hiccup, megabytes are read at once. Granting them at once would hand sshd more than it can send. */
+  #pace(wantedBytes: number): number {
+    const now = performance.now();
+    const msPerByte = this.#baseRttMs / (PACE * this.#sizeBytes);
+    this.#pacedUntil = Math.max(this.#pacedUntil, now - BURST_BYTES * msPerByte);
+    const allowedBytes = msPerByte > 0 ? Math.floor((now - this.#pacedUntil) / msPerByte) : wantedBytes;
+    const bytes = allowedBytes < MAX_STEP_BYTES ? 0 : Math.min(wantedBytes, allowedBytes);
+    this.#pacedUntil += bytes * msPerByte;
+    if (bytes < wantedBytes) {
+      this.#paceTimer = setTimeout(
+        () => {
+          this.#paceTimer = undefined;
+          this.#refill();
+        },
+        Math.max(1, MAX_STEP_BYTES * msPerByte - (now - this.#pacedUntil)),
+      );
+    }
+    return bytes;
   }
 
   #borrow(bytes: number): void {
