@@ -97,15 +97,19 @@ export class Session implements Connection {
           compress: ['none'],
         } as ConnectConfig['algorithms'],
       });
-    this.#internals = new Ssh2Internals(this.#client, {
-      signatureAlgorithms: (names) => opening.noteSignatureAlgorithms(names),
-      loginReply: (reply) => opening.noteLoginReply(reply),
-      notice: this.#acknowledge,
-      disconnect: (description) => {
-        const said = description ? `, saying "${clip(description)}"` : '';
-        this.#fail({ kind: 'hangup', message: `the host disconnected${said}` });
+    this.#internals = new Ssh2Internals(
+      this.#client,
+      {
+        signatureAlgorithms: (names) => opening.noteSignatureAlgorithms(names),
+        loginReply: (reply) => opening.noteLoginReply(reply),
+        notice: this.#acknowledge,
+        disconnect: (description) => {
+          const said = description ? `, saying "${clip(description)}"` : '';
+          this.#fail({ kind: 'hangup', message: `the host disconnected${said}` });
+        },
       },
-    });
+      () => wire.flushed,
+    );
   }
 
   get congested(): boolean {

@@ -4,9 +4,11 @@ import constants from 'ssh2/lib/protocol/constants.js';
 import utils from 'ssh2/lib/protocol/utils.js';
 import { configError } from '../core/check.js';
 import type { ChannelEvents, RawChannel } from './connection.js';
+import { type PacketMaker, PacketRecycler } from './packet-recycler.js';
 import { INITIAL_WINDOW_BYTES } from './window-policy.js';
 
 const PACKET_BYTES = 32 * 1024;
+const CHANNEL_DATA = 94;
 
 export const SSH2_ALGORITHMS = {
   kex: { usual: constants.DEFAULT_KEX, supported: constants.SUPPORTED_KEX },
@@ -34,6 +36,7 @@ export interface Messages {
 interface Protocol {
   _handlers: Record<string, (...args: never[]) => void>;
   _packetRW: { write: { allocStart: number; alloc(size: number): Buffer; finalize(packet: Buffer): Buffer } };
+  _cipher: PacketMaker & { encrypt(packet: Buffer): void };
   _authsQueue: string[];
   _kex?: { sessionID: Buffer };
   _kexinit?: Buffer;
@@ -68,6 +71,8 @@ const REQUIRED = [
   '_protocol._handlers.USERAUTH_FAILURE',
   '_protocol._packetRW.write.alloc',
   '_protocol._authsQueue.push',
+  '_protocol._cipher.allocPacket',
+  '_protocol._cipher.encrypt',
   ...['ping', 'requestFailure', 'session', 'exec', 'signal', 'channelData'].map(
     (name) => `_protocol.${name}`,
   ),
@@ -77,8 +82,12 @@ const REQUIRED = [
 export class Ssh2Internals {
   readonly #client: PrivateClient;
   readonly #protocol: Protocol;
+  readonly #recycler = new PacketRecycler();
+  readonly #flushed: () => boolean;
 
-  constructor(client: Client, messages: Messages) {
+  /** `flushed` tells whether nothing refers to the packets that were written any more. */
+  constructor(client: Client, messages: Messages, flushed: () => boolean) {
+    this.#flushed = flushed;
     const find = (path: string): unknown =>
       path
         .split('.')
@@ -142,6 +151,20 @@ export class Ssh2Internals {
     this.#protocol.ping();
   }
 
+  readonly #sendData = (id: number, data: Buffer): void => {
+    if (data.length < PACKET_BYTES || this.exchangingKeys) {
+      this.#protocol.channelData(id, data);
+      return;
+    }
+    const cipher = this.#protocol._cipher;
+    if (this.#flushed()) this.#recycler.reclaim();
+    const packet = this.#recycler.take(cipher, 9 + data.length);
+    let at = packet.writeUInt8(CHANNEL_DATA, this.#protocol._packetRW.write.allocStart);
+    at = packet.writeUInt32BE(id, at);
+    packet.set(data, packet.writeUInt32BE(data.length, at));
+    cipher.encrypt(packet);
+  };
+
   /** ssh2's `exec` runs its command whenever the channel opens, even if the caller gave up long before. */
   openSession(opened: Opened): void {
     const id = this.#client._chanMgr.add(Object.assign(opened, { type: 'session' }));
@@ -154,6 +177,7 @@ export class Ssh2Internals {
    */
   adopt(channel: ClientChannel, onTraffic: () => void): RawChannel {
     const protocol = this.#protocol;
+    const sendData = this.#sendData;
     const inside = channel as unknown as PrivateChannel;
     const { incoming, outgoing } = inside;
     const packetBytes = Math.min(outgoing.packetSize, PACKET_BYTES);
@@ -183,7 +207,7 @@ export class Ssh2Internals {
       write(chunk: Buffer): number {
         const taken = open() ? Math.min(chunk.length, outgoing.window) : 0;
         for (let at = 0; at < taken; at += packetBytes) {
-          protocol.channelData(outgoing.id, chunk.subarray(at, Math.min(taken, at + packetBytes)));
+          sendData(outgoing.id, chunk.subarray(at, Math.min(taken, at + packetBytes)));
         }
         outgoing.window -= taken;
         if (taken < chunk.length) inside._waitWindow = true;

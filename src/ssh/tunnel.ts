@@ -61,7 +61,7 @@ export class SshTunnel {
       settings,
       shared,
       sender,
-      tuner: new WindowTuner(liveness, sender),
+      tuner: new WindowTuner(liveness, sender, info.serverVersion),
       changed: (channel) => {
         if (channel.gone) this.#channels.delete(channel);
         this.#endIfDrained();

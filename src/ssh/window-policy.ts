@@ -12,6 +12,14 @@ export const FLOOR_BYTES = 256 * 1024;
  */
 const HEADROOM_BYTES = 1.5 * 1024 * 1024;
 
+/**
+ * The largest window that a server bears. Whenever TCP holds OpenSSH 9.2 up for a moment, the credit in flight
+ * lands in that buffer, and the stall grows with the square of the window: seconds, at 16 MiB. 10.5 bears that.
+ */
+export function windowCeiling(serverVersion: string): number {
+  return /^SSH-[\d.]+-OpenSSH_\d\./.test(serverVersion) ? 7.5 * 1024 * 1024 : Infinity;
+}
+
 /** What happened on one socket while a ping was in flight. */
 export interface Sample {
   windowBytes: number;
@@ -47,7 +55,8 @@ function wanted(sample: Sample): number {
   }
 
   // The reader, the target or sshd is the limit: give the budget back.
-  const usefulBytes = unreadBytes > windowBytes / 2 ? 0 : receivedBytes + HEADROOM_BYTES;
+  const carriedBytes = receivedBytes * Math.min(1, (baseRttMs * 1.2) / rttMs);
+  const usefulBytes = unreadBytes > windowBytes / 2 ? 0 : carriedBytes + HEADROOM_BYTES;
   if (usefulBytes < windowBytes)
     return shrunk(Math.max(usefulBytes, windowBytes * 0.8), INITIAL_WINDOW_BYTES);
 

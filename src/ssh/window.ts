@@ -1,7 +1,13 @@
 import type { Liveness } from './liveness.js';
 import type { Sender } from './sender.js';
 import type { Shared } from './shared.js';
-import { FLOOR_BYTES, INITIAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
+import {
+  FLOOR_BYTES,
+  INITIAL_WINDOW_BYTES,
+  nextWindow,
+  type Sample,
+  windowCeiling,
+} from './window-policy.js';
 
 const MAX_STEP_BYTES = 256 * 1024;
 /** A grown window is refilled at most this much faster than one window a round trip, bar one burst. */
@@ -51,10 +57,10 @@ export class ReceiveWindow {
     this.#borrow(Math.max(this.#sizeBytes, this.#creditBytes + this.#unreadBytes) - INITIAL_WINDOW_BYTES);
   }
 
-  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes'>): void {
+  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes'>, ceilingBytes: number): void {
     this.#baseRttMs = sample.baseRttMs;
     const own = { windowBytes: this.#sizeBytes, unreadBytes: this.#unreadBytes };
-    this.#goalBytes = nextWindow({ ...sample, ...own }, this.#budget.maxBytes);
+    this.#goalBytes = nextWindow({ ...sample, ...own }, Math.min(ceilingBytes, this.#budget.maxBytes));
   }
 
   /** Returns its part of the budget. Nothing may be consumed afterwards. */
@@ -103,6 +109,7 @@ export class ReceiveWindow {
 export class WindowTuner {
   readonly #liveness: Liveness;
   readonly #sender: Sender;
+  readonly #ceilingBytes: number;
   #sample: Map<ReceiveWindow, number> | undefined;
   #bytesSinceSample = 0;
   /** Delay above the base that is not of our making: a longer route, or somebody else's queue. */
@@ -110,7 +117,8 @@ export class WindowTuner {
   #samplesAtFloor = 0;
   #last = { startedAt: 0, rttMs: 0, sentBytes: 0 };
 
-  constructor(liveness: Liveness, sender: Sender) {
+  constructor(liveness: Liveness, sender: Sender, serverVersion: string) {
+    this.#ceilingBytes = windowCeiling(serverVersion);
     this.#liveness = liveness;
     this.#sender = sender;
   }
@@ -147,7 +155,8 @@ export class WindowTuner {
       };
       this.#last = { startedAt, rttMs, sentBytes };
       this.#sample = undefined;
-      for (const [window, receivedBytes] of sample) window.tune({ ...link, receivedBytes });
+      for (const [window, receivedBytes] of sample)
+        window.tune({ ...link, receivedBytes }, this.#ceilingBytes);
     });
   }
 }

@@ -1,3 +1,4 @@
+import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { asError } from '../core/errors.js';
 import type { Pacer } from '../core/pacer.js';
@@ -6,6 +7,8 @@ import type { Pacer } from '../core/pacer.js';
 const BATCH_BYTES = 128 * 1024;
 /** Below this, one copy costs less than a write of many pieces. */
 const JOIN_BYTES = 16 * 1024;
+const BULK_READ_BYTES = 16 * 1024;
+const LULL_MS = 2;
 const CONGESTED_BYTES = 256 * 1024;
 /** Uploads stop at `CONGESTED_BYTES`. Only a peer that asks for replies and never reads them gets here. */
 const MAX_BACKLOG_BYTES = 16 * 1024 * 1024;
@@ -31,12 +34,15 @@ export class Wire {
   #batchBytes = 0;
   #turnEnd: NodeJS.Immediate | undefined;
   #owesAcknowledgement = false;
+  #lastReadBytes = 0;
+  #lull: NodeJS.Timeout | undefined;
 
   constructor(transport: Duplex, pacer: Pacer, events: WireEvents) {
     this.#transport = transport;
     this.#pacer = pacer;
     this.#events = events;
     transport.on('data', (chunk: Buffer) => {
+      this.#lastReadBytes = chunk.length;
       if (this.#paced || this.#stepsWaiting > 0) this.#inTurn(() => events.data(chunk));
       else events.data(chunk);
     });
@@ -48,6 +54,13 @@ export class Wire {
 
   get congested(): boolean {
     return this.#batchBytes + this.#transport.writableLength >= CONGESTED_BYTES;
+  }
+
+  /** Whether the kernel has all that was written. Any other stream may keep a buffer after its callback. */
+  get flushed(): boolean {
+    return (
+      this.#batch.length === 0 && this.#transport instanceof Socket && this.#transport.writableLength === 0
+    );
   }
 
   /** From now on, reads no longer share the time that is set aside for handshakes. */
@@ -65,7 +78,13 @@ export class Wire {
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
   acknowledge(): void {
     this.#owesAcknowledgement = true;
-    this.#awaitTurnEnd();
+    if (this.#lastReadBytes < BULK_READ_BYTES) this.#awaitTurnEnd();
+    // In a download more is sure to follow, or a grant to leave, unless this was its end.
+    else
+      this.#lull ??= setTimeout(() => {
+        this.#lull = undefined;
+        if (this.#owesAcknowledgement) this.#awaitTurnEnd();
+      }, LULL_MS);
   }
 
   /** Sends what is left, and gives the peer a moment to hang up. Closing at once could reset that away. */
@@ -85,6 +104,7 @@ export class Wire {
 
   destroy(): void {
     this.#batch = [];
+    clearTimeout(this.#lull);
     this.#transport.destroy();
   }
 

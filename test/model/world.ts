@@ -112,7 +112,12 @@ export class World {
           this.onEnd(connection);
         });
         this.connections.add(connection);
-        resolve(new SshTunnel(connection, settings, shared, { phasesMs: { handshake: 10, auth: 10 } }));
+        resolve(
+          new SshTunnel(connection, settings, shared, {
+            serverVersion: 'SSH-2.0-memory',
+            phasesMs: { handshake: 10, auth: 10 },
+          }),
+        );
       });
       const aborted = end(() => reject(signal.reason));
       const timer = setTimeout(finished, mode === 'stuck' ? STUCK_MS : 4 * LATENCY_MS);
