@@ -9,6 +9,9 @@ const BATCH_BYTES = 128 * 1024;
 const JOIN_BYTES = 16 * 1024;
 const BULK_READ_BYTES = 16 * 1024;
 const LULL_MS = 2;
+/** From this rate on (100 MiB/s), reads are gathered for a millisecond each. */
+const RATE_MS = 20;
+const FAST_BYTES = 2 * 1024 * 1024;
 const CONGESTED_BYTES = 256 * 1024;
 /** Uploads stop at `CONGESTED_BYTES`. Only a peer that asks for replies and never reads them gets here. */
 const MAX_BACKLOG_BYTES = 16 * 1024 * 1024;
@@ -36,6 +39,9 @@ export class Wire {
   #owesAcknowledgement = false;
   #lastReadBytes = 0;
   #lull: NodeJS.Timeout | undefined;
+  /** About the bytes that were read in the last `RATE_MS`. */
+  #recent = { bytes: 0, at: 0 };
+  #gathering = false;
 
   constructor(transport: Duplex, pacer: Pacer, events: WireEvents) {
     this.#transport = transport;
@@ -44,7 +50,10 @@ export class Wire {
     transport.on('data', (chunk: Buffer) => {
       this.#lastReadBytes = chunk.length;
       if (this.#paced || this.#stepsWaiting > 0) this.#inTurn(() => events.data(chunk));
-      else events.data(chunk);
+      else {
+        this.#gather(chunk.length);
+        events.data(chunk);
+      }
     });
     transport.on('error', (error) => this.#inTurn(() => events.closed(asError(error))));
     for (const event of ['end', 'close']) transport.on(event, () => this.#inTurn(() => events.closed()));
@@ -106,6 +115,23 @@ export class Wire {
     this.#batch = [];
     clearTimeout(this.#lull);
     this.#transport.destroy();
+  }
+
+  /** In a fast download, waking for each packet costs both ends more than its cipher does. */
+  #gather(bytes: number): void {
+    if (bytes < BULK_READ_BYTES) return;
+    const at = performance.now();
+    this.#recent = { bytes: bytes + this.#recent.bytes * Math.exp((this.#recent.at - at) / RATE_MS), at };
+    if (this.#gathering || this.#recent.bytes < FAST_BYTES) return;
+    this.#gathering = true;
+    // Only once this turn has read all that there is.
+    setImmediate(() => {
+      this.#transport.pause();
+      setTimeout(() => {
+        this.#gathering = false;
+        this.#transport.resume();
+      }, 1);
+    });
   }
 
   #inTurn(work: () => void): void {
