@@ -26,6 +26,8 @@ export interface Sample {
   receivedBytes: number;
   /** What its reader has not yet taken. */
   unreadBytes: number;
+  /** Whether it had to shrink a short while ago. Its limit is then near, and is approached in small steps. */
+  shrankLately: boolean;
   rttMs: number;
   previousRttMs: number;
   /** The round trip with nothing queued. */
@@ -62,5 +64,7 @@ function wanted(sample: Sample): number {
 
   const windowIsTheLimit = receivedBytes > windowBytes / 2 && unreadBytes < windowBytes / 4;
   const linkHasRoom = rttMs < baseRttMs + toleratedMs / 2;
-  return windowIsTheLimit && linkHasRoom ? Math.min(usefulBytes, windowBytes * 1.5) : windowBytes;
+  return windowIsTheLimit && linkHasRoom
+    ? Math.min(usefulBytes, windowBytes * (sample.shrankLately ? 1.125 : 1.5))
+    : windowBytes;
 }

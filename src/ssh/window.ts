@@ -16,6 +16,7 @@ const BURST_BYTES = 1024 * 1024;
 /** Less than this between two samples is no bulk download, and is not worth a ping. */
 const BULK_BYTES = 256 * 1024;
 const MIN_SAMPLE_GAP_MS = 10;
+const WARY_SAMPLES = 8;
 
 /** How many bytes the host may send on one channel before its reader takes some. */
 export class ReceiveWindow {
@@ -29,6 +30,7 @@ export class ReceiveWindow {
   #unreadBytes = 0;
   #borrowedBytes = 0;
   #baseRttMs = 0;
+  #waryFor = 0;
   /** When all grants so far would have been made, at an even pace. */
   #pacedUntil = 0;
   #paceTimer: NodeJS.Timeout | undefined;
@@ -57,10 +59,15 @@ export class ReceiveWindow {
     this.#borrow(Math.max(this.#sizeBytes, this.#creditBytes + this.#unreadBytes) - INITIAL_WINDOW_BYTES);
   }
 
-  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes'>, ceilingBytes: number): void {
+  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes' | 'shrankLately'>, ceilingBytes: number): void {
     this.#baseRttMs = sample.baseRttMs;
-    const own = { windowBytes: this.#sizeBytes, unreadBytes: this.#unreadBytes };
+    const own = {
+      windowBytes: this.#sizeBytes,
+      unreadBytes: this.#unreadBytes,
+      shrankLately: this.#waryFor-- > 0,
+    };
     this.#goalBytes = nextWindow({ ...sample, ...own }, Math.min(ceilingBytes, this.#budget.maxBytes));
+    if (this.#goalBytes < this.#sizeBytes) this.#waryFor = WARY_SAMPLES;
   }
 
   /** Returns its part of the budget. Nothing may be consumed afterwards. */
