@@ -33,3 +33,34 @@ t.test('sends other targets to the least busy node, and last to one that cannot 
     ['inner', 'dual', 'idle'],
   );
 });
+
+t.test("keeps the target's own node first where every node forbids the probe's port", async (t) => {
+  t.same(
+    rank('192.0.2.2', hosts, plan, () => true),
+    ['inner', 'idle', 'dual'],
+  );
+});
+
+t.test('finds no use for an address with a zone, and plans for the other nodes', async (t) => {
+  for (const address of ['fe80::1%eth0', '0000:0000:0000:0000:0000:ffff:192.168.100.200%eth0']) {
+    const { sshAddresses, unusable } = planFor(
+      new Map([...nodes, ['zoned', [{ type: 'InternalIP', address }]]]),
+      ['InternalIP'],
+    );
+    t.same([...sshAddresses.keys()], ['dual', 'inner']);
+    t.ok(unusable.has('zoned'));
+  }
+});
+
+t.test("lets no node take another's traffic by listing its address", async (t) => {
+  const claim = (type: string, address: string) => ({ type, address });
+  const { owners } = planFor(
+    new Map([
+      ...nodes,
+      ['second', [claim('InternalIP', '192.0.2.3'), claim('InternalIP', '192.0.2.2')]],
+      ['unusable', [claim('ExternalIP', '192.0.2.1')]],
+    ]),
+    ['InternalIP'],
+  );
+  t.same([owners.get('192.0.2.2'), owners.get('192.0.2.1')], ['inner', 'dual']);
+});

@@ -15,11 +15,16 @@ export function planFor(nodes: Nodes, addressTypes: readonly string[]): Plan {
   const plan: Plan = { sshAddresses: new Map(), unusable: new Map(), owners: new Map() };
   for (const [name, addresses] of nodes) {
     const usable = addresses.filter(({ type, address }) => isUsable(type, address));
-    for (const { address } of usable) plan.owners.set(canonical(address), name);
     const [best] = addressTypes.flatMap((wanted) => usable.filter(({ type }) => type === wanted));
-    if (best) plan.sshAddresses.set(name, best.address);
-    else plan.unusable.set(name, `no usable ${addressTypes.join(' or ')} in ${JSON.stringify(addresses)}`);
+    if (!best) {
+      plan.unusable.set(name, `no usable ${addressTypes.join(' or ')} in ${JSON.stringify(addresses)}`);
+      continue;
+    }
+    plan.sshAddresses.set(name, best.address);
+    for (const { address } of usable) plan.owners.set(canonical(address), name);
   }
+  // A node can list any address. Only the one that SSH goes to is proved, by its host key.
+  for (const [name, address] of plan.sshAddresses) plan.owners.set(canonical(address), name);
   return plan;
 }
 
@@ -31,16 +36,17 @@ export function rank(
   cannotForward: (node: string) => boolean,
 ): string[] {
   const owner = owners.get(canonical(target));
-  const cost = ({ name, sockets }: HostStatus): number => {
-    if (cannotForward(name)) return Number.MAX_SAFE_INTEGER;
-    return name === owner ? -1 : sockets;
-  };
-  return hosts.toSorted((a, b) => cost(a) - cost(b)).map(({ name }) => name);
+  const cost = ({ name, sockets }: HostStatus): number => (name === owner ? -1 : sockets);
+  // These keep their order: an sshd that forbids the probe's port may well allow the kubelet's.
+  const doubt = ({ name }: HostStatus): number => Number(cannotForward(name));
+  return hosts.toSorted((a, b) => doubt(a) - doubt(b) || cost(a) - cost(b)).map(({ name }) => name);
 }
 
 /** The apiserver stores any text as an address. */
 function isUsable(type: string, address: string): boolean {
   if (!type.endsWith('IP')) return /^[a-z0-9][a-z0-9.-]{0,252}$/i.test(address);
+  // A zone names an interface of the node, not of this machine.
+  if (address.includes('%')) return false;
   return isIP(address) !== 0 && !['0.0.0.0', '::'].includes(canonical(address));
 }
 
