@@ -39,7 +39,7 @@ async function play(t: Test, replies: Reply[]) {
     https.createServer(tls, (request, response) => (replies[urls.push(request.url!) - 1] ?? hang)(response)),
   );
   t.teardown(() => server.close());
-  const api = new NodeApi(writeKubeconfig(`https://${server.address}`, ca, { token: 'any' }), 3000);
+  const api = new NodeApi(writeKubeconfig(`https://${server.address}`, ca, { token: 'any' }), 3000, 2);
   const sets: string[] = [];
   const watch = new NodeWatch(api, (nodes) => sets.push([...nodes.keys()].join()));
   const stop = new AbortController();
@@ -67,6 +67,37 @@ for (const [how, replies] of Object.entries(broken)) {
     t.equal(watch.failures, 2);
   });
 }
+
+const added = `${JSON.stringify({ type: 'ADDED', object: node('b') })}\n`;
+const brokenWatches: Record<string, Reply> = {
+  'gets no answer': hang,
+  'goes silent': (response) => response.write(added),
+  'is cut in the middle of an event': (response) =>
+    response.write(added.slice(0, 40), () => response.destroy()),
+  'is refused with 410': (response) => response.writeHead(410).end(),
+  'ends at once, with no event': events(),
+  'is answered by something else': (response) => response.end('<html>Sign in</html>\n'),
+};
+for (const [how, reply] of Object.entries(brokenWatches)) {
+  t.test(`lists again when a watch ${how}`, async (t) => {
+    const { sets, urls, watch } = await play(t, [page(['a']), reply, page(['c'])]);
+    t.notMatch(urls[2], 'watch=true');
+    t.same(sets, how === 'goes silent' ? ['a', 'a,b', 'c'] : ['a', 'c']);
+    t.equal(watch.failures, 1);
+  });
+}
+
+t.test('takes a quiet watch that lasts its time as a sync', async (t) => {
+  const quiet: Reply = (response) => setTimeout(() => response.end(), 2000);
+  const { urls, watch } = await play(t, [page(['a']), quiet]);
+  t.match(urls[2], /watch=true.*resourceVersion=1/);
+  t.equal(watch.failures, 0);
+});
+
+t.test('lets no event after a failure of the watch bring a node back', async (t) => {
+  const late = events(['DELETED', node('b')], ['ERROR', { code: 410 }], ['ADDED', node('b')]);
+  t.same((await play(t, [page(['a', 'b']), late, page(['a'])])).sets, ['a,b', 'a', 'a']);
+});
 
 t.test('joins the pages of a listing', async (t) => {
   const { sets, urls } = await play(t, [page(['a'], 'more'), page(['b'])]);

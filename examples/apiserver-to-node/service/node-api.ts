@@ -7,6 +7,8 @@ const PAGE_NODES = 500;
 const WATCH_SECONDS = 60;
 /** How long the apiserver may take over a page, or overrun the end of a watch. */
 const PATIENCE_MS = 20_000;
+/** A watch that ends sooner, with no event, has confirmed nothing. */
+const MIN_WATCH_MS = 1000;
 
 /** The client's requests have no deadline, and a watch cannot be aborted before its headers arrive. */
 class SeverableConfig extends KubeConfig {
@@ -38,6 +40,7 @@ export class NodeApi {
   constructor(
     kubeconfig: string | undefined,
     private readonly patienceMs = PATIENCE_MS,
+    private readonly watchSeconds = WATCH_SECONDS,
   ) {
     // Not loadFromDefault(), which would take whatever cluster ~/.kube/config happens to name.
     if (kubeconfig !== undefined) this.#config.loadFromFile(kubeconfig);
@@ -67,7 +70,9 @@ export class NodeApi {
     onEvent: (type: string, node: V1Node) => void,
     signal: AbortSignal,
   ): Promise<void> {
-    const query = { resourceVersion: version, allowWatchBookmarks: true, timeoutSeconds: WATCH_SECONDS };
+    const query = { resourceVersion: version, allowWatchBookmarks: true, timeoutSeconds: this.watchSeconds };
+    const startedAt = performance.now();
+    let events = 0;
     const ended = new Promise<void>((resolve, reject) => {
       let isBroken = false;
       const onLine = (type: string, object: V1Node & { message?: string }): void => {
@@ -75,6 +80,7 @@ export class NodeApi {
         try {
           if (isBroken) return;
           if (type === 'ERROR') throw new Error(`the watch failed: ${object.message ?? 'no reason given'}`);
+          events++;
           onEvent(type, object);
         } catch (error) {
           isBroken = true;
@@ -84,7 +90,11 @@ export class NodeApi {
       const onDone = (error: Error | null): void => (error ? reject(error) : resolve());
       new Watch(this.#config).watch('/api/v1/nodes', query, onLine, onDone).catch(reject);
     });
-    await this.#within(WATCH_SECONDS * 1000 + this.patienceMs, signal, ended);
+    await this.#within(this.watchSeconds * 1000 + this.patienceMs, signal, ended);
+    // The client skips every line that is not JSON, so any 200, such as a proxy's own page, ends this way.
+    if (events === 0 && performance.now() - startedAt < MIN_WATCH_MS) {
+      throw new Error('the watch ended at once, with no event');
+    }
   }
 
   async #within<T>(ms: number, signal: AbortSignal, request: Promise<T>): Promise<T> {
