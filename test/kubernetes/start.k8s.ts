@@ -36,6 +36,14 @@ t.test('refuses to start with a bad option, and names it', async (t) => {
     spawnSync(process.execPath, [bundle, ...args], { env: {}, encoding: 'utf8', timeout: 30_000 });
   for (const [flag, stderr] of Object.entries(cases))
     t.match(run([...good, flag]), { status: 2, stderr }, flag);
+  const { cert, key: tlsKey } = makeCa('egress');
+  const tls = ['--listen=127.0.0.1:0', `--tls-cert=${cert}`, `--tls-key=${tlsKey}`];
+  for (const notCa of ['/dev/null', tlsKey]) {
+    t.match(run([...good, ...tls, `--client-ca=${notCa}`]), {
+      status: 2,
+      stderr: /--client-ca holds no PEM certificate/,
+    });
+  }
   t.match(run(good.slice(0, -1)), { status: 2, stderr: /--kubeconfig is required outside a pod/ });
 });
 

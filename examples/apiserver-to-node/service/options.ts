@@ -1,3 +1,4 @@
+import { X509Certificate } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import type { TlsOptions } from 'node:tls';
 import { parseArgs } from 'node:util';
@@ -107,7 +108,7 @@ export function parseOptions(args: string[]): Options {
         : {
             cert: file('tls-cert'),
             key: file('tls-key'),
-            ca: file('client-ca'),
+            ca: checkClientCa(file('client-ca')),
             requestCert: true,
             rejectUnauthorized: true,
           },
@@ -123,4 +124,14 @@ export function parseOptions(args: string[]): Options {
     lingerMs: whole('linger-seconds', 0, 3600) * 1000,
     drainMs: whole('drain-seconds', 0, 3600) * 1000,
   };
+}
+
+/** Node takes anything as a CA, and would then refuse every client of a service that looks ready. */
+function checkClientCa(content: Buffer): Buffer {
+  try {
+    new X509Certificate(content.toString());
+    return content;
+  } catch (cause) {
+    throw new Error('--client-ca holds no PEM certificate', { cause });
+  }
 }
