@@ -78,16 +78,19 @@ export async function untilUnhealthy(
   record: HealthRecord,
   signal: AbortSignal,
 ): Promise<TunnelError> {
-  if (record.cutOff > check.failures) {
+  // The first was the old tunnel's alone, so it does not count.
+  if (record.cutOff - 1 >= check.failures) {
     return unhealthy(tunnel, `evicted, as ${record.cutOff} probes in a row failed`, 'each froze its tunnel');
   }
   // Hosts that connected together must not be probed together.
   let waitMs = Math.random() * check.intervalMs;
   for (let failures = 0; ; waitMs = check.intervalMs) {
     await sleep(waitMs, signal);
+    // Counted beforehand, since a replacement ends this loop in mid-probe.
     record.cutOff++;
     const verdict = await probe(tunnel, check, signal);
-    record.cutOff = verdict.name === 'passed' ? 0 : record.cutOff - Number(!tunnel.opens.silent);
+    if (verdict.name === 'passed') record.cutOff = 0;
+    else if (!tunnel.opens.silent) record.cutOff--;
     if (verdict.name === 'passed') failures = 0;
     else if (verdict.name === 'failed' && ++failures >= check.failures) {
       return unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause);

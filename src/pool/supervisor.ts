@@ -188,8 +188,8 @@ export class Supervisor {
   }
 
   /**
-   * Tries for a second tunnel for as long as the first is in doubt. The host stays ready meanwhile. An attempt
-   * that has begun is finished, since sshd penalises one that is dropped.
+   * Tries for a second tunnel for as long as the first is in doubt. The host stays ready meanwhile. If the
+   * first speaks again, an attempt that has begun is still finished, since sshd penalises one that is dropped.
    */
   async #replace(old: SshTunnel, signal: AbortSignal, done: (fresh?: SshTunnel) => void): Promise<void> {
     log(`${this.settings.label}: the tunnel does not answer, so another is opened beside it`);

@@ -1,15 +1,14 @@
 import { ignore } from '../core/callback.js';
 import { TunnelError } from '../core/errors.js';
-import { Queue } from '../core/queue.js';
+
 import type { Conduit, ConduitSink } from './conduit.js';
 import type { RawChannel } from './connection.js';
 import type { Sender, Upload } from './sender.js';
 import type { HostSettings } from './settings.js';
 import type { Shared } from './shared.js';
-import { ReceiveWindow, type WindowTuner } from './window.js';
-
-/** Unread chunks below this size are joined, so that a slow reader's bytes are not mostly overhead. */
-const SMALL_BYTES = 4096;
+import { Unread } from './unread.js';
+import type { WindowTuner } from './window-tuner.js';
+import { ReceiveWindow } from './window.js';
 
 /** What a channel needs of its tunnel. */
 export interface ChannelHome {
@@ -50,7 +49,7 @@ export class Channel implements Conduit, Upload {
   readonly #raw: RawChannel;
   readonly #home: ChannelHome;
   readonly #window: ReceiveWindow | undefined;
-  readonly #unread = new Queue<Buffer>();
+  readonly #unread = new Unread();
   #state: State = { name: 'open' };
   #sink = NO_SINK;
   #command: CommandEvents | undefined;
@@ -73,12 +72,14 @@ export class Channel implements Conduit, Upload {
       stderr: (chunk) => {
         if (!this.#admit(chunk)) return true;
         this.#command?.stderr(chunk);
-        this.#consumed(chunk);
+        this.#window?.consumed(chunk.length);
         return true;
       },
       eof: () => {
         if (this.#state.name !== 'open') return;
         this.#eof = 'received';
+        // A command's stderr is not bound to end with its stdout.
+        if (!this.#command) this.#window?.release();
         this.#deliver();
       },
       exit: (code, signal) => this.#command?.exit(code, signal),
@@ -166,7 +167,7 @@ export class Channel implements Conduit, Upload {
   resume(): void {
     this.#wanted = true;
     this.#deliver();
-    if (!this.#window && this.#unread.length === 0 && this.#state.name === 'open') this.#raw.resume();
+    if (!this.#window && this.#unread.empty && this.#state.name === 'open') this.#raw.resume();
   }
 
   setRef(ref: boolean): void {
@@ -178,10 +179,11 @@ export class Channel implements Conduit, Upload {
     this.#sink = NO_SINK;
     while (this.#unread.shift());
     if (this.#state.name !== 'open') return;
+    const flushes = this.#sent === 'data and eof' && !this.#command;
     if (this.#command) this.#raw.terminate();
     this.#command = undefined;
     this.#raw.close();
-    this.#leave(this.#sent === 'data and eof' ? { name: 'flushing' } : { name: 'gone' });
+    this.#leave(flushes ? { name: 'flushing' } : { name: 'gone' });
   }
 
   /** Closes it under its owner, who is told why. */
@@ -227,28 +229,15 @@ export class Channel implements Conduit, Upload {
       return false;
     }
     this.#home.shared.traffic.bytesRead += chunk.length;
-    if (this.#window) this.#home.tuner.received(this.#window, chunk.length);
+    this.#home.tuner.received(this.#window, chunk.length);
     return true;
   }
 
   #receive(chunk: Buffer): boolean {
     if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return true;
-    this.#keep(chunk);
+    this.#unread.push(chunk, this.#home.tuner.receivedBytes);
     this.#deliver();
-    return this.#unread.length === 0;
-  }
-
-  /** A chunk is a view of a whole read, other channels' bytes included, and would keep all of that alive. */
-  #keep(chunk: Buffer): void {
-    const last = this.#unread.pop();
-    if (last && last.length + chunk.length <= SMALL_BYTES) {
-      this.#unread.push(Buffer.concat([last, chunk]));
-      return;
-    }
-    if (last) this.#unread.push(last);
-    // A reader that wants data holds few large chunks, but may hold thousands of small ones.
-    const mayStay = !this.#wanted || chunk.length < SMALL_BYTES;
-    this.#unread.push(mayStay && chunk.length * 2.5 < chunk.buffer.byteLength ? Buffer.from(chunk) : chunk);
+    return this.#unread.empty;
   }
 
   #deliver(): void {
@@ -260,16 +249,12 @@ export class Channel implements Conduit, Upload {
       // Cleared first, since the sink may call `resume` before it returns.
       this.#wanted = false;
       if (this.#sink.data(chunk)) this.#wanted = true;
-      this.#consumed(chunk);
+      this.#window?.consumed(chunk.length);
     }
     this.#delivering = false;
-    if (this.#eof === 'received' && this.#unread.length === 0) {
+    if (this.#eof === 'received' && this.#unread.empty) {
       this.#eof = 'delivered';
       this.#sink.eof();
     }
-  }
-
-  #consumed(chunk: Buffer): void {
-    if (this.#state.name === 'open') this.#window?.consumed(chunk.length);
   }
 }

@@ -40,13 +40,15 @@ export class DuplexConduit implements Conduit {
   attach(sink: ConduitSink): void {
     this.#sink = sink;
     const stream = this.#stream;
-    const closed = (): void => {
-      if (stream.errored ?? !stream.readableEnded) this.#fail();
+    const closed = (error: unknown = stream.errored): void => {
+      if (!stream.readableEnded) this.#fail(error);
+      else if (error instanceof Error) sink.failAfterEnd(error);
     };
     stream.on('data', (chunk: Buffer) => sink.data(chunk) || stream.pause());
-    stream.on('end', () => sink.eof()).on('error', (error) => sink.fail(error));
+    stream.on('end', () => sink.eof()).on('error', closed);
+    if (stream.readableEnded) sink.eof();
     if (stream.destroyed) closed();
-    else stream.on('close', closed).resume();
+    else stream.on('close', () => closed()).resume();
   }
 
   write(chunk: Buffer, done: () => void): void {
@@ -61,7 +63,8 @@ export class DuplexConduit implements Conduit {
   }
 
   end(done: () => void): void {
-    if (this.#stream.writableEnded || this.#stream.destroyed) done();
+    if (this.#stream.errored) this.#fail();
+    else if (this.#stream.writableEnded || this.#stream.destroyed) done();
     else this.#stream.end((error?: Error | null) => (error ? this.#fail() : done()));
   }
 
@@ -78,9 +81,9 @@ export class DuplexConduit implements Conduit {
     this.#stream.destroy();
   }
 
-  #fail(): void {
+  #fail(error: unknown = this.#stream.errored): void {
     const cut = (): Error =>
       new TunnelError('lost', 'the stream closed before its end', { phase: 'stream', host: this.via });
-    this.#sink?.fail(this.#stream.errored ?? cut());
+    this.#sink?.fail(error instanceof Error ? error : cut());
   }
 }

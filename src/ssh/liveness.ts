@@ -21,13 +21,14 @@ export class Liveness {
   rttMs: number;
   /** The round trip with nothing queued. */
   baseRttMs: number;
-  /** Payload bytes in both directions. Channels add to it. */
+  /** Payload bytes in both directions. The sender and the window tuner add to it. */
   trafficBytes = 0;
   readonly #connection: Connection;
   readonly #options: LivenessOptions;
   readonly #expectations = new Set<() => void>();
   #quietSamples: number[] = [];
   #pingsInFlight = 0;
+  #trafficAtLastPing = 0;
   #lastHeardAt = performance.now();
   #cancelKeepalive: Cancel | undefined;
 
@@ -51,6 +52,8 @@ export class Liveness {
   ping(replied?: (rttMs: number) => void): void {
     const sentAt = performance.now();
     const trafficBefore = this.trafficBytes;
+    const amidTraffic = trafficBefore !== this.#trafficAtLastPing;
+    this.#trafficAtLastPing = trafficBefore;
     // Pings that overlap wait in the same queue, or through the same pause, and are no independent samples.
     const alone = this.#pingsInFlight++ === 0;
     this.#connection.ping(() => {
@@ -63,7 +66,7 @@ export class Liveness {
       }
       this.baseRttMs = Math.min(this.baseRttMs, rttMs);
       replied?.(rttMs);
-    });
+    }, amidTraffic);
   }
 
   /** Pings. Calls `silent` if no byte arrives within `ms`, and `spoke` at the next byte, however late. */

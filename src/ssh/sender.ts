@@ -1,4 +1,5 @@
 import { Queue } from '../core/queue.js';
+import { RecentBytes } from '../core/recent-bytes.js';
 import type { Connection } from './connection.js';
 import type { Liveness } from './liveness.js';
 
@@ -29,8 +30,7 @@ export class Sender {
   #pumping = false;
   #bytesSincePing = 0;
   #spacingBytes = MIN_PING_SPACING_BYTES;
-  /** About the bytes that the host confirmed in the last second. */
-  #confirmed = { bytes: 0, at: 0 };
+  readonly #confirmed = new RecentBytes(1000);
 
   constructor(connection: Connection, liveness: Liveness) {
     this.#connection = connection;
@@ -62,10 +62,7 @@ export class Sender {
   }
 
   #confirm(covered: number): void {
-    const at = performance.now();
-    const bytes = covered + this.#confirmed.bytes * Math.exp((this.#confirmed.at - at) / 1000);
-    this.#confirmed = { bytes, at };
-    const spacingBytes = Math.floor(bytes / PINGS_PER_SECOND);
+    const spacingBytes = Math.floor(this.#confirmed.add(covered) / PINGS_PER_SECOND);
     this.#spacingBytes = Math.max(MIN_PING_SPACING_BYTES, Math.min(MAX_PING_SPACING_BYTES, spacingBytes));
   }
 }

@@ -14,9 +14,10 @@ import type {
   RawChannel,
   Refusal,
 } from './connection.js';
+import { Inbound } from './inbound.js';
 import { Opening } from './opening.js';
+import { Outbound } from './outbound.js';
 import { Ssh2Internals } from './ssh2-internals.js';
-import { Wire } from './wire.js';
 
 const IGNORE = encodeMessage(2, '');
 
@@ -34,7 +35,8 @@ export interface SessionOptions {
 export class Session implements Connection {
   readonly opening: Opening;
   readonly #client = new ssh2.Client();
-  readonly #wire: Wire;
+  readonly #inbound: Inbound;
+  readonly #outbound: Outbound;
   /** What ssh2 takes for its socket. */
   readonly #sock: Duplex;
   readonly #internals: Ssh2Internals;
@@ -51,23 +53,26 @@ export class Session implements Connection {
       fail: (failure) => this.#fail(failure),
     }));
 
-    const wire = (this.#wire = new Wire(transport, pacer, {
+    this.#inbound = new Inbound(transport, pacer, {
       data: (chunk) => {
         this.#events?.heard();
         const packets = this.#events && opening.read(chunk);
         if (packets) this.#sock.push(packets);
       },
-      drained: () => this.#events?.drained(),
-      // sshd leaves Nagle's algorithm on, so what follows a small reply would wait 40 ms for our delayed ACK.
-      unacknowledged: () => this.#events && this.#internals.send(IGNORE),
+
       closed: (error) => {
         const failure = opening.explainHangUp(error);
         this.#fail(jump && error ? { ...failure, message: `jump host ${error.message}` } : failure);
       },
+    });
+    const outbound = (this.#outbound = new Outbound(transport, {
+      drained: () => this.#events?.drained(),
+      // sshd leaves Nagle's algorithm on, so what follows a small reply would wait 40 ms for our delayed ACK.
+      unacknowledged: () => this.#events && this.#internals.send(IGNORE),
     }));
     this.#sock = new Duplex({ read: ignore });
     this.#sock.write = (chunk: Buffer): boolean => {
-      wire.write(chunk);
+      outbound.write(chunk);
       return true;
     };
 
@@ -108,21 +113,22 @@ export class Session implements Connection {
           this.#fail({ kind: 'hangup', message: `the host disconnected${said}` });
         },
       },
-      () => wire.flushed,
+      () => outbound.flushed,
     );
   }
 
   get congested(): boolean {
-    return this.#wire.congested || this.#internals.exchangingKeys;
+    return this.#outbound.congested || this.#internals.exchangingKeys;
   }
 
   attach(events: ConnectionEvents): void {
     this.#events &&= events;
-    this.#wire.stopPacing();
+    this.#inbound.stopPacing();
   }
 
-  ping(replied: () => void): void {
-    if (this.#events) this.#internals.ping(this.#onAnswer(replied));
+  ping(replied: () => void, amidTraffic: boolean): void {
+    if (this.#events)
+      this.#internals.ping(amidTraffic ? this.#onAnswer(replied) : () => this.#events && replied());
   }
 
   open(request: ChannelRequest, answered: (result: RawChannel | Refusal) => void): void {
@@ -163,7 +169,7 @@ export class Session implements Connection {
     if (this.#events) {
       this.#events = undefined;
       this.#client.end();
-      await this.#wire.end();
+      await this.#outbound.end();
     }
     this.destroy();
     await this.#jump?.close(0);
@@ -171,7 +177,7 @@ export class Session implements Connection {
 
   destroy(): void {
     this.#events = undefined;
-    this.#wire.destroy();
+    this.#outbound.destroy();
     this.#sock.destroy();
   }
 
@@ -182,7 +188,7 @@ export class Session implements Connection {
     events.failed(failure);
   }
 
-  readonly #acknowledge = (): void => this.#wire.acknowledge();
+  readonly #acknowledge = (): void => this.#outbound.acknowledge(this.#inbound.bulk);
 
   /** When its connection ends, ssh2 answers every open request itself. Those answers are not the host's. */
   #onAnswer<Args extends unknown[]>(callback: (...args: Args) => void): (...args: Args) => void {

@@ -191,8 +191,8 @@ export class TunnelSocket extends Duplex {
       },
       eof: () => {
         this.#guard(() => this.push(null));
-        // As net.Socket does, so that `end` comes even if nobody reads a stream that holds nothing.
-        this.read(0);
+        // As on a net.Socket, `end` comes even if nobody reads, but not before the owner could listen.
+        if (!this.readableFlowing) setImmediate(() => void this.read(0));
       },
       progress: () => this.#idleTimer?.refresh(),
       failAfterEnd: (error) => {

@@ -11,7 +11,7 @@ import { Sender } from './sender.js';
 import type { HostSettings } from './settings.js';
 import type { Shared } from './shared.js';
 import type { Tunnel } from './types.js';
-import { WindowTuner } from './window.js';
+import { WindowTuner } from './window-tuner.js';
 
 const log = logger('ssh');
 

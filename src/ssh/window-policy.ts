@@ -1,4 +1,4 @@
-// How large a socket's receive window should be. Pure: window.ts measures, and acts.
+// How large a socket's receive window should be. Pure: window-tuner.ts measures, and window.ts acts.
 
 /** What ssh2 grants when it opens a channel. */
 export const INITIAL_WINDOW_BYTES = 2 * 1024 * 1024;
@@ -32,8 +32,8 @@ export interface Sample {
   previousRttMs: number;
   /** The round trip with nothing queued. */
   baseRttMs: number;
-  /** Whether uploads were in flight, so that a queue may be theirs. */
-  uploading: boolean;
+  /** Whether uploads, or a busy event loop here, may explain a late reply. */
+  delayHasOtherCause: boolean;
 }
 
 export function nextWindow(sample: Sample, maxBytes: number): number {
@@ -41,7 +41,7 @@ export function nextWindow(sample: Sample, maxBytes: number): number {
 }
 
 function wanted(sample: Sample): number {
-  const { windowBytes, receivedBytes, unreadBytes, rttMs, previousRttMs, baseRttMs, uploading } = sample;
+  const { windowBytes, receivedBytes, unreadBytes, rttMs, previousRttMs, baseRttMs } = sample;
   const toleratedMs = Math.max(10, baseRttMs / 3);
   const shrunk = (bytes: number, floorBytes: number): number =>
     Math.max(Math.min(windowBytes, floorBytes), bytes);
@@ -53,7 +53,7 @@ function wanted(sample: Sample): number {
     const fitting =
       Math.min(windowBytes, Math.max(receivedBytes, windowBytes / 2)) *
       ((baseRttMs + toleratedMs) / swollenMs);
-    return shrunk(fitting, uploading ? INITIAL_WINDOW_BYTES : FLOOR_BYTES);
+    return shrunk(fitting, sample.delayHasOtherCause ? INITIAL_WINDOW_BYTES : FLOOR_BYTES);
   }
 
   // The reader, the target or sshd is the limit: give the budget back.

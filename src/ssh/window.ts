@@ -1,21 +1,11 @@
-import type { Liveness } from './liveness.js';
-import type { Sender } from './sender.js';
 import type { Shared } from './shared.js';
-import {
-  FLOOR_BYTES,
-  INITIAL_WINDOW_BYTES,
-  nextWindow,
-  type Sample,
-  windowCeiling,
-} from './window-policy.js';
+import { INITIAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
 
 const MAX_STEP_BYTES = 256 * 1024;
 /** A grown window is refilled at most this much faster than one window a round trip, bar one burst. */
 const PACE = 1.25;
 const BURST_BYTES = 1024 * 1024;
-/** Less than this between two samples is no bulk download, and is not worth a ping. */
-const BULK_BYTES = 256 * 1024;
-const MIN_SAMPLE_GAP_MS = 10;
+/** For how many samples a window that had to shrink grows in small steps. */
 const WARY_SAMPLES = 8;
 
 /** How many bytes the host may send on one channel before its reader takes some. */
@@ -31,6 +21,7 @@ export class ReceiveWindow {
   #borrowedBytes = 0;
   #baseRttMs = 0;
   #waryFor = 0;
+  #released = false;
   /** When all grants so far would have been made, at an even pace. */
   #pacedUntil = 0;
   #paceTimer: NodeJS.Timeout | undefined;
@@ -49,6 +40,7 @@ export class ReceiveWindow {
   }
 
   consumed(bytes: number): void {
+    if (this.#released) return;
     this.#unreadBytes -= bytes;
     // Growth keeps step with the data. sshd reads ahead by all that it is granted, and chokes on a leap.
     const affordableBytes = INITIAL_WINDOW_BYTES + this.#borrowedBytes + this.#budget.spareBytes;
@@ -70,8 +62,9 @@ export class ReceiveWindow {
     if (this.#goalBytes < this.#sizeBytes) this.#waryFor = WARY_SAMPLES;
   }
 
-  /** Returns its part of the budget. Nothing may be consumed afterwards. */
+  /** No more will come: it grants no more, and returns its part of the budget. */
   release(): void {
+    this.#released = true;
     clearTimeout(this.#paceTimer);
     this.#borrow(0);
   }
@@ -109,61 +102,5 @@ export class ReceiveWindow {
     const borrowedBytes = Math.max(0, bytes);
     this.#budget.spareBytes -= borrowedBytes - this.#borrowedBytes;
     this.#borrowedBytes = borrowedBytes;
-  }
-}
-
-/** While downloads run, keeps a ping in flight, and tunes each window by what it received meanwhile. */
-export class WindowTuner {
-  readonly #liveness: Liveness;
-  readonly #sender: Sender;
-  readonly #ceilingBytes: number;
-  #sample: Map<ReceiveWindow, number> | undefined;
-  #bytesSinceSample = 0;
-  /** Delay above the base that is not of our making: a longer route, or somebody else's queue. */
-  #foreignMs = 0;
-  #samplesAtFloor = 0;
-  #last = { startedAt: 0, rttMs: 0, sentBytes: 0 };
-
-  constructor(liveness: Liveness, sender: Sender, serverVersion: string) {
-    this.#ceilingBytes = windowCeiling(serverVersion);
-    this.#liveness = liveness;
-    this.#sender = sender;
-  }
-
-  received(window: ReceiveWindow, bytes: number): void {
-    this.#liveness.trafficBytes += bytes;
-    this.#bytesSinceSample += bytes;
-    if (this.#sample) this.#sample.set(window, (this.#sample.get(window) ?? 0) + bytes);
-    else if (this.#bytesSinceSample >= BULK_BYTES) this.#startSample();
-  }
-
-  /** Delay that stays when we have almost nothing in flight would otherwise hold the windows down for good. */
-  #baseFor(rttMs: number, sample: Map<ReceiveWindow, number>): number {
-    const { baseRttMs } = this.#liveness;
-    const receivedBytes = [...sample.values()].reduce((sum, bytes) => sum + bytes, 0);
-    this.#samplesAtFloor = receivedBytes <= 1.5 * FLOOR_BYTES ? this.#samplesAtFloor + 1 : 0;
-    if (this.#samplesAtFloor >= 4) this.#foreignMs = Math.min(rttMs, this.#last.rttMs) - baseRttMs;
-    this.#foreignMs = Math.max(0, Math.min(this.#foreignMs, rttMs - baseRttMs));
-    return baseRttMs + this.#foreignMs;
-  }
-
-  #startSample(): void {
-    const startedAt = performance.now();
-    if (startedAt - this.#last.startedAt < MIN_SAMPLE_GAP_MS) return;
-    this.#bytesSinceSample = 0;
-    const sample = (this.#sample = new Map<ReceiveWindow, number>());
-    this.#liveness.ping((rttMs) => {
-      const { sentBytes } = this.#sender;
-      const link = {
-        rttMs,
-        previousRttMs: this.#last.rttMs,
-        baseRttMs: this.#baseFor(rttMs, sample),
-        uploading: sentBytes - this.#last.sentBytes >= BULK_BYTES / 4,
-      };
-      this.#last = { startedAt, rttMs, sentBytes };
-      this.#sample = undefined;
-      for (const [window, receivedBytes] of sample)
-        window.tune({ ...link, receivedBytes }, this.#ceilingBytes);
-    });
   }
 }

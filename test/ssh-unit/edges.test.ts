@@ -1,8 +1,11 @@
 // Behaviour at the seams between a tunnel's parts, seen from outside.
 import { once } from 'node:events';
+import { rmSync } from 'node:fs';
+import { join } from 'node:path';
 import t from 'tap';
 import { connect, createPool, createSocket } from 'tunnelpool';
 import { Liveness } from '../../dist/ssh/liveness.js';
+import { Unread } from '../../dist/ssh/unread.js';
 import { makeKey } from '../fixtures/keys.js';
 import { startRelay } from '../fixtures/relay.js';
 import { startSshd } from '../fixtures/sshd.js';
@@ -148,4 +151,61 @@ t.test('a lookup that rejects fails the attempt, and a password in a target is n
   await t.rejects(connect('node.test', { ...sshd.options, lookup }), failed);
   const tunnel = await closing(t, connect(sshd.address, sshd.options));
   t.notMatch((await rejection(tunnel.dial('app:hunter2@db:5432'))).message, /hunter2/);
+});
+
+t.test('an EOF that comes with the open is not lost', async (t) => {
+  const curt = await closing(
+    t,
+    startTarget((socket) => socket.end()),
+  );
+  const relay = await closing(t, startRelay(sshd));
+  const tunnel = await closing(t, connect(relay.address, sshd.options));
+  relay.link.delayMs = 5;
+  const sockets = Array.from({ length: 20 }, async (_, index) => {
+    const socket =
+      index % 2 ? await tunnel.dial(curt.address) : createSocket(tunnel).connect(curt.port, curt.host);
+    await once(socket, 'end');
+    return socket.bytesRead;
+  });
+  t.same(await Promise.all(sockets), Array(20).fill(0));
+});
+
+t.test('createSocket gives a finished download whole before it reports a cut upload', async (t) => {
+  const relay = await closing(t, startRelay(sshd));
+  const source = await closing(
+    t,
+    startTarget((socket) => socket.end(Buffer.alloc(5000)).resume()),
+  );
+  const tunnel = await closing(t, connect(relay.address, sshd.options));
+  let inner;
+  const dial = async (...args) => (inner = await tunnel.dial(...args));
+  const socket = createSocket({ dial }).connect(source.port, source.host);
+  await until(() => inner?.readableEnded);
+  await new Promise((resolve) => socket.write('more', resolve));
+  relay.reset();
+  await until(() => inner.closed);
+  t.equal(socket.read().length, 5000);
+  t.match(await once(socket, 'error'), [{ reason: 'lost' }]);
+});
+
+t.test('a command that was given up does not hold up a drain', async (t) => {
+  const tunnel = await connect(sshd.address, sshd.options);
+  const flag = join(sshd.dir, 'running');
+t.teardown(() => rmSync(flag));
+const stubborn = `trap "" TERM; touch ${flag}; echo more than ten bytes; while [ -e ${flag} ]; do sleep 0.1; done`;
+  await t.rejects(tunnel.exec(stubborn, { stdin: 'x', maxBuffer: 10 }), { reason: 'overloaded' });
+  await t.resolves(tunnel.close({ drainMs: 2 ** 31 - 1 }));
+});
+
+t.test('a thin stream beside a download is copied, and the download is not', async (t) => {
+  const [thin, bulk] = [new Unread(), new Unread()];
+  const slab = Buffer.alloc(512 * 1024);
+  let [tunnelBytes, last] = [0, {}];
+  for (let round = 0; round < 10; round++) {
+    for (let packet = 0; packet < 15; packet++) bulk.push(slab.subarray(0, 32_768), (tunnelBytes += 32_768));
+    thin.push(slab.subarray(0, 20_000), (tunnelBytes += 20_000));
+    t.not(thin.shift().buffer, slab.buffer);
+    while (!bulk.empty) last = bulk.shift();
+  }
+  t.equal(last.buffer, slab.buffer);
 });

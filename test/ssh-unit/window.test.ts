@@ -3,7 +3,8 @@ import FakeTimers from '@sinonjs/fake-timers';
 import fc from 'fast-check';
 import t from 'tap';
 import { windowCeiling } from '../../dist/ssh/window-policy.js';
-import { ReceiveWindow, WindowTuner } from '../../dist/ssh/window.js';
+import { WindowTuner } from '../../dist/ssh/window-tuner.js';
+import { ReceiveWindow } from '../../dist/ssh/window.js';
 
 const MIB = 1024 * 1024;
 const PACKET = 32 * 1024;
@@ -11,11 +12,16 @@ const OPENSSH_10 = 'SSH-2.0-OpenSSH_10.5';
 
 /** An endless download over a link with one queue. Gives the last second's rate and worst ping. */
 function download({ rttMs, mibPerSecond, baseRttMs = rttMs, readerMibPerSecond = Infinity, ...rest }) {
-  const { server = OPENSSH_10, budget = { maxBytes: 16 * MIB, spareBytes: 256 * MIB } } = rest;
+  const {
+    sockets = 1,
+    busy = false,
+    server = OPENSSH_10,
+    budget = { maxBytes: 16 * MIB, spareBytes: 256 * MIB },
+  } = rest;
   const clock = FakeTimers.install({ toFake: ['setTimeout', 'clearTimeout', 'performance'] });
   try {
     const last = { mib: 0, pingMs: 0 };
-    let [linkFreeAt, readerFreeAt, credit] = [0, 0, 0];
+    let [linkFreeAt, readerFreeAt] = [0, 0];
     const overLink = (bytes, arrive) => {
       linkFreeAt = Math.max(linkFreeAt, clock.now + rttMs / 2) + (1000 * bytes) / MIB / mibPerSecond;
       setTimeout(arrive, Math.ceil(linkFreeAt + rttMs / 2 - clock.now));
@@ -27,7 +33,7 @@ function download({ rttMs, mibPerSecond, baseRttMs = rttMs, readerMibPerSecond =
         replied(clock.now - sentAt);
       });
     };
-    const arrive = () => {
+    const arrive = (window) => {
       if (!window.received(PACKET)) throw new Error('the host was granted more than the window knows');
       tuner.received(window, PACKET);
       last.mib += PACKET / MIB;
@@ -35,17 +41,24 @@ function download({ rttMs, mibPerSecond, baseRttMs = rttMs, readerMibPerSecond =
       if (readerFreeAt === clock.now) window.consumed(PACKET);
       else setTimeout(() => window.consumed(PACKET), readerFreeAt - clock.now);
     };
-    const grant = (bytes) => {
-      for (credit += bytes; credit >= PACKET; credit -= PACKET) overLink(PACKET, arrive);
-    };
-    const tuner = new WindowTuner({ ping, baseRttMs, trafficBytes: 0 }, { sentBytes: 0 }, server);
-    const window = new ReceiveWindow(grant, budget);
-    grant(2 * MIB);
+
+    const tuner = new WindowTuner({ ping, baseRttMs, trafficBytes: 0 }, { sentBytes: 0 }, server, () =>
+      busy ? clock.now : 0,
+    );
+    const windows = Array.from({ length: sockets }, () => {
+      let credit = 0;
+      const grant = (bytes) => {
+        for (credit += bytes; credit >= PACKET; credit -= PACKET) overLink(PACKET, () => arrive(window));
+      };
+      const window = new ReceiveWindow(grant, budget);
+      grant(2 * MIB);
+      return window;
+    });
     clock.tick(rttMs * 60);
     Object.assign(last, { mib: 0, pingMs: 0 });
     clock.tick(1000);
     const spareBytes = budget.spareBytes;
-    window.release();
+    for (const window of windows) window.release();
     return { ...last, borrowedMib: (budget.spareBytes - spareBytes) / MIB, spareAfter: budget.spareBytes };
   } finally {
     clock.uninstall();
@@ -79,8 +92,15 @@ t.test('it does not grow for a reader that lags', async (t) => {
 });
 
 t.test('a route that has become longer is not taken for a queue for ever', async (t) => {
-  const { mib } = download({ rttMs: 100, baseRttMs: 10, mibPerSecond: 1000 });
-  t.ok(mib > 100, `${mib} MiB/s`);
+  for (const sockets of [1, 3]) {
+    const { mib } = download({ rttMs: 100, baseRttMs: 10, mibPerSecond: 1000, sockets });
+    t.ok(mib > 100, `${mib} MiB/s with ${sockets}`);
+  }
+});
+
+t.test("a busy event loop's lag does not shrink it below its first size", async (t) => {
+  const { mib, pingMs } = download({ rttMs: 50, mibPerSecond: 12, busy: true });
+  t.ok(mib > 11 && pingMs > 140, `${pingMs} ms of data stay in flight`);
 });
 
 t.test('whatever the samples, credit and unread bytes are covered by the budget', async (t) => {
@@ -96,7 +116,7 @@ t.test('whatever the samples, credit and unread bytes are covered by the budget'
       [credit, unread] = [credit - arrived, unread + arrived - taken];
       window.consumed(taken);
       window.tune(
-        { receivedBytes: arrived, rttMs, previousRttMs: rttMs, baseRttMs: 20, uploading: false },
+        { receivedBytes: arrived, rttMs, previousRttMs: rttMs, baseRttMs: 20, delayHasOtherCause: false },
         Infinity,
       );
       return budget.spareBytes >= 0 && credit + unread <= 5 * MIB - budget.spareBytes;

@@ -1,64 +1,36 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import { asError } from '../core/errors.js';
-import type { Pacer } from '../core/pacer.js';
 
 /** A batch this large is written at once, so that the peer can work on it meanwhile. */
 const BATCH_BYTES = 128 * 1024;
 /** Below this, one copy costs less than a write of many pieces. */
 const JOIN_BYTES = 16 * 1024;
-const BULK_READ_BYTES = 16 * 1024;
-const LULL_MS = 2;
-/** From this rate on (100 MiB/s), reads are gathered for a millisecond each. */
-const RATE_MS = 20;
-const FAST_BYTES = 2 * 1024 * 1024;
 const CONGESTED_BYTES = 256 * 1024;
 /** Uploads stop at `CONGESTED_BYTES`. Only a peer that asks for replies and never reads them gets here. */
 const MAX_BACKLOG_BYTES = 16 * 1024 * 1024;
 /** How long a peer has to answer our goodbye. */
 const GOODBYE_MS = 250;
+const LULL_MS = 2;
 
-export interface WireEvents {
-  data(chunk: Buffer): void;
+export interface OutboundEvents {
   drained(): void;
   /** The turn is over and nothing was written in it, although `acknowledge` was called. */
   unacknowledged(): void;
-  closed(error?: Error): void;
 }
 
-/** The byte stream under a connection. It gathers the writes of each turn of the event loop into one. */
-export class Wire {
+/** The writing side of a connection's byte stream. It joins the writes of each turn of the event loop into one. */
+export class Outbound {
   readonly #transport: Duplex;
-  readonly #events: WireEvents;
-  readonly #pacer: Pacer;
-  #paced = true;
-  #stepsWaiting = 0;
+  readonly #events: OutboundEvents;
   #batch: Buffer[] = [];
   #batchBytes = 0;
   #turnEnd: NodeJS.Immediate | undefined;
   #owesAcknowledgement = false;
-  #lastReadBytes = 0;
   #lull: NodeJS.Timeout | undefined;
-  /** About the bytes that were read in the last `RATE_MS`. */
-  #recent = { bytes: 0, at: 0 };
-  #gathering = false;
 
-  constructor(transport: Duplex, pacer: Pacer, events: WireEvents) {
+  constructor(transport: Duplex, events: OutboundEvents) {
     this.#transport = transport;
-    this.#pacer = pacer;
     this.#events = events;
-    transport.on('data', (chunk: Buffer) => {
-      this.#lastReadBytes = chunk.length;
-      if (this.#paced || this.#stepsWaiting > 0) this.#inTurn(() => events.data(chunk));
-      else {
-        this.#gather(chunk.length);
-        events.data(chunk);
-      }
-    });
-    transport.on('error', (error) => this.#inTurn(() => events.closed(asError(error))));
-    for (const event of ['end', 'close']) transport.on(event, () => this.#inTurn(() => events.closed()));
-    if (transport.destroyed) queueMicrotask(() => events.closed(transport.errored ?? undefined));
-    transport.resume();
   }
 
   get congested(): boolean {
@@ -72,11 +44,6 @@ export class Wire {
     );
   }
 
-  /** From now on, reads no longer share the time that is set aside for handshakes. */
-  stopPacing(): void {
-    this.#paced = false;
-  }
-
   write(chunk: Buffer): void {
     this.#batch.push(chunk);
     this.#batchBytes += chunk.length;
@@ -85,9 +52,9 @@ export class Wire {
   }
 
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
-  acknowledge(): void {
+  acknowledge(bulk: boolean): void {
     this.#owesAcknowledgement = true;
-    if (this.#lastReadBytes < BULK_READ_BYTES) this.#awaitTurnEnd();
+    if (!bulk) this.#awaitTurnEnd();
     // In a download more is sure to follow, or a grant to leave, unless this was its end.
     else
       this.#lull ??= setTimeout(() => {
@@ -115,36 +82,6 @@ export class Wire {
     this.#batch = [];
     clearTimeout(this.#lull);
     this.#transport.destroy();
-  }
-
-  /** In a fast download, waking for each packet costs both ends more than its cipher does. */
-  #gather(bytes: number): void {
-    if (bytes < BULK_READ_BYTES) return;
-    const at = performance.now();
-    this.#recent = { bytes: bytes + this.#recent.bytes * Math.exp((this.#recent.at - at) / RATE_MS), at };
-    if (this.#gathering || this.#recent.bytes < FAST_BYTES) return;
-    this.#gathering = true;
-    // Only once this turn has read all that there is.
-    setImmediate(() => {
-      this.#transport.pause();
-      setTimeout(() => {
-        this.#gathering = false;
-        this.#transport.resume();
-      }, 1);
-    });
-  }
-
-  #inTurn(work: () => void): void {
-    if (!this.#paced && this.#stepsWaiting === 0) {
-      work();
-      return;
-    }
-    this.#stepsWaiting++;
-    this.#transport.pause();
-    this.#pacer.step(() => {
-      work();
-      if (--this.#stepsWaiting === 0) this.#transport.resume();
-    });
   }
 
   #awaitTurnEnd(): void {
