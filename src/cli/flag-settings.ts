@@ -20,6 +20,7 @@ const VALUES: Record<string, RegExp | undefined> = {
   kbdinteractiveauthentication: YES_OR_NO,
   loglevel: /^(quiet|fatal|error|info|verbose|debug[123]?)$/i,
   nohostauthenticationforlocalhost: YES_OR_NO,
+  passwordauthentication: YES_OR_NO,
   port: /^\d+$/,
   pubkeyauthentication: YES_OR_NO,
   serveralivecountmax: /^\d+$/,

@@ -16,7 +16,7 @@ const OBEYED = words(`
   IdentityFile KbdInteractiveAuthentication LocalForward LogLevel NoHostAuthenticationForLocalhost
   PermitRemoteOpen Port PreferredAuthentications ProxyCommand ProxyJump PubkeyAuthentication RemoteForward
   ServerAliveCountMax ServerAliveInterval StreamLocalBindMask StreamLocalBindUnlink StrictHostKeyChecking
-  User UserKnownHostsFile`);
+  PasswordAuthentication User UserKnownHostsFile`);
 
 /** Obeyed too, but only ssh can work out what they come to. */
 export const NEED_SSH = words(`
@@ -27,7 +27,7 @@ export const NEED_SSH = words(`
 const ALWAYS_OFF = words(`
   AddKeysToAgent CheckHostIP Compression ControlMaster ControlPath ControlPersist EscapeChar
   ForkAfterAuthentication ForwardAgent ForwardX11 ForwardX11Trusted GSSAPIAuthentication
-  GSSAPIDelegateCredentials HashKnownHosts HostbasedAuthentication PasswordAuthentication PermitLocalCommand
+  GSSAPIDelegateCredentials HashKnownHosts HostbasedAuthentication PermitLocalCommand
   RemoteCommand RequestTTY SessionType Tunnel UpdateHostKeys VerifyHostKeyDNS VisualHostKey`);
 
 /** Their purpose is always served: tunnels are pinged, attempts go on for ever, and stdin is no session's. */

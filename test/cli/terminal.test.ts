@@ -87,3 +87,20 @@ t.test('SIGHUP on a terminal drains, and then ends it', async (t) => {
   process.kill(Number(pid), 'SIGHUP');
   t.match(await command.ended(), { exitCode: 129, stdout: /SIGHUP: open connections have[^]*node: closed/ });
 });
+
+t.test('asks for a password, unless PasswordAuthentication is off', async (t) => {
+  const host = await startSshd({
+    flavour: 'openssh',
+    password: 'plain',
+    config: ['PubkeyAuthentication no'],
+  });
+  t.teardown(() => host.close());
+  const args = ['check', '-F', sshConfig(...loginBlock('node', host)), 'node', '-o'];
+  const asking = await tunnelpoolOnTerminal(t, [...args, 'PasswordAuthentication=yes']);
+  await asking.waitFor(/Password for/);
+  asking.child.stdin.write('plain\r');
+  t.equal((await asking.ended()).exitCode, 0);
+  const quiet = await tunnelpoolOnTerminal(t, [...args, 'PasswordAuthentication=no']);
+  t.equal((await quiet.ended()).exitCode, 1);
+  t.notMatch(quiet.output(), /Password for/);
+});

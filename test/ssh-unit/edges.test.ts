@@ -191,8 +191,8 @@ t.test('createSocket gives a finished download whole before it reports a cut upl
 t.test('a command that was given up does not hold up a drain', async (t) => {
   const tunnel = await connect(sshd.address, sshd.options);
   const flag = join(sshd.dir, 'running');
-t.teardown(() => rmSync(flag));
-const stubborn = `trap "" TERM; touch ${flag}; echo more than ten bytes; while [ -e ${flag} ]; do sleep 0.1; done`;
+  t.teardown(() => rmSync(flag));
+  const stubborn = `trap "" TERM; touch ${flag}; echo more than ten bytes; while [ -e ${flag} ]; do sleep 0.1; done`;
   await t.rejects(tunnel.exec(stubborn, { stdin: 'x', maxBuffer: 10 }), { reason: 'overloaded' });
   await t.resolves(tunnel.close({ drainMs: 2 ** 31 - 1 }));
 });
