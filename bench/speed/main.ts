@@ -24,6 +24,7 @@ const USAGE = {
   'servers LIST': `${RELEASES.join(',')}; the first takes every measure, the others only download-50`,
   'rounds N': 'samples of each measure (3)',
   'scale X': "multiplies each sample's time (1)",
+  'heap-mib N': "live heap that each client's process holds beside its work, as an application would (0)",
   profile: "write and sum up a CPU profile of each of tunnelpool's samples",
   save: 'put the tables and the chart in docs/performance.md',
 };
@@ -62,7 +63,7 @@ await command(USAGE, async (flags) => {
   const servers: Server[] = [];
   for (const which of flags.list('servers', RELEASES)) servers.push(await startServer(which));
 
-  const sampler = new Sampler(scale);
+  const sampler = new Sampler(scale, flags.number('heap-mib', 0));
   const results: Result[] = [];
   let failures = 0;
   for (const { round, measure, server, client } of plan(rounds, measures, servers, clients)) {

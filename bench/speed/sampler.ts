@@ -24,12 +24,14 @@ export class Sampler {
   /** The fastest cipher of each server's own ssh. */
   readonly ciphers = new Map<Server, string>();
   readonly #scale: number;
+  readonly #heapMib: number;
   readonly #target = startChild<Target>('rig/target.ts');
   readonly #link = startChild<Link>('rig/link.ts');
   readonly #workers = new Map<ClientName, Child<Worker>>();
 
   /** `scale` multiplies the time of every sample. */
-  constructor(scale: number) {
+  constructor(scale: number, heapMib: number) {
+    this.#heapMib = heapMib;
     this.#scale = scale;
   }
 
@@ -55,6 +57,7 @@ export class Sampler {
   async #start(client: ClientName): Promise<Child<Worker>> {
     const wantsBinding = client !== 'no-binding';
     const worker = startChild<Worker>('speed/worker.ts', wantsBinding ? [] : ['--no-addons']);
+    await worker.call('holdHeap', this.#heapMib);
     if ((await worker.call('hasBinding')) === wantsBinding) return worker;
     await worker.stop();
     throw new Error(

@@ -35,7 +35,15 @@ const clients: Client[] = [];
 const sockets = new Set<Duplex>();
 const inspector = new Session();
 
+const held: object[] = [];
+
 const api = {
+  /** V8 starts no background collection of a heap under 8 MiB, which only a process with no application has. */
+  holdHeap(mib: number): void {
+    const bytesEach = 40;
+    for (let index = 0; index < (mib * 2 ** 20) / bytesEach; index++) held.push({ index });
+  },
+
   sample({ client, route, workload, warmUpMs, ms }: Job): Promise<Figures> {
     // The workloads that count dials close their own sockets, and should not pay for this bookkeeping.
     const tracks = !['serial', 'parallel', 'eof'].includes(workload);

@@ -96,11 +96,15 @@ class Attempt {
     const transport = await this.#reach();
 
     this.#enter('version');
-    const session = new Session({
+    const session: Session = new Session({
       transport,
       algorithms,
       pacer: shared.pacer,
-      failed: (failure) => this.#failure.abort(this.#explain(failure)),
+      failed: (failure) => {
+        // The version line and a fatal packet may come in one read, before this function has moved on.
+        if (this.#phase === 'version' && session.opening.pastVersion) this.#phase = 'handshake';
+        this.#failure.abort(this.#explain(failure));
+      },
       jump: this.#jump,
     });
     onAbort(this.#signal, () => session.destroy());

@@ -48,6 +48,10 @@ export class Opening {
     return this.#version.reached;
   }
 
+  get pastVersion(): boolean {
+    return this.#stage.name !== 'version';
+  }
+
   /** The key that signed the key exchange. */
   get hostKey(): Promise<Buffer> {
     return this.#provenKey.reached;

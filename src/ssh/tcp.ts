@@ -5,7 +5,7 @@ import { onAbort } from '../core/abort.js';
 import { ignore } from '../core/callback.js';
 import { boundedWait } from '../core/deadline.js';
 import { asError } from '../core/errors.js';
-import { slabReads } from './slab-reads.js';
+import { largeReads } from './large-reads.js';
 
 /** How long one address has before the next is tried beside it (RFC 8305). */
 const NEXT_ADDRESS_MS = 250;
@@ -85,7 +85,7 @@ export function connectTcp(addresses: string[], port: number, signal: AbortSigna
         clearTimeout(timer);
         const host = untried.shift();
         if (host === undefined) return;
-        const onread = slabReads((chunk) => socket.emit('data', chunk));
+        const onread = largeReads((chunk) => socket.emit('data', chunk));
         const socket: Socket = connect({ host, port, noDelay: true, onread }).pause();
         racing.add(socket);
         if (untried.length > 0) timer = setTimeout(tryNext, NEXT_ADDRESS_MS);

@@ -45,7 +45,11 @@ t.test(
 t.test('a process warning is one line of the log, and -q hushes it', async (t) => {
   const preload = join(tempDir(), 'warn.cjs');
   const warn = "process.emitWarning('two\\nlines', { type: 'TunnelpoolWarning', detail: 'a stack' })";
-  writeFileSync(preload, `process.once('beforeExit', () => ${warn});`);
+  // tap's module loader has a thread of its own, which runs the preload too.
+  writeFileSync(
+    preload,
+    `if (require('worker_threads').isMainThread) process.once('beforeExit', () => ${warn});`,
+  );
   const stderrOf = async (...flags) => {
     const env = { NODE_OPTIONS: `--require "${preload}"` };
     return (await tunnelpool(t, ['check', ...flags, ...node, 'node'], env).ended()).stderr;

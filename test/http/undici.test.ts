@@ -70,10 +70,11 @@ for (const [scheme, tls] of [['http'], ['https', { key, cert }]]) {
       const { web, get } = await setUp(t);
       web.server.prependListener('request', (_, response) => response.setHeader('connection', 'close'));
       for (const bytes of [5000, 20_000, 40_000, 70_000, 100_000, 140_000, 1_000_000]) {
-        const { body } = await get(`/bytes/${bytes}`);
+        // undici cancels the body of a Response that is collected, so keep all of it.
+        const response = await get(`/bytes/${bytes}`);
         await until(() => web.sockets.size === 0);
         await sleep(60);
-        t.same(await digestOf(Readable.fromWeb(body)), seededDigest(bytes));
+        t.same(await digestOf(Readable.fromWeb(response.body)), seededDigest(bytes));
       }
     });
 

@@ -1,4 +1,4 @@
-// Reused upload packets and shared read slabs must be right under each way in which ssh2 lays out a packet.
+// Reused upload packets and shared reads must be right under each way in which ssh2 lays out a packet.
 import { execFile } from 'node:child_process';
 import { promisify } from 'node:util';
 import t from 'tap';

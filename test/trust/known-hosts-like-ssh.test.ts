@@ -63,7 +63,9 @@ function filesFor(names) {
   const file = fc
     .tuple(fc.array(line, { maxLength: 4 }), fc.constantFrom('\n', '\r\n'), fc.boolean())
     .map(([lines, end, isEnded]) => lines.join(end) + (isEnded ? end : ''));
-  return fc.sample(fc.tuple(file, file), { seed: 22, numRuns: FILES });
+  // Few random files revoke the very key that is negotiated.
+  const revoking = [own.map((key) => `@revoked ${names[0]} ${key.publicKey}\n`).join(''), ''];
+  return [revoking, ...fc.sample(fc.tuple(file, file), { seed: 22, numRuns: FILES })];
 }
 
 function verdictOfSsh(more) {
