@@ -63,7 +63,7 @@ await command(USAGE, async (flags) => {
   const servers: Server[] = [];
   for (const which of flags.list('servers', RELEASES)) servers.push(await startServer(which));
 
-  const sampler = new Sampler(scale, flags.number('heap-mib', 0));
+  const sampler = new Sampler(scale, flags.has('heap-mib') ? flags.number('heap-mib', 1) : 0);
   const results: Result[] = [];
   let failures = 0;
   for (const { round, measure, server, client } of plan(rounds, measures, servers, clients)) {

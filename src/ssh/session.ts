@@ -105,7 +105,11 @@ export class Session implements Connection {
     this.#internals = new Ssh2Internals(
       this.#client,
       {
-        signatureAlgorithms: (names) => opening.noteSignatureAlgorithms(names),
+        signatureAlgorithms: (names) => {
+          // The answer to our login follows this message, and would wait for its ACK.
+          this.#acknowledge();
+          opening.noteSignatureAlgorithms(names);
+        },
         loginReply: (reply) => opening.noteLoginReply(reply),
         notice: this.#acknowledge,
         disconnect: (description) => {
