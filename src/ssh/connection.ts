@@ -58,8 +58,8 @@ export interface ConnectionEvents {
 export interface Connection {
   readonly congested: boolean;
   attach(events: ConnectionEvents): void;
-  /** Amid traffic the reply is acknowledged at once, lest it hold up what follows. That costs a packet. */
-  ping(replied: () => void, amidTraffic: boolean): void;
+  /** Unless the tunnel is idle, the reply is acknowledged at once, lest it hold up what follows. */
+  ping(replied: () => void, idle: boolean): void;
   open(request: ChannelRequest, answered: (result: RawChannel | Refusal) => void): void;
   /** Answers with the address that was bound, or with nothing if the host refused. */
   listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void;

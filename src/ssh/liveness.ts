@@ -1,9 +1,11 @@
+import { MAX_TIMER_MS } from '../core/check.js';
 import { afterRunTime, afterWallTime, type Cancel } from '../core/clock.js';
 import type { Connection } from './connection.js';
 
 /** A ping beside less traffic than this measures the link, and not a queue of our own making. */
 const QUIET_BYTES = 32 * 1024;
 const QUIET_SAMPLES = 3;
+const GRID_STEPS = 15;
 
 export interface LivenessOptions {
   keepalive: { intervalMs: number; timeoutMs: number };
@@ -28,7 +30,7 @@ export class Liveness {
   readonly #expectations = new Set<() => void>();
   #quietSamples: number[] = [];
   #pingsInFlight = 0;
-  #trafficAtLastPing = 0;
+
   #lastHeardAt = performance.now();
   #cancelKeepalive: Cancel | undefined;
 
@@ -49,11 +51,10 @@ export class Liveness {
     for (const met of [...this.#expectations]) if (this.#expectations.delete(met)) met();
   }
 
-  ping(replied?: (rttMs: number) => void): void {
+  ping(replied?: (rttMs: number) => void, idle = false): void {
     const sentAt = performance.now();
     const trafficBefore = this.trafficBytes;
-    const amidTraffic = trafficBefore !== this.#trafficAtLastPing;
-    this.#trafficAtLastPing = trafficBefore;
+
     // Pings that overlap wait in the same queue, or through the same pause, and are no independent samples.
     const alone = this.#pingsInFlight++ === 0;
     this.#connection.ping(() => {
@@ -66,12 +67,12 @@ export class Liveness {
       }
       this.baseRttMs = Math.min(this.baseRttMs, rttMs);
       replied?.(rttMs);
-    }, amidTraffic);
+    }, idle);
   }
 
   /** Pings. Calls `silent` if no byte arrives within `ms`, and `spoke` at the next byte, however late. */
-  challenge(ms: number, silent: () => void, spoke: () => void): Cancel {
-    this.ping();
+  challenge(ms: number, silent: () => void, spoke: () => void, idle = false): Cancel {
+    this.ping(undefined, idle);
     const cancelTimer = afterRunTime(ms, silent);
     const met = (): void => {
       cancelTimer();
@@ -90,11 +91,14 @@ export class Liveness {
 
   #keepAlive(): void {
     const { intervalMs, timeoutMs } = this.#options.keepalive;
-    const leftMs = this.#lastHeardAt + intervalMs - performance.now();
+    // Tunnels that are due at about the same time ping in one turn. Waking up costs more than a ping does.
+    const gridMs = intervalMs / GRID_STEPS;
+    const dueAt = this.#lastHeardAt + intervalMs;
+    const now = performance.now();
     const again = (): void => this.#keepAlive();
     this.#cancelKeepalive =
-      leftMs > 0
-        ? afterWallTime(Math.ceil(leftMs), again)
-        : this.challenge(timeoutMs, () => this.#options.dead(), again);
+      dueAt > now
+        ? afterWallTime(Math.min(MAX_TIMER_MS, Math.ceil(Math.ceil(dueAt / gridMs) * gridMs - now)), again)
+        : this.challenge(timeoutMs, () => this.#options.dead(), again, true);
   }
 }

@@ -130,9 +130,8 @@ export class Session implements Connection {
     this.#inbound.stopPacing();
   }
 
-  ping(replied: () => void, amidTraffic: boolean): void {
-    if (this.#events)
-      this.#internals.ping(amidTraffic ? this.#onAnswer(replied) : () => this.#events && replied());
+  ping(replied: () => void, idle: boolean): void {
+    if (this.#events) this.#internals.ping(idle ? () => this.#events && replied() : this.#onAnswer(replied));
   }
 
   open(request: ChannelRequest, answered: (result: RawChannel | Refusal) => void): void {
