@@ -96,13 +96,13 @@ class Attempt {
     const transport = await this.#reach();
 
     this.#enter('version');
-    const session: Session = new Session({
+    const session = new Session({
       transport,
       algorithms,
       pacer: shared.pacer,
-      failed: (failure) => {
+      failed: (failure, pastVersion) => {
         // The version line and a fatal packet may come in one read, before this function has moved on.
-        if (this.#phase === 'version' && session.opening.pastVersion) this.#phase = 'handshake';
+        if (this.#phase === 'version' && pastVersion) this.#phase = 'handshake';
         this.#failure.abort(this.#explain(failure));
       },
       jump: this.#jump,

@@ -26,7 +26,7 @@ export interface SessionOptions {
   algorithms: Algorithms;
   pacer: Pacer;
   /** Hears of a failure that comes before `attach`. */
-  failed: (failure: Failure) => void;
+  failed: (failure: Failure, pastVersion: boolean) => void;
   /** The tunnel that carries the transport, if any. It is closed once that is gone. */
   jump: { close(drainMs: number): Promise<void> } | undefined;
 }
@@ -46,7 +46,12 @@ export class Session implements Connection {
 
   constructor({ transport, algorithms, pacer, failed, jump }: SessionOptions) {
     this.#jump = jump;
-    this.#events = { heard: ignore, drained: ignore, incoming: ignore, failed };
+    this.#events = {
+      heard: ignore,
+      drained: ignore,
+      incoming: ignore,
+      failed: (failure) => failed(failure, opening.pastVersion),
+    };
     const opening = (this.opening = new Opening(algorithms, {
       sessionId: () => this.#internals.sessionId,
       send: (method, message) => this.#events && this.#internals.sendLogin(method, message),
