@@ -1,4 +1,4 @@
-// Compares the public API of each entry point with its report in api/. With --write it refreshes the reports.
+// Compares the public API of each entry point with its report in .ci/api/. With --write it refreshes the reports.
 import { Extractor, ExtractorConfig } from '@microsoft/api-extractor';
 import { mkdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -7,7 +7,7 @@ const root = join(import.meta.dirname, '..');
 const write = process.argv.includes('--write');
 const packageJsonFullPath = join(root, 'package.json');
 const { name, exports } = JSON.parse(readFileSync(packageJsonFullPath, 'utf8'));
-mkdirSync(join(root, 'api'), { recursive: true });
+mkdirSync(join(root, '.ci/api'), { recursive: true });
 
 for (const [subpath, file] of Object.entries(exports)) {
   if (!file.endsWith('.js')) continue;
@@ -23,7 +23,7 @@ for (const [subpath, file] of Object.entries(exports)) {
       apiReport: {
         enabled: true,
         reportFileName: report,
-        reportFolder: join(root, 'api'),
+        reportFolder: join(root, '.ci/api'),
         reportTempFolder: join(root, '.cache/api'),
         // A type that users reach but cannot name is part of the API too.
         includeForgottenExports: true,
@@ -37,7 +37,9 @@ for (const [subpath, file] of Object.entries(exports)) {
     messageCallback: (message) => (message.handled = message.logLevel === 'info'),
   });
   if (!succeeded) {
-    console.error(`api/${report}.api.md is not the API of the build. If the change is meant: npm run api`);
+    console.error(
+      `.ci/api/${report}.api.md is not the API of the build. If the change is meant: npm run api`,
+    );
     process.exitCode = 1;
   }
 }
