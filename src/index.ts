@@ -4,7 +4,7 @@ export { TunnelError, type HostState, type Phase } from './core/errors.js';
 export { createPool } from './pool/pool.js';
 export type { HostStatus, PoolEvents, PoolOptions, TunnelPool } from './pool/types.js';
 export { connect } from './ssh/connect.js';
-export { createSocket, TunnelSocket } from './ssh/socket.js';
+export { createSocket, TunnelSocket } from './socket/tunnel-socket.js';
 export type { Host, HostOptions, Remote, Tunnel, TunnelOptions } from './ssh/types.js';
 export {
   type HostKey,
@@ -12,7 +12,7 @@ export {
   type HostKeyPolicy,
   type HostKeyRefusal,
   insecureAcceptAnyHostKey,
-} from './trust/host-key-policy.js';
-export { knownHosts } from './trust/known-hosts.js';
-export type { Auth, Credential } from './trust/logins.js';
-export { pinnedHostKeys } from './trust/pinned-host-keys.js';
+} from './trust/host-keys/policy.js';
+export { knownHosts } from './trust/host-keys/known-hosts.js';
+export type { Auth, Credential } from './trust/credentials/logins.js';
+export { pinnedHostKeys } from './trust/host-keys/pinned-host-keys.js';

@@ -1,8 +1,8 @@
 import { connect, TunnelError, type Phase, type Tunnel } from '../index.js';
-import type { Arguments } from './arguments.js';
+import type { Arguments } from './args/arguments.js';
 import { resolveDestinations, type Destination } from './destinations.js';
-import { formatEndpoint, type Endpoint } from './forward-spec.js';
-import { escapeControls, formatMs } from './report.js';
+import { formatEndpoint, type Endpoint } from './args/forward-spec.js';
+import { escapeControls, formatMs } from './output/report.js';
 
 /** One element of `--json`. */
 interface Result {

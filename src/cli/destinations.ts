@@ -6,11 +6,11 @@ import createDebug from 'debug';
 import type { HostOptions } from '../index.js';
 import { resolveHost, sshSettings } from '../ssh-config/index.js';
 import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
-import { optionsFor, type Arguments } from './arguments.js';
-import { flagSettings, optionsForJumps } from './flag-settings.js';
-import { report, type Verbosity } from './report.js';
-import { ask, hasTerminal } from './terminal.js';
-import { UsageError } from './usage-error.js';
+import { optionsFor, type Arguments } from './args/arguments.js';
+import { flagSettings, optionsForJumps } from './args/flag-settings.js';
+import { report, type Verbosity } from './output/report.js';
+import { ask, hasTerminal } from './output/terminal.js';
+import { UsageError } from './args/usage-error.js';
 
 export interface Destination {
   /** As written, and the host's name in the pool. */

@@ -1,12 +1,12 @@
 #!/usr/bin/env node
 import { createRequire } from 'node:module';
 import { TunnelError } from '../index.js';
-import { parseArguments } from './arguments.js';
+import { parseArguments } from './args/arguments.js';
 import { check } from './check.js';
-import { HELP } from './help.js';
-import { messageOf, report } from './report.js';
+import { HELP } from './args/help.js';
+import { messageOf, report } from './output/report.js';
 import { run } from './run.js';
-import { UsageError } from './usage-error.js';
+import { UsageError } from './args/usage-error.js';
 
 async function main(argv: string[]): Promise<number> {
   const args = parseArguments(argv);

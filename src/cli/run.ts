@@ -2,16 +2,16 @@
 import { once, setMaxListeners } from 'node:events';
 import { isatty } from 'node:tty';
 import { createPool, type Listener, type TunnelPool } from '../index.js';
-import type { Arguments } from './arguments.js';
-import { bind } from './bind.js';
+import type { Arguments } from './args/arguments.js';
+import { bind } from './forwards/bind.js';
 import { resolveDestinations, type Destination } from './destinations.js';
-import { planForwards } from './forward-plan.js';
-import type { Endpoint } from './forward-spec.js';
-import { openLocalForward } from './local-forward.js';
-import { logPool } from './pool-log.js';
-import { RemoteForward } from './remote-forward.js';
-import { formatMs, report } from './report.js';
-import { serveStatus, statusHandler } from './status-server.js';
+import { planForwards } from './forwards/forward-plan.js';
+import type { Endpoint } from './args/forward-spec.js';
+import { openLocalForward } from './forwards/local-forward.js';
+import { logPool } from './output/pool-log.js';
+import { RemoteForward } from './forwards/remote-forward.js';
+import { formatMs, report } from './output/report.js';
+import { serveStatus, statusHandler } from './output/status-server.js';
 
 const DRAIN_MS = 5000;
 /** For the last bytes of sockets that ended just as the drain did. */

@@ -1,5 +1,5 @@
 import { ignore } from './callback.js';
-import type { Cancel } from './clock.js';
+import type { Cancel } from './time/clock.js';
 
 const watched = new WeakMap<AbortSignal, { callbacks: Set<() => void>; listener: () => void }>();
 

@@ -4,7 +4,7 @@ import type { Duplex } from 'node:stream';
 import type { TLSSocket } from 'node:tls';
 import { formatAddress, type Endpoint } from '../core/address.js';
 import { wrongValue } from '../core/check.js';
-import { afterRunTime } from '../core/clock.js';
+import { afterRunTime } from '../core/time/clock.js';
 import type { Dialer } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';

@@ -1,6 +1,6 @@
 // The metrics of one registry, summed over its pools. No label holds a host or a target, so their number is fixed.
 import { Counter, Gauge, Histogram, type Metric } from 'prom-client';
-import type { Cancel } from '../core/clock.js';
+import type { Cancel } from '../core/time/clock.js';
 import { TunnelError, type HostState, type Phase } from '../core/errors.js';
 import { countersOf } from '../pool/counters.js';
 import type { TunnelPool } from '../pool/types.js';

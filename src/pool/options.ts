@@ -1,8 +1,8 @@
-import { type BackoffPolicy, checkBackoff } from '../core/backoff.js';
+import { type BackoffPolicy, checkBackoff } from '../core/time/backoff.js';
 import { checkDrainMs, checkFunction, checkInteger, checkMs, checkObject, optional } from '../core/check.js';
 import { DEFAULT_DRAIN_MS, type Probe } from '../core/dialer.js';
 import { checkDefaults, type Defaults, TUNNEL_OPTIONS } from '../ssh/settings.js';
-import { createShared, type Shared, WINDOW_LIMITS } from '../ssh/shared.js';
+import { createShared, type Shared, WINDOW_LIMITS } from '../ssh/resources.js';
 
 const POOL_OPTIONS = ['hosts', 'backoff', 'healthCheck', 'route', 'hedgeMs', 'drainMs', 'limits'] as const;
 

@@ -12,22 +12,22 @@ import {
 import { type CloseOptions, type DialOptions, drainMsOf } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
-import { type OpenTunnel, openTunnel } from '../ssh/attempt.js';
+import { type OpenTunnel, openTunnel } from '../ssh/attempt/attempt.js';
 import { dialOver, execOver, type OpenChannel } from '../ssh/remote.js';
-import type { TunnelSocket } from '../ssh/socket.js';
+import type { TunnelSocket } from '../socket/tunnel-socket.js';
 import type { Host, Remote } from '../ssh/types.js';
-import { BadEntry } from './bad-entry.js';
-import { Changes } from './changes.js';
+import { BadEntry } from './hosts/bad-entry.js';
+import { Changes } from './state-waiters.js';
 import { keepCounters } from './counters.js';
-import { Dispatcher } from './dispatcher.js';
+import { Dispatcher } from './dials/dispatcher.js';
 import { Events } from './events.js';
-import { KeptListener } from './kept-listener.js';
-import { canStay, checkHosts } from './membership.js';
-import { noHost } from './no-host.js';
+import { KeptListener } from './remote-listener.js';
+import { canStay, checkHosts } from './hosts/membership.js';
+import { noHost } from './dials/no-host.js';
 import { checkPoolOptions, type PoolSettings } from './options.js';
-import { type Entry, Roster } from './roster.js';
-import { customRoute, defaultRoute, pinnedRoute, type Route } from './routing.js';
-import { Supervisor, type SupervisorHome } from './supervisor.js';
+import { type Entry, Roster } from './hosts/host-set.js';
+import { customRoute, defaultRoute, pinnedRoute, type Route } from './dials/routing.js';
+import { Supervisor, type SupervisorHome } from './hosts/supervisor.js';
 import type { HostStatus, PoolEvents, PoolOptions, TunnelPool } from './types.js';
 
 export class Pool implements TunnelPool {

@@ -1,7 +1,7 @@
 import type { Address } from '../core/address.js';
 import type { CloseOptions, Dialer, DialOptions, Probe } from '../core/dialer.js';
 import type { HostState, TunnelError } from '../core/errors.js';
-import type { TunnelSocket } from '../ssh/socket.js';
+import type { TunnelSocket } from '../socket/tunnel-socket.js';
 import type { Host, PhasesMs, Remote, TunnelOptions, WindowLimits } from '../ssh/types.js';
 
 export interface PoolOptions extends TunnelOptions {

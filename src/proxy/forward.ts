@@ -8,7 +8,7 @@ import {
   type Endpoint,
 } from '../core/address.js';
 import { checkObject, wrongValue } from '../core/check.js';
-import { afterRunTime } from '../core/clock.js';
+import { afterRunTime } from '../core/time/clock.js';
 import { checkDialer, drainMsOf, type Dialer, type Listener } from '../core/dialer.js';
 import { messageOf, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';

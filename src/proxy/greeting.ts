@@ -1,7 +1,7 @@
 // Reads what a client says before its stream begins, and leaves every later byte in the socket.
 import type { Duplex } from 'node:stream';
 import { onAbort } from '../core/abort.js';
-import { afterRunTime, type Cancel } from '../core/clock.js';
+import { afterRunTime, type Cancel } from '../core/time/clock.js';
 import { formatMs } from '../core/text.js';
 
 /** For the whole greeting, however it is dripped. */

@@ -1,7 +1,7 @@
 import type { Duplex } from 'node:stream';
 import { ignore } from '../core/callback.js';
 import { MAX_TIMER_MS } from '../core/check.js';
-import { afterWallTime } from '../core/clock.js';
+import { afterWallTime } from '../core/time/clock.js';
 import { TunnelError } from '../core/errors.js';
 import { cut, MAX_RESET_DELAY_MS } from './reset.js';
 

@@ -2,7 +2,7 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { TLSSocket } from 'node:tls';
-import { afterRunTime } from '../core/clock.js';
+import { afterRunTime } from '../core/time/clock.js';
 
 // A peer on Node 20 that finds a reset behind unread bytes reports a clean end: libuv takes the hang-up for EOF.
 // TCP does not tell what a peer has read, so the reset waits for as long as a brisk reader would need. It must

@@ -2,7 +2,7 @@
 import type { Socket } from 'node:net';
 import { finished } from 'node:stream';
 import { formatAddress } from '../core/address.js';
-import { afterWallTime } from '../core/clock.js';
+import { afterWallTime } from '../core/time/clock.js';
 import { messageOf, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import type { Access, Target } from './access.js';

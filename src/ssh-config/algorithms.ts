@@ -1,8 +1,8 @@
 import { configError } from '../core/check.js';
 import { clip } from '../core/text.js';
 import type { HostOptions } from '../index.js';
-import { DEFAULT_ALGORITHMS } from '../ssh/algorithms.js';
-import { SSH2_ALGORITHMS } from '../ssh/ssh2-internals.js';
+import { DEFAULT_ALGORITHMS } from '../ssh/transport/algorithms.js';
+import { SSH2_ALGORITHMS } from '../ssh/transport/ssh2-internals.js';
 import { valueOf, type SshSettings } from './ssh-settings.js';
 
 const KEYWORDS = [

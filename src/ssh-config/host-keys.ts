@@ -2,7 +2,7 @@ import { existsSync, statSync } from 'node:fs';
 import { isIPv4 } from 'node:net';
 import { devNull } from 'node:os';
 import { knownHosts } from '../index.js';
-import type { HostKeyContext, HostKeyPolicy } from '../trust/host-key-policy.js';
+import type { HostKeyContext, HostKeyPolicy } from '../trust/host-keys/policy.js';
 import { isOn, isProxied, valueOf, type SshSettings } from './ssh-settings.js';
 import { expandHome } from './tokens.js';
 

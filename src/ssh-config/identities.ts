@@ -1,15 +1,15 @@
 // The keys that ssh would offer. They are read again for every attempt, as a restarted ssh would read them,
 // so that a renewed certificate or a key added to the agent is picked up.
 import { onAbort } from '../core/abort.js';
-import { afterRunTime } from '../core/clock.js';
+import { afterRunTime } from '../core/time/clock.js';
 import { messageOf } from '../core/errors.js';
-import { agentSigners } from '../trust/agent.js';
-import type { Identity } from '../trust/certificate.js';
-import { Reader } from '../trust/encoding.js';
-import { MissingFile, readKeyFile } from '../trust/key-file.js';
-import { KeyProblem, PassphraseProblem } from '../trust/key-problem.js';
-import { noteKeyIn } from '../trust/keyring.js';
-import type { Credential } from '../trust/logins.js';
+import { agentSigners } from '../trust/credentials/agent.js';
+import type { Identity } from '../trust/keys/certificate.js';
+import { Reader } from '../core/encoding.js';
+import { MissingFile, readKeyFile } from '../trust/keys/key-file.js';
+import { KeyProblem, PassphraseProblem } from '../trust/keys/key-problem.js';
+import { noteKeyIn } from '../trust/credentials/keyring.js';
+import type { Credential } from '../trust/credentials/logins.js';
 import {
   certificateIn,
   identityIn,

@@ -1,11 +1,11 @@
 // One identity file: whose key it is, and its passphrase.
 import { createHash } from 'node:crypto';
-import { readCertificate, readIdentity, type Identity } from '../trust/certificate.js';
-import { readKeyFile } from '../trust/key-file.js';
-import type { KeyPair } from '../trust/key-pair.js';
-import { KeyProblem, orProblem, PassphraseProblem } from '../trust/key-problem.js';
-import { publicHalfOf } from '../trust/openssh-key.js';
-import { readPrivateKey } from '../trust/private-key.js';
+import { readCertificate, readIdentity, type Identity } from '../trust/keys/certificate.js';
+import { readKeyFile } from '../trust/keys/key-file.js';
+import type { KeyPair } from '../trust/keys/key-pair.js';
+import { KeyProblem, orProblem, PassphraseProblem } from '../trust/keys/key-problem.js';
+import { publicHalfOf } from '../trust/keys/openssh-key.js';
+import { readPrivateKey } from '../trust/keys/private-key.js';
 
 export type AskPassphrase = (file: string) => Promise<string>;
 

@@ -6,7 +6,7 @@ import { checkFunction, checkObject, configError, MAX_TIMER_MS, optional } from 
 import { logger } from '../core/log.js';
 import { printable } from '../core/text.js';
 import type { HostOptions } from '../index.js';
-import type { AuthFunction, Credential } from '../trust/logins.js';
+import type { AuthFunction, Credential } from '../trust/credentials/logins.js';
 import { algorithmsOf } from './algorithms.js';
 import { parseSshDestination } from './destination.js';
 import { hostKeysOf } from './host-keys.js';

@@ -1,7 +1,7 @@
 import { spawn } from 'node:child_process';
 import { onAbort } from '../core/abort.js';
 import { checkArray, checkObject, checkSignal, checkString, configError, optional } from '../core/check.js';
-import { afterRunTime } from '../core/clock.js';
+import { afterRunTime } from '../core/time/clock.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import { clip, formatMs } from '../core/text.js';
 import { parseSshDestination } from './destination.js';

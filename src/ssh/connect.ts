@@ -1,12 +1,12 @@
 import { checkObject, checkSignal, optional } from '../core/check.js';
-import { boundedWait } from '../core/deadline.js';
+import { boundedWait } from '../core/time/deadline.js';
 import { DEFAULT_DRAIN_MS, drainMsOf } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
-import { openTunnel } from './attempt.js';
+import { openTunnel } from './attempt/attempt.js';
 import { remoteOf } from './remote.js';
 import { checkDefaults, hostSettings, TUNNEL_OPTIONS } from './settings.js';
-import { createShared, WINDOW_LIMITS } from './shared.js';
+import { createShared, WINDOW_LIMITS } from './resources.js';
 import type { SshTunnel } from './tunnel.js';
 import type { ConnectOptions, Host, Tunnel } from './types.js';
 

@@ -1,5 +1,5 @@
 import { MAX_TIMER_MS } from '../core/check.js';
-import { afterRunTime, afterWallTime, type Cancel } from '../core/clock.js';
+import { afterRunTime, afterWallTime, type Cancel } from '../core/time/clock.js';
 import type { Connection } from './connection.js';
 
 /** A ping beside less traffic than this measures the link, and not a queue of our own making. */

@@ -1,16 +1,16 @@
 // The calls of a Remote, over anything that can open channels: one tunnel, or a pool.
 import { parseAddress, parseListenAddress } from '../core/address.js';
-import { boundedWait, type CallerLimits } from '../core/deadline.js';
+import { boundedWait, type CallerLimits } from '../core/time/deadline.js';
 import { checkDialOptions, drainMsOf, type Listener } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
-import { AcceptedSockets } from './accepted.js';
-import type { Channel } from './channel.js';
+import { AcceptedSockets } from './channels/accepted-sockets.js';
+import type { Channel } from './channels/channel.js';
 import type { ChannelRequest } from './connection.js';
-import { checkCommand, runCommand } from './exec.js';
-import { describeRequest } from './opens.js';
+import { checkCommand, runCommand } from './channels/command.js';
+import { describeRequest } from './channels/pending-opens.js';
 import type { HostSettings } from './settings.js';
-import { TunnelSocket } from './socket.js';
+import { TunnelSocket } from '../socket/tunnel-socket.js';
 import type { SshTunnel } from './tunnel.js';
 import type { ExecResult, Remote } from './types.js';
 

@@ -21,11 +21,11 @@ import {
 } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { restate, TunnelError } from '../core/errors.js';
-import type { HostKeyPolicy } from '../trust/host-key-policy.js';
-import { Keyring } from '../trust/keyring.js';
-import { knownHosts } from '../trust/known-hosts.js';
-import type { LoginSource } from '../trust/logins.js';
-import { type Algorithms, checkAlgorithms, DEFAULT_ALGORITHMS } from './algorithms.js';
+import type { HostKeyPolicy } from '../trust/host-keys/policy.js';
+import { Keyring } from '../trust/credentials/keyring.js';
+import { knownHosts } from '../trust/host-keys/known-hosts.js';
+import type { LoginSource } from '../trust/credentials/logins.js';
+import { type Algorithms, checkAlgorithms, DEFAULT_ALGORITHMS } from './transport/algorithms.js';
 
 export const TUNNEL_OPTIONS = [
   'port',

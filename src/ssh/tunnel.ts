@@ -1,17 +1,17 @@
-import type { Cancel } from '../core/clock.js';
+import type { Cancel } from '../core/time/clock.js';
 import { restate, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
-import { Channel, type ChannelHome } from './channel.js';
+import { Channel, type ChannelHome } from './channels/channel.js';
 import type { ChannelRequest, Connection, Failure, RawChannel } from './connection.js';
-import { Forwards } from './forwards.js';
+import { Forwards } from './channels/remote-forwards.js';
 import { Liveness } from './liveness.js';
-import { type Opened, Opens } from './opens.js';
-import { Sender } from './sender.js';
+import { type Opened, Opens } from './channels/pending-opens.js';
+import { Sender } from './flow/send-scheduler.js';
 import type { HostSettings } from './settings.js';
-import type { Shared } from './shared.js';
+import type { Shared } from './resources.js';
 import type { Tunnel } from './types.js';
-import { WindowTuner } from './window-tuner.js';
+import { WindowTuner } from './flow/window-tuner.js';
 
 const log = logger('ssh');
 

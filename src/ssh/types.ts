@@ -2,9 +2,9 @@ import type { LookupFunction } from 'node:net';
 import type { Address } from '../core/address.js';
 import type { CloseOptions, Dialer, DialOptions, Listener } from '../core/dialer.js';
 import type { Phase, TunnelError } from '../core/errors.js';
-import type { HostKeyPolicy } from '../trust/host-key-policy.js';
-import type { Auth } from '../trust/logins.js';
-import type { TunnelSocket } from './socket.js';
+import type { HostKeyPolicy } from '../trust/host-keys/policy.js';
+import type { Auth } from '../trust/credentials/logins.js';
+import type { TunnelSocket } from '../socket/tunnel-socket.js';
 
 /** An SSH server: `"[user@]host[:port]"`, or the same with options of its own. */
 export type Host = string | HostOptions;

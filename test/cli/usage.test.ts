@@ -1,9 +1,9 @@
 import { execFileSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import t from 'tap';
-import { optionsFor, parseArguments } from '../../dist/cli/arguments.js';
-import { flagSettings } from '../../dist/cli/flag-settings.js';
-import { forwardsOf } from '../../dist/cli/forward-spec.js';
+import { optionsFor, parseArguments } from '../../dist/cli/args/arguments.js';
+import { flagSettings } from '../../dist/cli/args/flag-settings.js';
+import { forwardsOf } from '../../dist/cli/args/forward-spec.js';
 import { sshSettings } from 'tunnelpool/ssh-config';
 import { tunnelpool } from '../fixtures/command.js';
 import { sshConfig } from '../fixtures/ssh-client.js';

@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import t from 'tap';
 import { connect, createPool, createSocket } from 'tunnelpool';
 import { Liveness } from '../../dist/ssh/liveness.js';
-import { Unread } from '../../dist/ssh/unread.js';
+import { Unread } from '../../dist/ssh/flow/receive-buffer.js';
 import { makeKey } from '../fixtures/keys.js';
 import { startRelay } from '../fixtures/relay.js';
 import { startSshd } from '../fixtures/sshd.js';

@@ -1,8 +1,8 @@
 import fc from 'fast-check';
 import t from 'tap';
-import { delayAfter } from '../../dist/core/backoff.js';
+import { delayAfter } from '../../dist/core/time/backoff.js';
 import { Queue } from '../../dist/core/queue.js';
-import { LoadIndex } from '../../dist/pool/load-index.js';
+import { LoadIndex } from '../../dist/pool/hosts/load-index.js';
 
 const seeded = { seed: 1, numRuns: 2000 };
 const policy = { initialMs: 250, maxMs: 30_000, factor: 2, jitter: 0.2 };

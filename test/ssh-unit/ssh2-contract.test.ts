@@ -1,4 +1,4 @@
-// Holds the private parts of ssh2 that src/ssh/ssh2-internals.ts stands on. Run it before any upgrade of ssh2.
+// Holds the private parts of ssh2 that src/ssh/transport/ssh2-internals.ts stands on. Run it before any upgrade of ssh2.
 import { readFileSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import t from 'tap';

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import t from 'tap';
-import { MAX_GREETING_BYTES, VersionLineReader } from '../../dist/ssh/version-line.js';
+import { MAX_GREETING_BYTES, VersionLineReader } from '../../dist/ssh/transport/version-line.js';
 
 const seeded = { seed: 1, numRuns: 2000 };
 const sizes = fc.array(fc.integer({ min: 1, max: 40 }), { minLength: 1 });

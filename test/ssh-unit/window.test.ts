@@ -2,9 +2,9 @@
 import FakeTimers from '@sinonjs/fake-timers';
 import fc from 'fast-check';
 import t from 'tap';
-import { windowCeiling } from '../../dist/ssh/window-policy.js';
-import { WindowTuner } from '../../dist/ssh/window-tuner.js';
-import { ReceiveWindow } from '../../dist/ssh/window.js';
+import { windowCeiling } from '../../dist/ssh/flow/window-policy.js';
+import { WindowTuner } from '../../dist/ssh/flow/window-tuner.js';
+import { ReceiveWindow } from '../../dist/ssh/flow/receive-window.js';
 
 const MIB = 1024 * 1024;
 const PACKET = 32 * 1024;

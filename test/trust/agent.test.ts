@@ -1,7 +1,7 @@
 import { getEventListeners } from 'node:events';
 import t from 'tap';
-import { agentSigners } from '../../dist/trust/agent.js';
-import { encode, encodeMessage } from '../../dist/trust/encoding.js';
+import { agentSigners } from '../../dist/trust/credentials/agent.js';
+import { encode, encodeMessage } from '../../dist/core/encoding.js';
 import { startAgent, startFakeAgent } from '../fixtures/key-agents.js';
 import { makeKey } from '../fixtures/keys.js';
 import { rejection, until } from '../fixtures/waits.js';

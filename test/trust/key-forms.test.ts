@@ -1,7 +1,7 @@
 import { createPrivateKey } from 'node:crypto';
 import t from 'tap';
-import { readCertificate } from '../../dist/trust/certificate.js';
-import { readPrivateKey } from '../../dist/trust/private-key.js';
+import { readCertificate } from '../../dist/trust/keys/certificate.js';
+import { readPrivateKey } from '../../dist/trust/keys/private-key.js';
 import { certify, KEY_KINDS, keyForms, PASSPHRASE, PASTES, rewrite } from '../fixtures/key-forms.js';
 import { makeKey } from '../fixtures/keys.js';
 

@@ -1,8 +1,8 @@
 import { readFileSync } from 'node:fs';
 import { inspect } from 'node:util';
 import t from 'tap';
-import { encode } from '../../dist/trust/encoding.js';
-import { Keyring } from '../../dist/trust/keyring.js';
+import { encode } from '../../dist/core/encoding.js';
+import { Keyring } from '../../dist/trust/credentials/keyring.js';
 import { certify, keyForms, openssl, PASSPHRASE, rewrite, toPutty } from '../fixtures/key-forms.js';
 import { makeKey, sshKeygen } from '../fixtures/keys.js';
 

@@ -3,11 +3,11 @@ import { createHmac, randomBytes } from 'node:crypto';
 import * as fs from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
-import { encode } from '../../dist/trust/encoding.js';
-import { KnownHostsIndex } from '../../dist/trust/known-hosts-index.js';
-import { knownHosts } from '../../dist/trust/known-hosts.js';
-import { pinnedHostKeys } from '../../dist/trust/pinned-host-keys.js';
-import { hostKeyOf } from '../../dist/trust/public-key.js';
+import { encode } from '../../dist/core/encoding.js';
+import { KnownHostsIndex } from '../../dist/trust/host-keys/known-hosts-index.js';
+import { knownHosts } from '../../dist/trust/host-keys/known-hosts.js';
+import { pinnedHostKeys } from '../../dist/trust/host-keys/pinned-host-keys.js';
+import { hostKeyOf } from '../../dist/trust/keys/public-key.js';
 import { makeKey, sshKeygen } from '../fixtures/keys.js';
 import { tempDir } from '../fixtures/processes.js';
 

@@ -1,9 +1,9 @@
 import fc from 'fast-check';
 import t from 'tap';
-import { readCertificate } from '../../dist/trust/certificate.js';
-import { KeyProblem } from '../../dist/trust/key-problem.js';
-import { covers, parseLine } from '../../dist/trust/known-hosts-line.js';
-import { readPrivateKey } from '../../dist/trust/private-key.js';
+import { readCertificate } from '../../dist/trust/keys/certificate.js';
+import { KeyProblem } from '../../dist/trust/keys/key-problem.js';
+import { covers, parseLine } from '../../dist/trust/host-keys/known-hosts-line.js';
+import { readPrivateKey } from '../../dist/trust/keys/private-key.js';
 import { certify, keyForms } from '../fixtures/key-forms.js';
 import { makeKey } from '../fixtures/keys.js';
 

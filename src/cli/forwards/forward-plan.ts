@@ -1,0 +1,25 @@
+import type { Arguments } from '../args/arguments.js';
+import { isOn, type Destination } from '../destinations.js';
+import { forwardsOf, type Forward } from '../args/forward-spec.js';
+
+export interface PlannedForward extends Forward {
+  /** Those that have it: all for a flag, and for a line of the configuration, those that it applies to. */
+  destinations: [Destination, ...Destination[]];
+}
+
+/** Every forward of the flags and the configuration, once. */
+export function planForwards(args: Arguments, destinations: Destination[]): PlannedForward[] {
+  const plan = new Map<string, PlannedForward>();
+  for (const destination of destinations) {
+    const forwards = isOn(destination, 'clearallforwardings')
+      ? args.forwards.filter(({ to }) => to === 'http-connect')
+      : [...args.forwards, ...forwardsOf(destination.settings)];
+    for (const forward of forwards) {
+      const key = JSON.stringify([forward.side, forward.listen, forward.to]);
+      const planned = plan.get(key);
+      if (!planned) plan.set(key, { ...forward, destinations: [destination] });
+      else if (!planned.destinations.includes(destination)) planned.destinations.push(destination);
+    }
+  }
+  return [...plan.values()];
+}

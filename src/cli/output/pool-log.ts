@@ -1,0 +1,26 @@
+import { TunnelError, type TunnelPool } from '../../index.js';
+import { formatMs, report } from './report.js';
+
+/** One line for each change of a host's state, and for each dial that fails. */
+export function logPool(pool: TunnelPool): void {
+  pool.on('state', ({ host, to, error, retryInMs }) => {
+    const wait = retryInMs === undefined ? '' : `, next attempt in ${formatMs(retryInMs)}`;
+    const cause = error && error.reason !== 'closed' ? `: ${withoutName(error.message, host)}` : '';
+    report.info(`${host}: ${to}${wait}${cause}`);
+  });
+  pool.on('attempt', ({ host, phasesMs }) => {
+    const phases = Object.entries(phasesMs).map(([phase, ms]) => `${phase} ${formatMs(ms)}`);
+    if (phases.length > 0) report.detail(`${host}: attempt took ${phases.join(', ')}`);
+  });
+  pool.on('dial', ({ target, host, ms, error }) => {
+    if (!error) report.detail(`${host ?? 'pool'}: dialled ${target} in ${formatMs(ms)}`);
+    else if (error instanceof TunnelError) report.info(`dial to ${target} failed: ${error.message}`);
+    // A signal's reason: nobody wants the socket any more.
+    else report.detail(`dial to ${target} was given up: ${error.message}`);
+  });
+}
+
+function withoutName(message: string, host: string): string {
+  const rest = message.startsWith(host) ? message.slice(host.length) : '';
+  return /^:? /.test(rest) ? rest.replace(/^:? (?:\((\S+)\)(: ))?/, '$1$2') : message;
+}

@@ -1,0 +1,69 @@
+import { once } from 'node:events';
+import { createServer, type RequestListener } from 'node:http';
+import type { AddressInfo } from 'node:net';
+import type { Listener, TunnelPool } from '../../index.js';
+import type { Endpoint } from '../args/forward-spec.js';
+import { escapeControls, messageOf, report } from './report.js';
+
+interface Answer {
+  status: number;
+  body: string;
+  type?: string;
+}
+
+const REQUEST_MS = 10_000;
+
+/** Loaded on demand: nothing else in the command needs prom-client to be installed. */
+async function metricsOf(pool: TunnelPool): Promise<() => Promise<Answer>> {
+  try {
+    const [{ Registry }, { registerMetrics }] = await Promise.all([
+      import('prom-client'),
+      import('../../metrics/index.js'),
+    ]);
+    const registry = new Registry();
+    registerMetrics(pool, registry);
+    return async () => ({ status: 200, body: await registry.metrics(), type: registry.contentType });
+  } catch (error) {
+    if (!/MODULE_NOT_FOUND/.test((error as NodeJS.ErrnoException).code ?? '')) throw error;
+    const problem = '/metrics needs the package prom-client. Install it beside tunnelpool';
+    report.warn(problem);
+    return () => Promise.resolve({ status: 501, body: `${problem}\n` });
+  }
+}
+
+/** `whyNotReady` gives nothing while the command can carry traffic. */
+export async function statusHandler(
+  pool: TunnelPool,
+  whyNotReady: () => string | undefined,
+): Promise<RequestListener> {
+  const metrics = await metricsOf(pool);
+  const answer = async (method: string | undefined, path: string | undefined): Promise<Answer> => {
+    if (method !== 'GET' && method !== 'HEAD') return { status: 405, body: 'use GET\n' };
+    if (path === '/healthz') return { status: 200, body: 'ok\n' };
+    if (path === '/metrics') return metrics();
+    if (path !== '/readyz') return { status: 404, body: 'try /healthz, /readyz or /metrics\n' };
+    const problem = whyNotReady();
+    const lines = [problem ?? 'ok', ...pool.status().map(({ name, state }) => `${name}: ${state}`)];
+    return { status: problem === undefined ? 200 : 503, body: `${lines.map(escapeControls).join('\n')}\n` };
+  };
+  return (request, response) => {
+    void answer(request.method, request.url?.split('?')[0])
+      .catch((error: unknown): Answer => ({ status: 500, body: `${messageOf(error)}\n` }))
+      .then(({ status, body, type = 'text/plain; charset=utf-8' }) => {
+        response.writeHead(status, { 'content-type': type, allow: 'GET, HEAD' }).end(body);
+      });
+  };
+}
+
+export async function serveStatus(handler: RequestListener, at: Endpoint): Promise<Listener> {
+  const server = createServer({ headersTimeout: REQUEST_MS, requestTimeout: REQUEST_MS }, handler);
+  await once(server.listen(at), 'listening');
+  server.on('error', (error) => report.warn(`--status: ${error.message}`));
+  return {
+    address: 'path' in at ? at : { host: at.host, port: (server.address() as AddressInfo).port },
+    async close() {
+      server.close().closeAllConnections();
+      await once(server, 'close');
+    },
+  };
+}

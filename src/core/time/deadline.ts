@@ -1,0 +1,74 @@
+import pTimeout from 'p-timeout';
+import { onAbort } from '../abort.js';
+import { afterRunTime, afterWallTime, type Cancel } from './clock.js';
+
+const runTimeTimers = {
+  setTimeout: (fire: () => void, ms: number): Cancel => afterRunTime(ms, fire),
+  clearTimeout: (cancel?: Cancel): void => cancel?.(),
+} as unknown as { setTimeout: typeof setTimeout; clearTimeout: typeof clearTimeout };
+
+/**
+ * Races a step against a deadline in run time, and against a signal. This cancels nothing: the caller
+ * destroys what lost.
+ */
+export function within<T>(ms: number, signal: AbortSignal, step: Promise<T>, late: () => Error): Promise<T> {
+  return pTimeout(step, {
+    milliseconds: ms,
+    signal,
+    customTimers: runTimeTimers,
+    fallback: () => {
+      throw late();
+    },
+  });
+}
+
+export interface CallerLimits {
+  signal?: AbortSignal;
+  timeoutMs?: number;
+}
+
+export interface Wait<T> extends CallerLimits {
+  /** The deadline where the caller gave none. Unlike the caller's own, it does not count pauses. */
+  defaultMs?: number;
+  /** Begins the work, and returns what ends it. That runs once, however the wait ends. */
+  start(resolve: (value: T) => void, reject: (error: Error) => void): Cancel;
+  /** The error at the deadline. Without it there is no deadline. */
+  late?: (ms: number) => Error;
+}
+
+/** A caller's wait, which ends in the same instant as the work behind it: no result can slip between the two. */
+export function boundedWait<T>(wait: Wait<T>): Promise<T> {
+  return new Promise<T>((resolve, reject) => {
+    const { signal, timeoutMs, defaultMs, late } = wait;
+    signal?.throwIfAborted();
+
+    let cleanUps: Cancel[] | undefined = [];
+    const hold = (cleanUp: Cancel): void => {
+      if (cleanUps) cleanUps.push(cleanUp);
+      else cleanUp();
+    };
+    const finish = (): void => {
+      const due = cleanUps ?? [];
+      cleanUps = undefined;
+      for (const cleanUp of due) cleanUp();
+    };
+    const succeed = (value: T): void => {
+      resolve(value);
+      finish();
+    };
+    const fail = (error: unknown): void => {
+      reject(error);
+      finish();
+    };
+
+    hold(onAbort(signal, () => fail(signal?.reason)));
+    const ms = timeoutMs ?? defaultMs;
+    const after = timeoutMs === undefined ? afterRunTime : afterWallTime;
+    if (late && ms !== undefined) hold(after(ms, () => fail(late(ms))));
+    try {
+      hold(wait.start(succeed, fail));
+    } catch (error) {
+      fail(error);
+    }
+  });
+}

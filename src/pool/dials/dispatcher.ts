@@ -1,0 +1,195 @@
+import { boundedWait, type CallerLimits } from '../../core/time/deadline.js';
+import { asError, TunnelError } from '../../core/errors.js';
+import { logger } from '../../core/log.js';
+import { formatMs } from '../../core/text.js';
+import type { Channel } from '../../ssh/channels/channel.js';
+import type { ChannelRequest } from '../../ssh/connection.js';
+import { describeRequest } from '../../ssh/channels/pending-opens.js';
+import { unansweredOpen } from '../../ssh/remote.js';
+import { Dial } from './race.js';
+import { deadEnd, noHost } from './no-host.js';
+import type { Entry, Roster } from '../hosts/host-set.js';
+import type { Route } from './routing.js';
+import { Supervisor } from '../hosts/supervisor.js';
+
+const log = logger('pool');
+
+/** A racing dial excludes hosts of its own, so it waits in a line of its own. */
+type LineKey = string | Dial;
+
+/** Gives each dial a tunnel, and keeps those in line that have to wait for one. */
+export class Dispatcher {
+  races = 0;
+  readonly #roster: Roster;
+  readonly #maxWaiting: number;
+  /** Dials whose opens are in flight, by the hosts that they have tried. */
+  readonly #opening = new Map<Supervisor, Set<Dial>>();
+  readonly #active = new Map<Dial, Supervisor[]>();
+  readonly #lines = new Map<LineKey, Set<Dial>>();
+  readonly #waiting = new Map<Dial, LineKey>();
+  #woken = false;
+
+  constructor(roster: Roster, maxWaiting: number) {
+    this.#roster = roster;
+    this.#maxWaiting = maxWaiting;
+  }
+
+  open<T>(
+    request: ChannelRequest,
+    route: Route,
+    limits: CallerLimits & { defaultMs: number },
+    use: (channel: Channel) => T,
+  ): Promise<T> {
+    let dial: Dial;
+    return boundedWait({
+      signal: limits.signal,
+      timeoutMs: limits.timeoutMs,
+      defaultMs: limits.defaultMs,
+      late: (ms) => this.#explainLate(dial, ms),
+      start: (resolve, reject) => {
+        dial = new Dial(request, route, {
+          opened: (channel) => resolve(use(channel)),
+          failed: (error) => {
+            this.#forget(dial);
+            reject(error);
+          },
+          dropped: () => this.#review(dial),
+        });
+        this.#admit(dial);
+        return () => this.#forget(dial);
+      },
+    });
+  }
+
+  /** A host's tunnels have changed: its dials may have to race, or no longer. */
+  hostChanged(host: Supervisor): void {
+    for (const dial of [...(this.#opening.get(host) ?? [])]) this.#review(dial);
+    this.wake();
+  }
+
+  /** The hosts have changed, and with them who shares a line. */
+  rosterChanged(): void {
+    for (const dial of [...this.#waiting.keys()]) this.#enterLine(dial);
+    this.wake();
+  }
+
+  /** Lets the lines move, once the change that calls for it is complete. */
+  wake(): void {
+    if (this.#woken || this.#waiting.size === 0) return;
+    this.#woken = true;
+    queueMicrotask(() => {
+      this.#woken = false;
+      this.#advance();
+    });
+  }
+
+  failAll(error: TunnelError): void {
+    for (const dial of [...this.#active.keys()]) dial.fail(error);
+  }
+
+  #admit(dial: Dial): void {
+    // Those who were woken come first, and may leave the line empty.
+    if (this.#woken) this.#advance();
+    this.#active.set(dial, []);
+    if (this.#place(dial)) return;
+    if (this.#waiting.size < this.#maxWaiting) {
+      this.#enterLine(dial);
+      return;
+    }
+    const message = `no tunnel for ${describeRequest(dial.request)}, and ${this.#waiting.size} dials wait already (limits.waitingDials)`;
+    dial.fail(new TunnelError('overloaded', message, { phase: 'wait' }));
+  }
+
+  #review(dial: Dial): void {
+    if (!this.#active.has(dial)) return;
+    if (dial.stuck) this.#enterLine(dial);
+    else this.#leaveLine(dial);
+    this.wake();
+  }
+
+  #advance(): void {
+    for (const line of this.#lines.values()) {
+      for (const dial of line) if (!this.#place(dial)) break;
+    }
+  }
+
+  /** Starts an open, or fails the dial. False if it has to wait. */
+  #place(dial: Dial): boolean {
+    try {
+      const choice = dial.route.choose(dial.isNewHost);
+      const host = choice.host ?? dial.renewedHost();
+      // The caller's `route` may have closed the pool, or aborted the dial.
+      const tried = this.#active.get(dial);
+      if (!tried) return true;
+      if (host?.tunnel) {
+        this.#leaveLine(dial);
+        if (dial.opening) {
+          this.races++;
+          log(`${describeRequest(dial.request)}: its tunnel is silent, so the dial races on ${host.name}`);
+        }
+        tried.push(host);
+        this.#opening.set(host, (this.#opening.get(host) ?? new Set<Dial>()).add(dial));
+        dial.openOn(host, host.tunnel);
+        return true;
+      }
+      if (dial.opening) return false;
+      const headline = `no tunnel for ${describeRequest(dial.request)}`;
+      if (choice.deadEnd) throw deadEnd(headline, choice.deadEnd);
+      if (this.#allHopeless(choice.candidates)) throw noHost(headline, choice.candidates, this.#roster);
+      return false;
+    } catch (error) {
+      dial.fail(asError(error));
+      return true;
+    }
+  }
+
+  #allHopeless(candidates: readonly Entry[]): boolean {
+    if (candidates.length === 0) return false;
+    if (candidates === this.#roster.all) return this.#roster.hopelessCount === candidates.length;
+    return candidates.every((entry) => entry.hopeless);
+  }
+
+  #explainLate(dial: Dial, ms: number): Error {
+    if (dial.opening && dial.host) return unansweredOpen(dial.host.settings, dial.request, ms);
+    const target = describeRequest(dial.request);
+    try {
+      const { candidates } = dial.route.choose(() => false);
+      const full = candidates.find(
+        (entry) => entry instanceof Supervisor && entry.tunnel && entry.slots.full,
+      );
+      if (!full) return noHost(`no tunnel for ${target} within ${formatMs(ms)}`, candidates, this.#roster);
+      const message = `${full.name}: the dial to ${target} waited ${formatMs(ms)} for a socket to close (limits.socketsPerHost)`;
+      return new TunnelError('timeout', message, { phase: 'wait', host: full.name });
+    } catch (error) {
+      return asError(error);
+    }
+  }
+
+  #enterLine(dial: Dial): void {
+    this.#leaveLine(dial);
+    const key = dial.opening ? dial : dial.route.key();
+    this.#waiting.set(dial, key);
+    this.#lines.set(key, (this.#lines.get(key) ?? new Set<Dial>()).add(dial));
+  }
+
+  #leaveLine(dial: Dial): void {
+    const key = this.#waiting.get(dial);
+    if (key === undefined) return;
+    this.#waiting.delete(dial);
+    removeFrom(this.#lines, key, dial);
+  }
+
+  #forget(dial: Dial): void {
+    const tried = this.#active.get(dial);
+    if (!tried) return;
+    this.#active.delete(dial);
+    for (const host of tried) removeFrom(this.#opening, host, dial);
+    this.#leaveLine(dial);
+    dial.cancel();
+  }
+}
+
+function removeFrom<Key>(sets: Map<Key, Set<Dial>>, key: Key, dial: Dial): void {
+  const set = sets.get(key);
+  if (set?.delete(dial) && set.size === 0) sets.delete(key);
+}

@@ -1,0 +1,52 @@
+import { type Candidate, TunnelError } from '../../core/errors.js';
+import type { Entry, Roster } from '../hosts/host-set.js';
+import { Supervisor } from '../hosts/supervisor.js';
+
+/** The message has this many. `candidates` has all. */
+const NAMED_HOSTS = 20;
+
+function errorOf(entry: Entry): TunnelError | undefined {
+  if (!(entry instanceof Supervisor) || entry.state !== 'ready') return entry.lastError;
+  if (!entry.tunnel?.opens.silent) return undefined;
+  const message = `${entry.settings.label}: its tunnel has gone silent, and a new one is not up`;
+  return new TunnelError('lost', message, { phase: 'channel', host: entry.name, cause: entry.lastError });
+}
+
+function describe(entry: Entry): string {
+  const error = errorOf(entry);
+  if (error) return error.message;
+  if (!(entry instanceof Supervisor) || entry.state !== 'connecting') return `${entry.name}: ${entry.state}`;
+  const phases = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
+  const done = phases.findLast((phase) => entry.phasesMs[phase] !== undefined);
+  const phase = done && phases[phases.indexOf(done) + 1];
+  return `${entry.settings.label}: still connecting${phase ? `, in the ${phase} phase` : ''}`;
+}
+
+function candidateOf(entry: Entry): Candidate {
+  const error = errorOf(entry);
+  return { host: entry.name, state: entry.state, ...(error && { error }) };
+}
+
+/** `headline` says what was wanted, such as "no tunnel for db:5432 within 30 s". */
+export function noHost(headline: string, entries: readonly Entry[], roster: Roster): TunnelError {
+  // When a thousand hosts are down, ten thousand dials may fail at once. They share one list.
+  const candidates =
+    entries === roster.all ? (roster.snapshot ??= entries.map(candidateOf)) : entries.map(candidateOf);
+  const reasons = entries.slice(0, NAMED_HOSTS).map(describe);
+  if (entries.length > NAMED_HOSTS) reasons.push(`and ${entries.length - NAMED_HOSTS} more`);
+  return new TunnelError('no-host', `${headline}: ${reasons.join(' | ') || 'the pool has no hosts'}`, {
+    phase: 'wait',
+    candidates,
+    host: entries.length === 1 ? entries[0]?.name : undefined,
+    cause: candidates.find(({ error }) => error)?.error,
+    retryable: candidates.length === 0 || candidates.some(({ error }) => error?.retryable ?? true),
+  });
+}
+
+export function deadEnd(headline: string, why: string): TunnelError {
+  return new TunnelError('no-host', `${headline}: ${why}`, {
+    phase: 'wait',
+    candidates: [],
+    retryable: false,
+  });
+}

@@ -1,0 +1,99 @@
+import { onAbort } from '../../core/abort.js';
+import { ignore } from '../../core/callback.js';
+import { within } from '../../core/time/deadline.js';
+import { checkDialOptions, type Dialer } from '../../core/dialer.js';
+import { messageOf, TunnelError } from '../../core/errors.js';
+import { logger } from '../../core/log.js';
+import { sleep } from '../../core/time/sleep.js';
+import { formatMs } from '../../core/text.js';
+import { remoteOf } from '../../ssh/remote.js';
+import type { SshTunnel } from '../../ssh/tunnel.js';
+import type { HealthCheck } from '../options.js';
+
+const log = logger('pool');
+
+/** `saturated`: it ran out of time in a queue of the tunnel's own traffic, which says nothing of the host. */
+export type Verdict = { name: 'passed' } | { name: 'failed' | 'saturated'; cause: unknown };
+
+/** Dials through this tunnel alone. Whatever the probe leaves open is closed when it ends. */
+function probeDialer(tunnel: SshTunnel, ended: AbortSignal): Dialer {
+  const remote = remoteOf(tunnel);
+  return {
+    async dial(to, options) {
+      const checked = checkDialOptions(options);
+      const signal = checked.signal ? AbortSignal.any([ended, checked.signal]) : ended;
+      const socket = (await remote.dial(to, { ...checked, signal })).on('error', ignore).unref();
+      if (ended.aborted) socket.destroy();
+      else onAbort(ended, () => socket.destroy());
+      return socket;
+    },
+  };
+}
+
+/** Rejects only with the signal's reason. */
+export async function probe(tunnel: SshTunnel, check: HealthCheck, signal: AbortSignal): Promise<Verdict> {
+  signal.throwIfAborted();
+  const { liveness, settings } = tunnel;
+  const startedAt = performance.now();
+  let queueMs = Infinity;
+  liveness.ping((rttMs) => (queueMs = rttMs - liveness.baseRttMs));
+
+  const ended = new AbortController();
+  const context = { dialer: probeDialer(tunnel, ended.signal), host: settings.name, signal: ended.signal };
+  const late = new TunnelError('timeout', `the probe did not end within ${formatMs(check.timeoutMs)}`, {
+    phase: 'probe',
+    host: settings.name,
+  });
+  try {
+    await within(check.timeoutMs, signal, (async () => check.probe(context))(), () => late);
+    return { name: 'passed' };
+  } catch (cause) {
+    ended.abort(cause);
+    signal.throwIfAborted();
+    // A probe takes a few round trips, each as slow as this ping's.
+    const queued = queueMs > check.timeoutMs / 4 && liveness.lastHeardAt > startedAt + check.timeoutMs / 2;
+    const name = cause === late && queued ? 'saturated' : 'failed';
+    log(`${settings.label}: probe ${name}: ${messageOf(cause)}`);
+    return { name, cause };
+  } finally {
+    ended.abort();
+  }
+}
+
+export function unhealthy({ settings }: SshTunnel, what: string, cause: unknown): TunnelError {
+  const message = `${settings.label}: ${what}: ${messageOf(cause)}`;
+  return new TunnelError('unhealthy', message, { phase: 'probe', host: settings.name, cause });
+}
+
+/** What outlasts a tunnel that is replaced. */
+export interface HealthRecord {
+  /** Probes in a row whose tunnel went silent under them. One is no fault of the next tunnel. */
+  cutOff: number;
+}
+
+/** Probes until too many fail in a row, and resolves with that. Rejects only with the signal's reason. */
+export async function untilUnhealthy(
+  tunnel: SshTunnel,
+  check: HealthCheck,
+  record: HealthRecord,
+  signal: AbortSignal,
+): Promise<TunnelError> {
+  // The first was the old tunnel's alone, so it does not count.
+  if (record.cutOff - 1 >= check.failures) {
+    return unhealthy(tunnel, `evicted, as ${record.cutOff} probes in a row failed`, 'each froze its tunnel');
+  }
+  // Hosts that connected together must not be probed together.
+  let waitMs = Math.random() * check.intervalMs;
+  for (let failures = 0; ; waitMs = check.intervalMs) {
+    await sleep(waitMs, signal);
+    // Counted beforehand, since a replacement ends this loop in mid-probe.
+    record.cutOff++;
+    const verdict = await probe(tunnel, check, signal);
+    if (verdict.name === 'passed') record.cutOff = 0;
+    else if (!tunnel.opens.silent) record.cutOff--;
+    if (verdict.name === 'passed') failures = 0;
+    else if (verdict.name === 'failed' && ++failures >= check.failures) {
+      return unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause);
+    }
+  }
+}

@@ -1,0 +1,87 @@
+import type { Candidate } from '../../core/errors.js';
+import type { BadEntry } from './bad-entry.js';
+import { LoadIndex } from './load-index.js';
+import { Supervisor } from './supervisor.js';
+
+export type Entry = Supervisor | BadEntry;
+
+/** Whether it can take one more dial now. */
+export function isFree(entry: Entry): entry is Supervisor {
+  return entry instanceof Supervisor && entry.tunnel?.opens.usable === true && !entry.slots.full;
+}
+
+/** The hosts of a pool, indexed so that no question of a dial needs a walk over all of them. */
+export class Roster {
+  readonly free = new LoadIndex<Supervisor>();
+  /** For whoever describes all hosts. It is dropped at any change. */
+  snapshot: readonly Candidate[] | undefined;
+  readonly #freeAt = new Map<string, LoadIndex<Supervisor>>();
+  readonly #ready = new Set<Entry>();
+  readonly #hopeless = new Set<Entry>();
+  #byName = new Map<string, Entry>();
+  #serving = new Map<string, Entry[]>();
+  #all: Entry[] = [];
+
+  get all(): readonly Entry[] {
+    return this.#all;
+  }
+
+  get readyCount(): number {
+    return this.#ready.size;
+  }
+
+  get hopelessCount(): number {
+    return this.#hopeless.size;
+  }
+
+  named(name: string): Entry | undefined {
+    return this.#byName.get(name);
+  }
+
+  /** Both take a canonical host. */
+  serving(host: string): readonly Entry[] | undefined {
+    return this.#serving.get(host);
+  }
+
+  freeAt(host: string): LoadIndex<Supervisor> | undefined {
+    return this.#freeAt.get(host);
+  }
+
+  replace(byName: Map<string, Entry>): void {
+    const before = this.#all;
+    this.#byName = byName;
+    this.#all = [...byName.values()];
+    this.#serving = new Map();
+    for (const entry of this.#all) {
+      for (const target of new Set(entry.serves)) {
+        const entries = this.#serving.get(target) ?? [];
+        entries.push(entry);
+        this.#serving.set(target, entries);
+      }
+    }
+    for (const entry of new Set([...before, ...this.#all])) this.refresh(entry);
+  }
+
+  refresh(entry: Entry): void {
+    this.snapshot = undefined;
+    const member = this.#byName.get(entry.name) === entry;
+    this.#ready[member && entry.state === 'ready' ? 'add' : 'delete'](entry);
+    this.#hopeless[member && entry.hopeless ? 'add' : 'delete'](entry);
+    if (entry instanceof Supervisor) this.refreshLoad(entry);
+  }
+
+  /** Returns whether the host has just become free. */
+  refreshLoad(host: Supervisor): boolean {
+    const wasFree = this.free.has(host);
+    const { address, slots } = host;
+    const here = this.#freeAt.get(address) ?? new LoadIndex<Supervisor>();
+    const free = this.#byName.get(host.name) === host && isFree(host);
+    for (const index of [this.free, here]) {
+      if (free) index.set(host, slots.taken);
+      else index.delete(host);
+    }
+    if (here.size > 0) this.#freeAt.set(address, here);
+    else this.#freeAt.delete(address);
+    return free && !wasFree;
+  }
+}

@@ -1,0 +1,262 @@
+import { canonicalHost } from '../../core/address.js';
+import { delayAfter } from '../../core/time/backoff.js';
+import { ignore } from '../../core/callback.js';
+import { boundedWait } from '../../core/time/deadline.js';
+import { type HostState, TunnelError } from '../../core/errors.js';
+import { logger } from '../../core/log.js';
+import { sleep } from '../../core/time/sleep.js';
+import type { OpenTunnel } from '../../ssh/attempt/attempt.js';
+import type { Channel } from '../../ssh/channels/channel.js';
+import type { HostSettings } from '../../ssh/settings.js';
+import type { SshTunnel } from '../../ssh/tunnel.js';
+import type { PhasesMs } from '../../ssh/types.js';
+import type { Events } from '../events.js';
+import { type HealthRecord, probe, unhealthy, untilUnhealthy } from './health-check.js';
+import type { PoolSettings } from '../options.js';
+import { type Release, Slots } from './slots.js';
+import type { HostStatus } from '../types.js';
+
+const log = logger('pool');
+
+type State =
+  | { name: 'connecting' }
+  | { name: 'ready'; tunnel: SshTunnel; readyAt: number }
+  | { name: 'backoff'; retryAt: Date }
+  | { name: 'draining' }
+  | { name: 'closed' };
+
+export interface SupervisorHome {
+  settings: PoolSettings;
+  events: Events;
+  openTunnel: OpenTunnel;
+  /** Its state or its tunnel has changed, or one of its tunnels fell silent or spoke. */
+  changed(host: Supervisor): void;
+  loadChanged(host: Supervisor): void;
+}
+
+/** Keeps one host connected. Nothing outside it waits for what it waits for. */
+export class Supervisor {
+  /** A change applies from the next attempt. */
+  settings: HostSettings;
+  readonly address: string;
+  readonly slots: Slots;
+  /** Of the attempt in progress. */
+  phasesMs: PhasesMs = {};
+  lastError: TunnelError | undefined;
+  readonly #home: SupervisorHome;
+  readonly #life = new AbortController();
+  /** All that are not yet closed: the current one, and those that were replaced or are being probed. */
+  readonly #tunnels = new Set<SshTunnel>();
+  readonly #supervising: Promise<void>;
+  #state: State = { name: 'connecting' };
+  #since = new Date();
+  #failures = 0;
+  #sockets = 0;
+  /** After an eviction, only a probe that passes makes the host ready. */
+  #mustPassProbe = false;
+
+  constructor(settings: HostSettings, home: SupervisorHome) {
+    this.settings = settings;
+    this.address = canonicalHost(settings.hostname);
+    this.#home = home;
+    this.slots = new Slots(home.settings.socketsPerHost, () => home.loadChanged(this));
+    this.#supervising = this.#supervise(this.#life.signal).catch((error: unknown) => {
+      if (!this.#life.signal.aborted) throw error;
+    });
+  }
+
+  get name(): string {
+    return this.settings.name;
+  }
+
+  get serves(): string[] {
+    return this.settings.serves;
+  }
+
+  get state(): HostState {
+    return this.#state.name;
+  }
+
+  /** The current tunnel, even if it is silent. */
+  get tunnel(): SshTunnel | undefined {
+    return this.#state.name === 'ready' && !this.#state.tunnel.stopped ? this.#state.tunnel : undefined;
+  }
+
+  /** Whether waiting for it is in vain until somebody mends something. */
+  get hopeless(): boolean {
+    return this.#state.name === 'backoff' && this.lastError?.retryable === false;
+  }
+
+  status(): HostStatus {
+    const state = this.#state;
+    return {
+      name: this.name,
+      state: state.name,
+      since: new Date(this.#since),
+      failures: this.#failuresInARow(),
+      sockets: this.#sockets,
+      ...(state.name === 'ready' && { rttMs: state.tunnel.liveness.rttMs }),
+      ...(this.lastError && { lastError: this.lastError }),
+      ...(state.name === 'backoff' && { retryAt: new Date(state.retryAt) }),
+    };
+  }
+
+  /** Counts a channel as one of its sockets, and frees the slot when that ends. */
+  carry(channel: Channel, release: Release): void {
+    this.#sockets++;
+    channel.onEnd(() => {
+      this.#sockets--;
+      release();
+    });
+  }
+
+  /** Ends the host for good. A second call may shorten the drain. */
+  async stop(drainMs: number, why: string): Promise<void> {
+    const { label, name } = this.settings;
+    const error = new TunnelError('closed', `${label}: ${why}`, { phase: 'stream', host: name });
+    this.#life.abort(error);
+    const carrying = this.#state.name === 'ready' || this.#state.name === 'draining' || this.#sockets > 0;
+    this.#move({ name: carrying ? 'draining' : 'closed' });
+    const closeAll = (): Promise<unknown> =>
+      Promise.all([...this.#tunnels].map((each) => each.close(drainMs, error)));
+    // An attempt may succeed in the same instant, so look again once the loop has ended.
+    await Promise.all([closeAll(), this.#supervising.then(closeAll)]);
+    this.#move({ name: 'closed' });
+  }
+
+  async #supervise(signal: AbortSignal): Promise<void> {
+    for (;;) {
+      const cause = await this.#serveUntilFailure(signal);
+      signal.throwIfAborted();
+      const retryInMs = this.#delayAfter(++this.#failures, cause);
+      this.#move({ name: 'backoff', retryAt: new Date(Date.now() + retryInMs) }, cause, retryInMs);
+      await sleep(retryInMs, signal);
+      signal.throwIfAborted();
+      this.#move({ name: 'connecting' });
+    }
+  }
+
+  async #serveUntilFailure(signal: AbortSignal): Promise<TunnelError> {
+    let next = await this.#attempt(signal);
+    let tunnel: SshTunnel | undefined;
+    const readyAt = performance.now();
+    const health: HealthRecord = { cutOff: 0 };
+    while (!(next instanceof TunnelError)) {
+      signal.throwIfAborted();
+      const replaced = tunnel;
+      tunnel = next;
+      this.#move({ name: 'ready', tunnel, readyAt });
+      replaced?.retire();
+      next = tunnel.stopped ?? (await this.#watch(tunnel, health, signal));
+    }
+    signal.throwIfAborted();
+    this.#failures = this.#failuresInARow();
+    if (tunnel && next.reason === 'unhealthy') {
+      this.#mustPassProbe = true;
+      this.#move({ name: 'draining' }, next);
+      await tunnel.close(this.#home.settings.drainMs, next);
+    }
+    return next;
+  }
+
+  /** Waits until a tunnel is lost, is condemned by the health check, or has a successor. */
+  #watch(tunnel: SshTunnel, health: HealthRecord, signal: AbortSignal): Promise<SshTunnel | TunnelError> {
+    const { healthCheck, hedgeMs } = this.#home.settings;
+    return boundedWait({
+      signal,
+      start: (resolve) => {
+        const watching = new AbortController();
+        let replacing = false;
+        tunnel.onStop((error) => {
+          resolve(error);
+          this.#home.changed(this);
+        });
+        tunnel.opens.watch(hedgeMs, () => {
+          if (tunnel.opens.doubtful && !replacing && !watching.signal.aborted) {
+            replacing = true;
+            this.#replace(tunnel, watching.signal, (fresh) => {
+              replacing = false;
+              if (fresh) resolve(fresh);
+            }).catch(ignore);
+          }
+          this.#home.changed(this);
+        });
+        if (healthCheck) untilUnhealthy(tunnel, healthCheck, health, watching.signal).then(resolve, ignore);
+        return () => watching.abort();
+      },
+    });
+  }
+
+  /**
+   * Tries for a second tunnel for as long as the first is in doubt. The host stays ready meanwhile. If the
+   * first speaks again, an attempt that has begun is still finished, since sshd penalises one that is dropped.
+   */
+  async #replace(old: SshTunnel, signal: AbortSignal, done: (fresh?: SshTunnel) => void): Promise<void> {
+    log(`${this.settings.label}: the tunnel does not answer, so another is opened beside it`);
+    const needed = (): boolean => old.opens.doubtful && !signal.aborted;
+    for (let failures = 1; needed(); failures++) {
+      const result = await this.#attempt(signal);
+      if (result instanceof TunnelError) {
+        signal.throwIfAborted();
+        this.lastError = result;
+        await sleep(this.#delayAfter(failures, result), signal);
+      } else if (!needed()) {
+        void result.close(0);
+        break;
+      } else {
+        done(result);
+        return;
+      }
+    }
+    done();
+  }
+
+  /** Rejects only if the signal aborts. */
+  async #attempt(signal: AbortSignal): Promise<SshTunnel | TunnelError> {
+    const { settings, events, openTunnel } = this.#home;
+    const phasesMs = (this.phasesMs = {});
+    await settings.shared.pacer.start();
+    let tunnel: SshTunnel;
+    try {
+      tunnel = await openTunnel(this.settings, { shared: settings.shared, signal, phasesMs });
+    } catch (error) {
+      if (signal.aborted || !(error instanceof TunnelError)) throw error;
+      events.emit('attempt', { host: this.name, phasesMs, error });
+      return error;
+    }
+    this.#tunnels.add(tunnel);
+    void tunnel.closed.then(() => this.#tunnels.delete(tunnel));
+    events.emit('attempt', { host: this.name, phasesMs });
+    if (!this.#mustPassProbe || !settings.healthCheck) return tunnel;
+
+    const verdict = await probe(tunnel, settings.healthCheck, signal);
+    this.#mustPassProbe = verdict.name !== 'passed';
+    if (verdict.name === 'passed') return tunnel;
+    void tunnel.close(0);
+    return unhealthy(tunnel, 'connected, but the probe still fails', verdict.cause);
+  }
+
+  #failuresInARow(): number {
+    const uptimeMs = this.#state.name === 'ready' ? performance.now() - this.#state.readyAt : 0;
+    return uptimeMs >= this.#home.settings.backoff.resetAfterMs ? 0 : this.#failures;
+  }
+
+  #delayAfter(failures: number, cause: TunnelError): number {
+    return delayAfter(failures, !cause.retryable, this.#home.settings.backoff, Math.random());
+  }
+
+  /** Every change of state goes through here. */
+  #move(state: State, error?: TunnelError, retryInMs?: number): void {
+    const [from, to] = [this.#state.name, state.name];
+    if (from === 'closed') return;
+    this.#state = state;
+    if (error) this.lastError = error;
+    if (from !== to) {
+      this.#since = new Date();
+      log(`${this.settings.label}: ${from} -> ${to}${retryInMs ? `, retry in ${retryInMs} ms` : ''}`);
+      const details = { ...(error && { error }), ...(retryInMs !== undefined && { retryInMs }) };
+      this.#home.events.emit('state', { host: this.name, from, to, ...details });
+    }
+    this.#home.changed(this);
+  }
+}

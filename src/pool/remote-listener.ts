@@ -1,0 +1,155 @@
+import { onAbort } from '../core/abort.js';
+import { type Endpoint, formatAddress, parseListenAddress } from '../core/address.js';
+import { delayAfter } from '../core/time/backoff.js';
+import { ignore, warn } from '../core/callback.js';
+import { afterRunTime } from '../core/time/clock.js';
+import { drainMsOf, type Listener } from '../core/dialer.js';
+import { messageOf, TunnelError } from '../core/errors.js';
+import { logger } from '../core/log.js';
+import { sleep } from '../core/time/sleep.js';
+import { formatMs } from '../core/text.js';
+import { AcceptedSockets } from '../ssh/channels/accepted-sockets.js';
+import type { Forward } from '../ssh/channels/remote-forwards.js';
+import type { SshTunnel } from '../ssh/tunnel.js';
+import type { Changes } from './state-waiters.js';
+import { deadEnd, noHost } from './dials/no-host.js';
+import type { PoolSettings } from './options.js';
+import type { Roster } from './hosts/host-set.js';
+import { pinnedRoute } from './dials/routing.js';
+import { Supervisor } from './hosts/supervisor.js';
+
+const log = logger('pool');
+
+/** Asking costs one packet, and the address should be ours again soon after it is free. */
+const MAX_RETRY_MS = 2000;
+
+export interface ListenerHome {
+  settings: PoolSettings;
+  roster: Roster;
+  changes: Changes;
+  closing: AbortSignal;
+}
+
+interface Carrier {
+  host: Supervisor;
+  tunnel: SshTunnel;
+}
+
+/** A listener on the host of some name, set up again on each of its tunnels. */
+export class KeptListener {
+  readonly #home: ListenerHome;
+  readonly #name: string;
+  readonly #sockets: AcceptedSockets;
+  readonly #life = new AbortController();
+  #forward: Forward | undefined;
+
+  constructor(home: ListenerHome, name: string, onSocket: unknown) {
+    this.#home = home;
+    this.#name = name;
+    this.#sockets = new AcceptedSockets(onSocket);
+  }
+
+  /** Like a dial, the first request rides out an outage for `dialMs`, and a refusal is final. */
+  async start(at: unknown, dialMs: number): Promise<Listener> {
+    const wanted = parseListenAddress('the address', at);
+    const { closing } = this.#home;
+    closing.throwIfAborted();
+    const unlink = onAbort(closing, () => this.#life.abort(closing.reason));
+    onAbort(this.#life.signal, unlink);
+    const cancelDeadline = afterRunTime(dialMs, () => this.#life.abort(this.#explainLate(wanted, dialMs)));
+    try {
+      const { tunnel, address } = await this.#listenFirst(wanted);
+      this.#keep(tunnel, address).catch(ignore);
+      return { address, close: (options) => this.#close(options) };
+    } catch (error) {
+      this.#life.abort();
+      throw error;
+    } finally {
+      cancelDeadline();
+    }
+  }
+
+  async #listenFirst(at: Endpoint): Promise<{ tunnel: SshTunnel; address: Endpoint }> {
+    const { changes, roster } = this.#home;
+    const { signal } = this.#life;
+    const headline = `no tunnel to listen at ${formatAddress(at)}`;
+    for (;;) {
+      const carrier = await changes.until({ signal }, () => {
+        const choice = pinnedRoute(roster, this.#name).choose(() => false);
+        if (choice.deadEnd) throw deadEnd(headline, choice.deadEnd);
+        if (choice.candidates[0]?.hopeless) throw noHost(headline, choice.candidates, roster);
+        return this.#carrier();
+      });
+      try {
+        return { tunnel: carrier.tunnel, address: await this.#request(carrier, at) };
+      } catch (error) {
+        if (signal.aborted || !carrier.tunnel.stopped) throw error;
+      }
+    }
+  }
+
+  /** Ends by rejecting, when the listener or the pool is closed. */
+  async #keep(first: SshTunnel, address: Endpoint): Promise<void> {
+    const { changes, settings } = this.#home;
+    const { signal } = this.#life;
+    const backoff = { ...settings.backoff, maxMs: Math.min(MAX_RETRY_MS, settings.backoff.maxMs) };
+    let tunnel = first;
+    for (;;) {
+      await changes.until({ signal }, () => this.#carrier()?.tunnel !== tunnel || undefined);
+      void this.#forward?.cancel();
+      // After a silent death, sshd may hold the address for as long as it believes in the old connection.
+      for (let failures = 1; ; failures++) {
+        const carrier = await changes.until({ signal }, () => this.#carrier());
+        try {
+          await this.#request(carrier, address);
+          tunnel = carrier.tunnel;
+          break;
+        } catch (error) {
+          signal.throwIfAborted();
+          if (carrier.tunnel.stopped) continue;
+          if (error instanceof TunnelError) carrier.host.lastError = error;
+          (failures === 1 ? warn : log)(`${messageOf(error)}. Asking again`);
+          await sleep(delayAfter(failures, false, backoff, Math.random()), signal);
+        }
+      }
+    }
+  }
+
+  async #request({ host, tunnel }: Carrier, at: Endpoint): Promise<Endpoint> {
+    const { signal } = this.#life;
+    const forward = await tunnel.forwards.request(
+      at,
+      (accept, from) => {
+        if (host.slots.full) return;
+        const channel = accept();
+        host.carry(channel, host.slots.take());
+        this.#sockets.add(channel, from);
+      },
+      signal,
+    );
+    this.#forward = forward;
+    if (signal.aborted) void forward.cancel();
+    signal.throwIfAborted();
+    return forward.address;
+  }
+
+  #carrier(): Carrier | undefined {
+    const host = this.#home.roster.named(this.#name);
+    return host instanceof Supervisor && host.tunnel ? { host, tunnel: host.tunnel } : undefined;
+  }
+
+  #explainLate(at: Endpoint, ms: number): TunnelError {
+    const { roster } = this.#home;
+    const what = `to listen at ${formatAddress(at)} within ${formatMs(ms)}`;
+    const entry = roster.named(this.#name);
+    if (!this.#carrier()) return noHost(`no tunnel ${what}`, entry ? [entry] : [], roster);
+    const details = { phase: 'channel', host: this.#name } as const;
+    return new TunnelError('timeout', `${this.#name}: no answer to the request ${what}`, details);
+  }
+
+  async #close(options: unknown): Promise<void> {
+    const drainMs = drainMsOf(options, this.#home.settings.drainMs);
+    this.#life.abort();
+    await Promise.all([this.#forward?.cancel(), this.#sockets.drain(drainMs)]);
+  }
+}

@@ -1,0 +1,89 @@
+import type { Duplex } from 'node:stream';
+import { onAbort } from '../core/abort.js';
+import type { Address } from '../core/address.js';
+import { ignore } from '../core/callback.js';
+import type { Dialer, DialOptions } from '../core/dialer.js';
+import { TunnelError } from '../core/errors.js';
+import type { Conduit, ConduitSink } from './byte-stream.js';
+
+/** A large write goes in slices, so that its progress can hold off an idle timeout. */
+const SLICE_BYTES = 64 * 1024;
+
+/** Dials through any dialer. The stream is destroyed when the signal aborts, even if it comes after that. */
+export async function dialStream(
+  dialer: Dialer,
+  to: Address,
+  options: DialOptions & { signal: AbortSignal },
+): Promise<Duplex> {
+  const stream = await dialer.dial(to, options);
+  // Its owner reads `errored`, or listens itself.
+  stream.on('error', ignore);
+  if (options.signal.aborted) stream.destroy();
+  options.signal.throwIfAborted();
+  onAbort(options.signal, () => stream.destroy());
+  return stream;
+}
+
+/** The stream of any dialer, as a conduit. */
+export class DuplexConduit implements Conduit {
+  readonly #stream: Duplex & { via?: unknown; ref?(): unknown; unref?(): unknown };
+  #sink: ConduitSink | undefined;
+
+  constructor(stream: Duplex) {
+    this.#stream = stream;
+  }
+
+  get via(): string | undefined {
+    return typeof this.#stream.via === 'string' ? this.#stream.via : undefined;
+  }
+
+  attach(sink: ConduitSink): void {
+    this.#sink = sink;
+    const stream = this.#stream;
+    const closed = (error: unknown = stream.errored): void => {
+      if (!stream.readableEnded) this.#fail(error);
+      else if (error instanceof Error) sink.failAfterEnd(error);
+    };
+    stream.on('data', (chunk: Buffer) => sink.data(chunk) || stream.pause());
+    stream.on('end', () => sink.eof()).on('error', closed);
+    if (stream.readableEnded) sink.eof();
+    if (stream.destroyed) closed();
+    else stream.on('close', () => closed()).resume();
+  }
+
+  write(chunk: Buffer, done: () => void): void {
+    this.#stream.write(chunk.subarray(0, SLICE_BYTES), (error) => {
+      if (error) this.#fail();
+      else if (chunk.length <= SLICE_BYTES) done();
+      else {
+        this.#sink?.progress();
+        this.write(chunk.subarray(SLICE_BYTES), done);
+      }
+    });
+  }
+
+  end(done: () => void): void {
+    if (this.#stream.errored) this.#fail();
+    else if (this.#stream.writableEnded || this.#stream.destroyed) done();
+    else this.#stream.end((error?: Error | null) => (error ? this.#fail() : done()));
+  }
+
+  resume(): void {
+    this.#stream.resume();
+  }
+
+  setRef(ref: boolean): void {
+    if (ref) this.#stream.ref?.();
+    else this.#stream.unref?.();
+  }
+
+  close(): void {
+    this.#stream.destroy();
+  }
+
+  #fail(error: unknown = this.#stream.errored): void {
+    const cut = (): Error =>
+      new TunnelError('lost', 'the stream closed before its end', { phase: 'stream', host: this.via });
+    this.#sink?.fail(error instanceof Error ? error : cut());
+  }
+}

@@ -1,0 +1,254 @@
+import { Duplex } from 'node:stream';
+import { onAbort } from '../core/abort.js';
+import { type Endpoint, parseAddress } from '../core/address.js';
+import { ignore } from '../core/callback.js';
+import { checkNumber, configError, MAX_TIMER_MS } from '../core/check.js';
+import { checkDialer, type Dialer } from '../core/dialer.js';
+import { asError, TunnelError } from '../core/errors.js';
+import type { Conduit } from './byte-stream.js';
+import { dialStream, DuplexConduit } from './duplex-stream.js';
+
+type Callback = (error?: Error | null) => void;
+
+/** As in `net.connect`. Its other options are accepted, and mean nothing in a tunnel. */
+export interface SocketConnectOptions {
+  port?: number;
+  /** Default: `localhost`, as the SSH host sees it. */
+  host?: string;
+  path?: string;
+  signal?: AbortSignal;
+  timeout?: number;
+}
+
+type State =
+  | { name: 'unconnected'; dialer: Dialer | undefined }
+  | { name: 'connecting'; dial: AbortController }
+  | { name: 'open'; conduit: Conduit }
+  /** It has failed, and is destroyed as soon as its owner has had the chance to listen. */
+  | { name: 'failing'; conduit: Conduit }
+  | { name: 'closed' };
+
+/** One byte stream to a target, which stands in for `net.Socket`. Its owner listens for `error`. */
+export class TunnelSocket extends Duplex {
+  /** The name of the host that carries it, once it is connected. */
+  via: string | undefined;
+  /** The target as it was given. Under `listen`, the peer as the host saw it. */
+  remoteAddress: string | undefined;
+  remotePort: number | undefined;
+  bytesRead = 0;
+  bytesWritten = 0;
+  /** What `setTimeout` set. */
+  timeout: number | undefined;
+  #state: State;
+  /** The write or end in progress. `start` is there while it has not reached a conduit. */
+  #pending: { callback: Callback; start?: (conduit: Conduit) => void } | undefined;
+  #idleTimer: NodeJS.Timeout | undefined;
+  #ref = true;
+
+  /** @internal */
+  static open(conduit: Conduit, peer: Endpoint, allowHalfOpen = false): TunnelSocket {
+    const socket = new TunnelSocket(undefined);
+    socket.allowHalfOpen = allowHalfOpen;
+    socket.#adopt(conduit, peer);
+    return socket;
+  }
+
+  /** @internal */
+  static unconnected(dialer: Dialer): TunnelSocket {
+    return new TunnelSocket(dialer);
+  }
+
+  private constructor(dialer: Dialer | undefined) {
+    super({ allowHalfOpen: false });
+    this.#state = { name: 'unconnected', dialer };
+  }
+
+  get connecting(): boolean {
+    return this.#state.name === 'connecting';
+  }
+
+  connect(port: number, host?: string, onConnect?: () => void): this;
+  connect(portPathOrOptions: number | string | SocketConnectOptions, onConnect?: () => void): this;
+  connect(first: number | string | SocketConnectOptions, second?: unknown, third?: unknown): this {
+    const dialer = this.#state.name === 'unconnected' ? this.#state.dialer : undefined;
+    if (!dialer) throw configError('connect works once, on a socket from createSocket');
+    const options = connectOptions(first, typeof second === 'string' ? second : undefined);
+    const onConnect = third ?? second;
+    if (typeof onConnect === 'function') this.once('connect', onConnect as () => void);
+
+    const dial = new AbortController();
+    this.#state = { name: 'connecting', dial };
+    const { signal, timeout } = options;
+    if (timeout !== undefined) this.setTimeout(timeout);
+    const abort = (): void => void this.destroy(asError(signal?.reason));
+    if (signal?.aborted) abort();
+    else if (signal) this.once('close', onAbort(signal, abort));
+    this.#dial(dialer, options, dial.signal).catch((error: unknown) => this.destroy(asError(error)));
+    return this;
+  }
+
+  /** Emits `timeout` after this long without traffic, and closes nothing. 0 turns it off. */
+  setTimeout(ms: number, onTimeout?: () => void): this {
+    this.timeout = Math.min(checkNumber('timeout', ms, 0, Infinity), MAX_TIMER_MS);
+    clearTimeout(this.#idleTimer);
+    const armed = ms > 0 && !this.destroyed;
+    this.#idleTimer = armed ? setTimeout(() => this.emit('timeout'), this.timeout).unref() : undefined;
+    if (onTimeout && armed) this.once('timeout', onTimeout);
+    else if (onTimeout) this.off('timeout', onTimeout);
+    return this;
+  }
+
+  /** Does nothing: a tunnel never delays a write. */
+  setNoDelay(noDelay?: boolean): this;
+  setNoDelay(): this {
+    return this;
+  }
+
+  /** Does nothing: the tunnel has a keepalive of its own. */
+  setKeepAlive(enable?: boolean, initialDelayMs?: number): this;
+  setKeepAlive(): this {
+    return this;
+  }
+
+  ref(): this {
+    return this.#setRef(true);
+  }
+
+  /** A drain does not wait for this socket. */
+  unref(): this {
+    return this.#setRef(false);
+  }
+
+  /** Closes it once all that was written has been sent. */
+  destroySoon(): void {
+    if (this.writable) this.end();
+    if (this.writableFinished) this.destroy();
+    else this.once('finish', () => this.destroy());
+  }
+
+  /** @internal */
+  override _read(): void {
+    if ('conduit' in this.#state) this.#state.conduit.resume();
+  }
+
+  /** @internal */
+  override _write(chunk: Buffer, _encoding: string, callback: Callback): void {
+    this.bytesWritten += chunk.length;
+    this.#begin(callback, (conduit) => conduit.write(chunk, this.#complete));
+  }
+
+  /** @internal */
+  override _writev(writes: { chunk: Buffer }[], callback: Callback): void {
+    this._write(Buffer.concat(writes.map(({ chunk }) => chunk)), 'buffer', callback);
+  }
+
+  /** @internal */
+  override _final(callback: Callback): void {
+    this.#begin(callback, (conduit) => conduit.end(this.#complete));
+  }
+
+  /** @internal */
+  override _destroy(error: Error | null, callback: Callback): void {
+    const state = this.#state;
+    this.#state = { name: 'closed' };
+    clearTimeout(this.#idleTimer);
+    if (state.name === 'connecting') state.dial.abort();
+    if ('conduit' in state) state.conduit.close();
+    const pending = this.#pending;
+    this.#pending = undefined;
+    callback(error);
+    if (!pending) return;
+    const unsent =
+      error ?? new TunnelError('closed', 'the socket was destroyed', { phase: 'stream', host: this.via });
+    process.nextTick(pending.callback, unsent);
+  }
+
+  async #dial(dialer: Dialer, options: SocketConnectOptions, signal: AbortSignal): Promise<void> {
+    const { path, host, port } = options;
+    const to = parseAddress(
+      'the target',
+      path ? { path } : { host: host || 'localhost', port: Number(port) },
+    );
+    const stream = await dialStream(dialer, to, { signal, allowHalfOpen: true });
+    if (this.destroyed) return;
+    this.#adopt(new DuplexConduit(stream), to);
+    this.emit('connect');
+    this.emit('ready');
+  }
+
+  #adopt(conduit: Conduit, peer: Endpoint): void {
+    this.#state = { name: 'open', conduit };
+    this.via = conduit.via;
+    this.remoteAddress = 'host' in peer ? peer.host : undefined;
+    this.remotePort = 'port' in peer ? peer.port : undefined;
+    this.#idleTimer?.refresh();
+    if (!this.#ref) conduit.setRef(false);
+    conduit.attach({
+      data: (chunk) => {
+        this.bytesRead += chunk.length;
+        this.#idleTimer?.refresh();
+        return this.#guard(() => this.push(chunk)) ?? false;
+      },
+      eof: () => {
+        this.#guard(() => this.push(null));
+        // As on a net.Socket, `end` comes even if nobody reads, but not before the owner could listen.
+        if (!this.readableFlowing) setImmediate(() => void this.read(0));
+      },
+      progress: () => this.#idleTimer?.refresh(),
+      failAfterEnd: (error) => {
+        if (this.readableEnded) this.#fail(error);
+        else this.once('end', () => this.#fail(error));
+      },
+      fail: (error) => this.#fail(error),
+    });
+    this.#pending?.start?.(conduit);
+  }
+
+  #begin(callback: Callback, start: (conduit: Conduit) => void): void {
+    const state = this.#state;
+    this.#pending = state.name === 'open' ? { callback } : { callback, start };
+    if (state.name === 'open') start(state.conduit);
+  }
+
+  readonly #complete = (): void => {
+    const pending = this.#pending;
+    this.#pending = undefined;
+    this.#idleTimer?.refresh();
+    if (pending) this.#guard(pending.callback);
+  };
+
+  #fail(error: Error): void {
+    if (this.#state.name !== 'open') return;
+    this.#state = { name: 'failing', conduit: this.#state.conduit };
+    // The owner closed the pool, and an idle socket that nobody watches must not turn that into a crash.
+    if (error instanceof TunnelError && error.reason === 'closed') this.on('error', ignore);
+    // The promise of its dial may have resolved in this very tick.
+    setImmediate(() => this.destroy(error));
+  }
+
+  /** The owner's listeners run inside ssh2's parser, where a throw would take down the whole tunnel. */
+  #guard<T>(work: () => T): T | undefined {
+    try {
+      return work();
+    } catch (thrown) {
+      this.destroy(asError(thrown));
+      return undefined;
+    }
+  }
+
+  #setRef(ref: boolean): this {
+    this.#ref = ref;
+    if ('conduit' in this.#state) this.#state.conduit.setRef(ref);
+    return this;
+  }
+}
+
+function connectOptions(first: number | string | SocketConnectOptions, host?: string): SocketConnectOptions {
+  if (typeof first === 'object') return { ...first };
+  return typeof first === 'string' && !/^\d+$/.test(first) ? { path: first } : { port: Number(first), host };
+}
+
+/** A socket that is not yet connected, like `new net.Socket()`, for clients that call `connect` themselves. */
+export function createSocket(dialer: Dialer): TunnelSocket {
+  return TunnelSocket.unconnected(checkDialer('dialer', dialer));
+}

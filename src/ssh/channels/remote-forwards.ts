@@ -1,0 +1,97 @@
+import { type Endpoint, formatAddress } from '../../core/address.js';
+import { ignore } from '../../core/callback.js';
+import type { Cancel } from '../../core/time/clock.js';
+import { boundedWait } from '../../core/time/deadline.js';
+import { TunnelError } from '../../core/errors.js';
+import { formatMs } from '../../core/text.js';
+import type { Channel } from './channel.js';
+import type { Connection, RawChannel } from '../connection.js';
+import type { HostSettings } from '../settings.js';
+
+/** How long closing a listener waits for the host to confirm it. */
+const UNLISTEN_MS = 250;
+
+export interface ForwardsHome {
+  connection: Connection;
+  settings: HostSettings;
+  adopt(raw: RawChannel): Channel;
+  onStop(callback: (error: TunnelError) => void): Cancel;
+}
+
+/** Takes a connection by calling `accept` at once. */
+export type OnIncoming = (accept: () => Channel, from: Endpoint) => void;
+
+export interface Forward {
+  address: Endpoint;
+  /** Refuses connections from now on. Resolves when the host has let go of the address, or after a moment. */
+  cancel(): Promise<void>;
+}
+
+/** The addresses at which a tunnel's host listens for us. */
+export class Forwards {
+  readonly #home: ForwardsHome;
+  readonly #routes = new Map<string, OnIncoming>();
+
+  constructor(home: ForwardsHome) {
+    this.#home = home;
+  }
+
+  incoming(at: Endpoint, from: Endpoint, accept: () => RawChannel): void {
+    this.#routes.get(formatAddress(at))?.(() => this.#home.adopt(accept()), from);
+  }
+
+  request(at: Endpoint, onIncoming: OnIncoming, signal?: AbortSignal): Promise<Forward> {
+    const { connection, settings } = this.#home;
+    const error = (reason: 'timeout' | 'target-prohibited', message: string): TunnelError =>
+      new TunnelError(reason, `${settings.label}: ${message}`, { phase: 'channel', host: settings.name });
+    const address = formatAddress(at);
+
+    return boundedWait({
+      signal,
+      defaultMs: settings.deadlines.dialMs,
+      late: (ms) =>
+        error('timeout', `no answer within ${formatMs(ms)} to the request to listen at ${address}`),
+      start: (resolve, reject) => {
+        const unwatch = this.#home.onStop(reject);
+        let wanted = true;
+        connection.listen(at, (bound) => {
+          if (bound && wanted) resolve(this.#route(bound, onIncoming));
+          else if (bound) connection.unlisten(bound, ignore);
+          else {
+            const causes = 'The address is in use, or sshd forbids it: it does not say which';
+            reject(error('target-prohibited', `it refused to listen at ${address}. ${causes}`));
+          }
+        });
+        return () => {
+          wanted = false;
+          unwatch();
+        };
+      },
+    });
+  }
+
+  #route(address: Endpoint, onIncoming: OnIncoming): Forward {
+    const { connection } = this.#home;
+    const key = formatAddress(address);
+    this.#routes.set(key, onIncoming);
+    let active = true;
+    const drop = (confirmed: () => void): void => {
+      active = false;
+      unwatch();
+      this.#routes.delete(key);
+      connection.unlisten(address, confirmed);
+    };
+    const unwatch = this.#home.onStop(() => drop(ignore));
+
+    const cancel = async (): Promise<void> => {
+      if (!active) return;
+      let timer: NodeJS.Timeout | undefined;
+      await new Promise<void>((resolve) => {
+        timer = setTimeout(resolve, UNLISTEN_MS);
+        drop(resolve);
+      });
+      clearTimeout(timer);
+    };
+    return { address, cancel };
+  }
+}

@@ -1,0 +1,81 @@
+import { performance as eventLoop } from 'node:perf_hooks';
+import type { Liveness } from '../liveness.js';
+import type { Sender } from './send-scheduler.js';
+import { FLOOR_BYTES, windowCeiling } from './window-policy.js';
+import type { ReceiveWindow } from './receive-window.js';
+
+/** Less than this between two samples is not worth a ping. A window at its floor must still get its samples. */
+const BULK_BYTES = FLOOR_BYTES;
+const MIN_SAMPLE_GAP_MS = 10;
+
+/** While downloads run, keeps a ping in flight, and tunes each window by what it received meanwhile. */
+export class WindowTuner {
+  /** All payload bytes so far. */
+  receivedBytes = 0;
+  readonly #liveness: Liveness;
+  readonly #sender: Sender;
+  readonly #ceilingBytes: number;
+  /** The time so far in which this process was too busy to read. */
+  readonly #busyMs: () => number;
+  #sample: Map<ReceiveWindow, number> | undefined;
+  #bytesSinceSample = 0;
+  /** Delay above the base that is not of our making: a longer route, or somebody else's queue. */
+  #foreignMs = 0;
+  #samplesAtFloor = 0;
+  #last = { startedAt: 0, rttMs: 0, sentBytes: 0 };
+
+  constructor(
+    liveness: Liveness,
+    sender: Sender,
+    serverVersion: string,
+    busyMs = (): number => eventLoop.eventLoopUtilization().active,
+  ) {
+    this.#busyMs = busyMs;
+    this.#ceilingBytes = windowCeiling(serverVersion);
+    this.#liveness = liveness;
+    this.#sender = sender;
+  }
+
+  received(window: ReceiveWindow | undefined, bytes: number): void {
+    this.receivedBytes += bytes;
+    this.#liveness.trafficBytes += bytes;
+    if (!window) return;
+    this.#bytesSinceSample += bytes;
+    if (this.#sample) this.#sample.set(window, (this.#sample.get(window) ?? 0) + bytes);
+    else if (this.#bytesSinceSample >= BULK_BYTES) this.#startSample();
+  }
+
+  /** Delay that stays when every window is at its floor would otherwise hold them there for good. */
+  #baseFor(rttMs: number, sample: Map<ReceiveWindow, number>): number {
+    const { baseRttMs } = this.#liveness;
+    const atFloor = [...sample.values()].every((bytes) => bytes <= 1.5 * FLOOR_BYTES);
+    this.#samplesAtFloor = atFloor ? this.#samplesAtFloor + 1 : 0;
+    if (this.#samplesAtFloor >= 4) this.#foreignMs = Math.min(rttMs, this.#last.rttMs) - baseRttMs;
+    this.#foreignMs = Math.max(0, Math.min(this.#foreignMs, rttMs - baseRttMs));
+    return baseRttMs + this.#foreignMs;
+  }
+
+  #startSample(): void {
+    const startedAt = performance.now();
+    if (startedAt - this.#last.startedAt < MIN_SAMPLE_GAP_MS) return;
+    this.#bytesSinceSample = 0;
+    const sample = (this.#sample = new Map<ReceiveWindow, number>());
+    const busyBeforeMs = this.#busyMs();
+    this.#liveness.ping((rttMs) => {
+      const { sentBytes } = this.#sender;
+      const baseRttMs = this.#baseFor(rttMs, sample);
+      const uploading = sentBytes - this.#last.sentBytes >= BULK_BYTES / 4;
+      const lagging = this.#busyMs() - busyBeforeMs > (rttMs - baseRttMs) / 2;
+      const link = {
+        rttMs,
+        previousRttMs: this.#last.rttMs,
+        baseRttMs,
+        delayHasOtherCause: uploading || lagging,
+      };
+      this.#last = { startedAt, rttMs, sentBytes };
+      this.#sample = undefined;
+      for (const [window, receivedBytes] of sample)
+        window.tune({ ...link, receivedBytes }, this.#ceilingBytes);
+    });
+  }
+}

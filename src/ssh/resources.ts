@@ -1,0 +1,33 @@
+import { checkInteger, optional } from '../core/check.js';
+import { Pacer } from '../core/time/pacer.js';
+import { MIN_WINDOW_BYTES } from './flow/window-policy.js';
+
+export const WINDOW_LIMITS = ['windowBytes', 'totalWindowBytes'] as const;
+const MIB = 1024 * 1024;
+
+/** What all tunnels of one pool share. */
+export interface Shared {
+  pacer: Pacer;
+  /** `spareBytes` is what is left of `totalWindowBytes`. */
+  windows: { maxBytes: number; spareBytes: number };
+  traffic: { bytesRead: number; bytesWritten: number };
+}
+
+export function createShared(limits: Partial<Record<(typeof WINDOW_LIMITS)[number], unknown>>): Shared {
+  const maxBytes = optional('limits.windowBytes', limits.windowBytes, (name, value) =>
+    checkInteger(name, value, MIN_WINDOW_BYTES),
+  );
+  const spareBytes = optional('limits.totalWindowBytes', limits.totalWindowBytes, (name, value) =>
+    checkInteger(name, value, 0, Number.MAX_SAFE_INTEGER),
+  );
+  return {
+    pacer: new Pacer(),
+    windows: { maxBytes: maxBytes ?? 16 * MIB, spareBytes: spareBytes ?? 256 * MIB },
+    traffic: { bytesRead: 0, bytesWritten: 0 },
+  };
+}
+
+/** A jump host carries the same bytes once more, which must not count twice. */
+export function sharedByJumps(shared: Shared): Shared {
+  return { ...shared, traffic: { bytesRead: 0, bytesWritten: 0 } };
+}

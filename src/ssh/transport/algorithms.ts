@@ -1,0 +1,64 @@
+import { checkArray, checkObject, checkString, configError } from '../../core/check.js';
+import { clip } from '../../core/text.js';
+import { Reader } from '../../core/encoding.js';
+import { SSH2_ALGORITHMS } from './ssh2-internals.js';
+
+const KINDS = ['kex', 'hostKey', 'cipher', 'mac'] as const;
+const KEXINIT = 20;
+
+export type Algorithms = Record<(typeof KINDS)[number], string[]>;
+
+/** ssh2 puts AES-GCM first where the CPU has AES, and ChaCha20 where it has not: the fastest in each case. */
+export const DEFAULT_ALGORITHMS: Algorithms = {
+  kex: SSH2_ALGORITHMS.kex.usual,
+  // That one signs with SHA-1, which OpenSSH has refused since 8.8.
+  hostKey: SSH2_ALGORITHMS.hostKey.usual.filter((name) => name !== 'ssh-rsa'),
+  cipher: SSH2_ALGORITHMS.cipher.usual,
+  mac: SSH2_ALGORITHMS.mac.usual,
+};
+
+export function checkAlgorithms(value: unknown, defaults: Algorithms): Algorithms {
+  if (value === undefined) return defaults;
+  const given = checkObject('algorithms', value, KINDS);
+  const algorithms = { ...defaults };
+  for (const kind of KINDS.filter((each) => given[each] !== undefined)) {
+    const { supported } = SSH2_ALGORITHMS[kind];
+    const names = checkArray(`algorithms.${kind}`, given[kind], checkString);
+    const unknown = names.find((name) => !supported.includes(name));
+    if (unknown !== undefined || names.length === 0) {
+      const problem = unknown === undefined ? 'is empty' : `has "${clip(unknown, 60)}"`;
+      throw configError(`algorithms.${kind} ${problem}. Choose from ${supported.join(', ')}`);
+    }
+    algorithms[kind] = names;
+  }
+  return algorithms;
+}
+
+/** Moves the host-key algorithms of these key types to the front. */
+export function preferKeyTypes(algorithms: Algorithms, keyTypes: readonly string[]): Algorithms {
+  const known = (name: string): boolean => keyTypes.includes(name.startsWith('rsa-sha2-') ? 'ssh-rsa' : name);
+  const { hostKey } = algorithms;
+  return { ...algorithms, hostKey: [...hostKey.filter(known), ...hostKey.filter((name) => !known(name))] };
+}
+
+/** Says which lists have nothing in common, given the host's first packet. ssh2 names neither side's. */
+export function describeMismatch(ours: Algorithms, firstPacket: Buffer): string | undefined {
+  let lists: [kind: keyof Algorithms, theirs: string[]][];
+  try {
+    const reader = new Reader(firstPacket);
+    if (reader.take(4 + 1 + 1 + 16)[5] !== KEXINIT) return undefined;
+    const order = ['kex', 'hostKey', 'cipher', 'cipher', 'mac', 'mac'] as const;
+    lists = order.map((kind) => [kind, reader.text().split(',')]);
+  } catch {
+    return undefined;
+  }
+  const mismatch = lists.find(([kind, theirs]) => !ours[kind].some((name) => theirs.includes(name)));
+  if (!mismatch) return undefined;
+  const [kind, theirs] = mismatch;
+  const usable = theirs.find((name) => SSH2_ALGORITHMS[kind].supported.includes(name));
+  return (
+    `no common ${kind} algorithm. We offer ${ours[kind].join(', ')}. ` +
+    `The host offers ${clip(theirs.join(', '), 1000)}. ` +
+    (usable ? `Add ${usable} to algorithms.${kind} if you trust it` : 'Enable one of ours on the host')
+  );
+}

@@ -1,0 +1,133 @@
+import { messageOf } from '../../core/errors.js';
+import { type Algorithms, describeMismatch } from './algorithms.js';
+import type { Failure } from '../connection.js';
+import type { LoginReply } from './ssh2-internals.js';
+import { VersionLineReader } from './version-line.js';
+
+/** SSH allows no larger packet before the handshake. */
+const MAX_PACKET_BYTES = 35_000;
+/** What sshd says in place of its version, under MaxStartups or PerSourcePenalties. */
+const TURNED_AWAY = /^(Exceeded MaxStartups|Not allowed at this time)/;
+
+export interface OpeningPort {
+  sessionId(): Buffer;
+  send(method: string, message: Buffer): void;
+  fail(failure: Failure): void;
+}
+
+type Stage =
+  | { name: 'version'; reader: VersionLineReader }
+  | { name: 'handshake'; firstBytes: Buffer }
+  | { name: 'encrypted' };
+
+function milestone<T>(): { reached: Promise<T>; reach: (value: T) => void } {
+  let reach!: (value: T) => void;
+  return { reached: new Promise<T>((resolve) => (reach = resolve)), reach };
+}
+
+/**
+ * The way from a session's first byte to its login, as promises. They never reject: a failure goes to the
+ * port, and ends the attempt that waits on them.
+ */
+export class Opening {
+  readonly #algorithms: Algorithms;
+  readonly #port: OpeningPort;
+  readonly #version = milestone<string>();
+  readonly #provenKey = milestone<Buffer>();
+  readonly #signatureAlgorithms = milestone<string[]>();
+  #stage: Stage = { name: 'version', reader: new VersionLineReader() };
+  #hostKey: Buffer | undefined;
+  #onLoginReply: ((reply: LoginReply) => void) | undefined;
+
+  constructor(algorithms: Algorithms, port: OpeningPort) {
+    this.#algorithms = algorithms;
+    this.#port = port;
+  }
+
+  get version(): Promise<string> {
+    return this.#version.reached;
+  }
+
+  get pastVersion(): boolean {
+    return this.#stage.name !== 'version';
+  }
+
+  /** The key that signed the key exchange. */
+  get hostKey(): Promise<Buffer> {
+    return this.#provenKey.reached;
+  }
+
+  get signatureAlgorithms(): Promise<string[]> {
+    return this.#signatureAlgorithms.reached;
+  }
+
+  get sessionId(): Buffer {
+    return this.#port.sessionId();
+  }
+
+  requestLogin(method: string, message: Buffer): Promise<LoginReply> {
+    return new Promise((resolve) => {
+      this.#onLoginReply = resolve;
+      this.#port.send(method, message);
+    });
+  }
+
+  /** Takes bytes from the host, and returns those that ssh2 may have now. */
+  read(chunk: Buffer): Buffer | undefined {
+    const stage = this.#stage;
+    if (stage.name === 'handshake' && stage.firstBytes.length < MAX_PACKET_BYTES) {
+      stage.firstBytes = Buffer.concat([stage.firstBytes, chunk]);
+    }
+    if (stage.name !== 'version') return chunk;
+
+    const greeting = stage.reader.push(chunk);
+    if (greeting.state === 'refused') this.#port.fail({ kind: 'protocol', message: greeting.problem });
+    if (greeting.state !== 'whole') return undefined;
+    this.#stage = { name: 'handshake', firstBytes: greeting.rest };
+    this.#version.reach(greeting.line);
+    return Buffer.concat([Buffer.from(`${greeting.line}\r\n`, 'latin1'), greeting.rest]);
+  }
+
+  /**
+   * Stands in as ssh2's verifier. The first key is only noted: the policy judges it once it is proven, and
+   * before any credential is sent. A rekey must show the same key.
+   */
+  noteHostKey(key: Buffer): boolean {
+    this.#hostKey ??= Buffer.from(key);
+    return this.#hostKey.equals(key);
+  }
+
+  keysExchanged(): void {
+    this.#stage = { name: 'encrypted' };
+    if (this.#hostKey) this.#provenKey.reach(this.#hostKey);
+  }
+
+  noteSignatureAlgorithms(names: string[]): void {
+    this.#signatureAlgorithms.reach(names);
+  }
+
+  /** A reply that we did not ask for is dropped, so no host can declare a login before it is verified. */
+  noteLoginReply(reply: LoginReply): void {
+    const waiting = this.#onLoginReply;
+    this.#onLoginReply = undefined;
+    waiting?.(reply);
+  }
+
+  explainHangUp(cause: Error | undefined): Failure {
+    const said = this.#stage.name === 'version' ? this.#stage.reader.otherText : undefined;
+    if (said === undefined) {
+      return { kind: 'hangup', message: cause ? messageOf(cause) : 'the host hung up', cause };
+    }
+    return TURNED_AWAY.test(said)
+      ? { kind: 'hangup', message: `sshd said "${said}". See its MaxStartups and PerSourcePenalties`, cause }
+      : { kind: 'protocol', message: `it said "${said}" and hung up. Is this another service?`, cause };
+  }
+
+  explainError(cause: Error): Failure {
+    const stage = this.#stage;
+    const unmatched = stage.name === 'handshake' && cause.message.includes('no matching');
+    const mismatch = unmatched ? describeMismatch(this.#algorithms, stage.firstBytes) : undefined;
+    const swapped = cause.message.startsWith('Host denied') ? 'its host key changed in a rekey' : undefined;
+    return { kind: 'protocol', message: mismatch ?? swapped ?? messageOf(cause), cause };
+  }
+}

@@ -1,0 +1,218 @@
+import { Duplex } from 'node:stream';
+import ssh2, { type ClientChannel, type ConnectConfig } from 'ssh2';
+import type { Endpoint } from '../../core/address.js';
+import { ignore } from '../../core/callback.js';
+import type { Pacer } from '../../core/time/pacer.js';
+import { clip } from '../../core/text.js';
+import { encodeMessage } from '../../core/encoding.js';
+import type { Algorithms } from './algorithms.js';
+import type {
+  ChannelRequest,
+  Connection,
+  ConnectionEvents,
+  Failure,
+  RawChannel,
+  Refusal,
+} from '../connection.js';
+import { Inbound } from './reader.js';
+import { Opening } from './handshake.js';
+import { Outbound } from './writer.js';
+import { Ssh2Internals } from './ssh2-internals.js';
+
+const IGNORE = encodeMessage(2, '');
+
+export interface SessionOptions {
+  transport: Duplex;
+  algorithms: Algorithms;
+  pacer: Pacer;
+  /** Hears of a failure that comes before `attach`. */
+  failed: (failure: Failure, pastVersion: boolean) => void;
+  /** The tunnel that carries the transport, if any. It is closed once that is gone. */
+  jump: { close(drainMs: number): Promise<void> } | undefined;
+}
+
+/** Runs ssh2's client over a transport of our own, so that we decide when it ends and what that means. */
+export class Session implements Connection {
+  readonly opening: Opening;
+  readonly #client = new ssh2.Client();
+  readonly #inbound: Inbound;
+  readonly #outbound: Outbound;
+  /** What ssh2 takes for its socket. */
+  readonly #sock: Duplex;
+  readonly #internals: Ssh2Internals;
+  readonly #jump: SessionOptions['jump'];
+  /** Nothing, once the session has failed or been ended. */
+  #events: ConnectionEvents | undefined;
+
+  constructor({ transport, algorithms, pacer, failed, jump }: SessionOptions) {
+    this.#jump = jump;
+    this.#events = {
+      heard: ignore,
+      drained: ignore,
+      incoming: ignore,
+      failed: (failure) => failed(failure, opening.pastVersion),
+    };
+    const opening = (this.opening = new Opening(algorithms, {
+      sessionId: () => this.#internals.sessionId,
+      send: (method, message) => this.#events && this.#internals.sendLogin(method, message),
+      fail: (failure) => this.#fail(failure),
+    }));
+
+    this.#inbound = new Inbound(transport, pacer, {
+      data: (chunk) => {
+        this.#events?.heard();
+        const packets = this.#events && opening.read(chunk);
+        if (packets) this.#sock.push(packets);
+      },
+
+      closed: (error) => {
+        const failure = opening.explainHangUp(error);
+        this.#fail(jump && error ? { ...failure, message: `jump host ${error.message}` } : failure);
+      },
+    });
+    const outbound = (this.#outbound = new Outbound(transport, {
+      drained: () => this.#events?.drained(),
+      // sshd leaves Nagle's algorithm on, so what follows a small reply would wait 40 ms for our delayed ACK.
+      unacknowledged: () => this.#events && this.#internals.send(IGNORE),
+    }));
+    this.#sock = new Duplex({ read: ignore });
+    this.#sock.write = (chunk: Buffer): boolean => {
+      outbound.write(chunk);
+      return true;
+    };
+
+    this.#client
+      .on('error', (error) => this.#fail(opening.explainError(error)))
+      .on('handshake', () => {
+        opening.keysExchanged();
+        this.#events?.drained();
+      })
+      .on('tcp connection', ({ destIP, destPort, srcIP, srcPort }, accept, reject) => {
+        this.#offer({ host: destIP, port: destPort }, { host: srcIP, port: srcPort }, accept, reject);
+      })
+      .on('unix connection', ({ socketPath: path }, accept, reject) => {
+        this.#offer({ path }, { path }, accept as () => ClientChannel, reject);
+      })
+      .connect({
+        sock: this.#sock,
+        username: '',
+        readyTimeout: 0,
+        strictVendor: false,
+        hostVerifier: (key: Buffer) => opening.noteHostKey(key),
+        algorithms: {
+          kex: algorithms.kex,
+          serverHostKey: algorithms.hostKey,
+          cipher: algorithms.cipher,
+          hmac: algorithms.mac,
+          compress: ['none'],
+        } as ConnectConfig['algorithms'],
+      });
+    this.#internals = new Ssh2Internals(
+      this.#client,
+      {
+        signatureAlgorithms: (names) => {
+          // The answer to our login follows this message, and would wait for its ACK.
+          this.#acknowledge();
+          opening.noteSignatureAlgorithms(names);
+        },
+        loginReply: (reply) => opening.noteLoginReply(reply),
+        notice: this.#acknowledge,
+        disconnect: (description) => {
+          const said = description ? `, saying "${clip(description)}"` : '';
+          this.#fail({ kind: 'hangup', message: `the host disconnected${said}` });
+        },
+      },
+      () => outbound.flushed,
+    );
+  }
+
+  get congested(): boolean {
+    return this.#outbound.congested || this.#internals.exchangingKeys;
+  }
+
+  attach(events: ConnectionEvents): void {
+    this.#events &&= events;
+    this.#inbound.stopPacing();
+  }
+
+  ping(replied: () => void, idle: boolean): void {
+    if (this.#events) this.#internals.ping(idle ? () => this.#events && replied() : this.#onAnswer(replied));
+  }
+
+  open(request: ChannelRequest, answered: (result: RawChannel | Refusal) => void): void {
+    if (!this.#events) return;
+    const opened = this.#onAnswer((error: Error | undefined, channel: ClientChannel) => {
+      if (!error) {
+        answered(this.#internals.adopt(channel, this.#acknowledge));
+        return;
+      }
+      const description = error.message.replace('(SSH) Channel open failure: ', '');
+      answered({ code: Number((error as { reason?: unknown }).reason), description });
+    });
+    if (request === 'session') this.#internals.openSession(opened);
+    else if ('path' in request) this.#client.openssh_forwardOutStreamLocal(request.path, opened);
+    else this.#client.forwardOut('127.0.0.1', 0, request.host, request.port, opened);
+  }
+
+  listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void {
+    if (!this.#events) return;
+    if ('path' in at) {
+      const done = this.#onAnswer((error?: Error | null) => answered(error ? undefined : at));
+      this.#client.openssh_forwardInStreamLocal(at.path, done);
+    } else {
+      const done = this.#onAnswer((error: Error | undefined, port: number) =>
+        answered(error ? undefined : { host: at.host, port }),
+      );
+      this.#client.forwardIn(at.host, at.port, done);
+    }
+  }
+
+  unlisten(at: Endpoint, answered: () => void): void {
+    if (!this.#events) return;
+    if ('path' in at) this.#client.openssh_unforwardInStreamLocal(at.path, this.#onAnswer(answered));
+    else this.#client.unforwardIn(at.host, at.port, this.#onAnswer(answered));
+  }
+
+  async end(): Promise<void> {
+    if (this.#events) {
+      this.#events = undefined;
+      this.#client.end();
+      await this.#outbound.end();
+    }
+    this.destroy();
+    await this.#jump?.close(0);
+  }
+
+  destroy(): void {
+    this.#events = undefined;
+    this.#outbound.destroy();
+    this.#sock.destroy();
+  }
+
+  #fail(failure: Failure): void {
+    const events = this.#events;
+    if (!events) return;
+    this.destroy();
+    events.failed(failure);
+  }
+
+  readonly #acknowledge = (): void => this.#outbound.acknowledge(this.#inbound.bulk);
+
+  /** When its connection ends, ssh2 answers every open request itself. Those answers are not the host's. */
+  #onAnswer<Args extends unknown[]>(callback: (...args: Args) => void): (...args: Args) => void {
+    return (...args) => {
+      if (!this.#events) return;
+      this.#acknowledge();
+      callback(...args);
+    };
+  }
+
+  #offer(at: Endpoint, from: Endpoint, accept: () => ClientChannel, reject: () => void): void {
+    let answer = reject;
+    this.#events?.incoming(at, from, () => {
+      answer = ignore;
+      return this.#internals.adopt(accept(), this.#acknowledge);
+    });
+    answer();
+  }
+}

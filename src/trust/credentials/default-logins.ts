@@ -1,0 +1,59 @@
+// What is tried when `auth` is left out: the agent, then ~/.ssh/id_*.
+import { readdir } from 'node:fs/promises';
+import { join } from 'node:path';
+import { codeOf, messageOf } from '../../core/errors.js';
+import { agentSigners } from './agent.js';
+import { readCertificate } from '../keys/certificate.js';
+import { readKeyFile } from '../keys/key-file.js';
+import type { KeyPair } from '../keys/key-pair.js';
+import { KeyProblem, orProblem } from '../keys/key-problem.js';
+import { keySigners } from './key-signers.js';
+import type { Login, Signer } from './logins.js';
+import { sshFolder } from '../ssh-folder.js';
+
+/** The names that ssh tries, in its order. They go first, as a host allows few tries. */
+const USUAL_NAMES = ['id_rsa', 'id_ecdsa', 'id_ecdsa_sk', 'id_ed25519', 'id_ed25519_sk'];
+
+async function load<T>(file: string, read: (contents: Buffer) => T): Promise<T> {
+  const contents = await readKeyFile(file);
+  const outcome = contents instanceof KeyProblem ? contents : orProblem(() => read(contents));
+  if (outcome instanceof KeyProblem) throw new Error(`${file} ${outcome.message}`);
+  return outcome;
+}
+
+function login(signers: (signal: AbortSignal) => Promise<Signer[]>): Login {
+  return { method: 'publickey', signers };
+}
+
+export async function defaultLogins(readKey: (contents: Buffer) => KeyPair): Promise<Login[]> {
+  const agent = process.env.SSH_AUTH_SOCK;
+  const logins = agent ? [login((signal) => agentSigners(agent, signal))] : [];
+
+  const folder = sshFolder() ?? '';
+  let noKeys = `${folder || '~/.ssh'} holds no id_* key`;
+  const names = await readdir(folder).catch((thrown: unknown): string[] => {
+    if (codeOf(thrown) !== 'ENOENT')
+      noKeys = `${folder} cannot be read (${codeOf(thrown) ?? messageOf(thrown)})`;
+    return [];
+  });
+  const keyNames = new Set([
+    ...USUAL_NAMES.filter((name) => names.includes(name)),
+    ...names.filter((name) => name.startsWith('id_') && !name.endsWith('.pub')).sort(),
+  ]);
+  for (const name of keyNames) {
+    const file = join(folder, name);
+    logins.push(login(async () => keySigners(await load(file, readKey), undefined, file)));
+    if (!names.includes(`${name}-cert.pub`)) continue;
+    // A login of its own, so that a bad certificate is reported and does not take its key with it.
+    logins.push(
+      login(async () => {
+        const pair = await load(file, readKey);
+        const certificate = await load(`${file}-cert.pub`, (text) => readCertificate(text, pair.publicBlob));
+        return keySigners(pair, certificate, file);
+      }),
+    );
+  }
+  if (keyNames.size > 0) return logins;
+  const reason = agent ? noKeys : `no auth was given, $SSH_AUTH_SOCK is not set, and ${noKeys}`;
+  return [...logins, login(() => Promise.reject(new Error(reason)))];
+}

@@ -1,0 +1,68 @@
+// One line of a known_hosts file, as sshd(8) describes it.
+import { createHmac } from 'node:crypto';
+import { canonicalHost } from '../../core/address.js';
+import { withoutEncodingMarks } from '../keys/pasted-text.js';
+
+/** A longer line counts as junk. */
+const MAX_LINE_LENGTH = 1024 * 1024;
+
+export interface Entry {
+  line: number;
+  marker: '@revoked' | '@cert-authority' | undefined;
+  /** A hashed name, or a list of patterns in lower case. */
+  hosts: string;
+  type: string;
+  /** Not yet checked: few of a file's lines are ever needed. */
+  base64: string;
+}
+
+/** Nothing for a comment, or for junk, which ssh skips too. */
+export function parseLine(text: string, line: number): Entry | undefined {
+  if (text.length > MAX_LINE_LENGTH) return undefined;
+  const words = withoutEncodingMarks(text).trim().split(/\s+/, 4);
+  const marker = (['@revoked', '@cert-authority'] as const).find((each) => each === words[0]);
+  const [hosts, type, base64] = marker ? words.slice(1) : words;
+  if (!hosts || !type || !base64 || /^[#@]/.test(hosts)) return undefined;
+  return {
+    line,
+    marker,
+    hosts: hosts.startsWith('|') ? hosts : hosts.toLowerCase(),
+    type: /^rsa-sha2-(?:256|512)$/.test(type) ? 'ssh-rsa' : type,
+    base64,
+  };
+}
+
+/** The name under which ssh files a host. It keeps a final dot. */
+export function recordName(hostname: string, port: number): string {
+  const host = hostname.includes(':') ? canonicalHost(hostname) : hostname.toLowerCase();
+  return port === 22 ? host : `[${host}]:${port}`;
+}
+
+/** The names of an entry that lists them outright, with no hash, wildcard or negation. */
+export function literalNames(entry: Entry): string[] | undefined {
+  return /^\||[*?!]/.test(entry.hosts) ? undefined : entry.hosts.split(',');
+}
+
+/** Not a RegExp, which a pattern with many stars would keep busy for ever. */
+function matchesPattern(name: string, pattern: string): boolean {
+  let [at, patternAt, star, starAt] = [0, 0, -1, 0];
+  while (at < name.length) {
+    const wanted = pattern[patternAt];
+    if (wanted === '*') [star, starAt] = [patternAt++, at];
+    else if (wanted === '?' || wanted === name[at]) [at, patternAt] = [at + 1, patternAt + 1];
+    else if (star >= 0) [at, patternAt] = [++starAt, star + 1];
+    else return false;
+  }
+  while (pattern[patternAt] === '*') patternAt++;
+  return patternAt === pattern.length;
+}
+
+export function covers({ hosts }: Entry, name: string): boolean {
+  if (hosts.startsWith('|')) {
+    const [, version, salt = '', hash, rest] = hosts.split('|');
+    if (version !== '1' || salt.length !== 28 || rest !== undefined) return false;
+    return createHmac('sha1', Buffer.from(salt, 'base64')).update(name).digest('base64') === hash;
+  }
+  const matching = hosts.split(',').filter((pattern) => matchesPattern(name, pattern.replace(/^!/, '')));
+  return matching.length > 0 && !matching.some((pattern) => pattern.startsWith('!'));
+}

@@ -1,0 +1,211 @@
+import { dirname, join, resolve } from 'node:path';
+import {
+  checkArray,
+  checkBoolean,
+  checkObject,
+  checkString,
+  configError,
+  optional,
+} from '../../core/check.js';
+import { codeOf, messageOf } from '../../core/errors.js';
+import type { HostKey, HostKeyContext, HostKeyPolicy, HostKeyRefusal } from './policy.js';
+import { KnownHostsFile, type Snapshot } from './known-hosts-file.js';
+import type { KnownHostsIndex } from './known-hosts-index.js';
+import { recordName, type Entry } from './known-hosts-line.js';
+import { bestFirst, decodePublicKey, fingerprintOf } from '../keys/public-key.js';
+import { sshFolder } from '../ssh-folder.js';
+
+export interface KnownHostsOptions {
+  /** Default: ssh's own, `~/.ssh/known_hosts` and `/etc/ssh/ssh_known_hosts`, and each with a `2` after it. */
+  files?: string[];
+  /** Trust a host that has no key on record, and append its key to the first file. Default: false. */
+  acceptNew?: boolean;
+}
+
+/** An entry, and its file and line. */
+type Found = Entry & { place: string };
+/** `new` is a host of which the files know nothing. */
+type Verdict = true | HostKeyRefusal | 'new';
+
+function defaultPaths(): string[] {
+  const folder = sshFolder();
+  const paths = [...(folder ? [join(folder, 'known_hosts')] : []), '/etc/ssh/ssh_known_hosts'];
+  return paths.flatMap((path) => [path, `${path}2`]);
+}
+
+function checkPath(name: string, value: unknown): string {
+  const path = checkString(name, value);
+  if (/\p{Cc}| AAAA/u.test(path)) {
+    throw configError(
+      `${name} must be a file's path, not its contents. To give keys directly, use pinnedHostKeys`,
+    );
+  }
+  const folder = sshFolder();
+  return folder && path.startsWith('~/') ? join(dirname(folder), path.slice(2)) : resolve(path);
+}
+
+async function search(
+  snapshots: Snapshot[],
+  find: (index: KnownHostsIndex) => Entry[] | Promise<Entry[]>,
+): Promise<Found[]> {
+  const found = snapshots.map(async ({ path, index }) =>
+    (await find(index)).map((entry) => ({ ...entry, place: `${path}:${entry.line}` })),
+  );
+  return (await Promise.all(found)).flat();
+}
+
+function unknown(detail: string): HostKeyRefusal {
+  return { reason: 'host-key-unknown', detail };
+}
+
+/** What the lines that hold this very key say of it, if there are any. */
+async function judgeKey(
+  snapshots: Snapshot[],
+  name: string,
+  key: HostKey,
+  signal: AbortSignal,
+): Promise<Verdict | undefined> {
+  const entries = await search(snapshots, (index) =>
+    index.withKey(name, key.blob.toString('base64'), signal),
+  );
+  const revoked = entries.find((entry) => entry.marker === '@revoked');
+  if (revoked) return { reason: 'host-key-revoked', detail: `It is marked @revoked at ${revoked.place}` };
+  return entries.length > 0 || undefined;
+}
+
+/** As in ssh, a type does not count if the first key on record of that type is revoked. */
+function typesOnRecord(entries: Entry[]): string[] {
+  const revoked = new Set(entries.flatMap((entry) => (entry.marker ? entry.base64 : [])));
+  return bestFirst(entries.map((entry) => entry.type)).filter((type) => {
+    const first = entries.find((entry) => entry.type === type && !entry.marker);
+    return first !== undefined && !revoked.has(first.base64);
+  });
+}
+
+function changed(name: string, entry: Found): HostKeyRefusal {
+  const fingerprint = fingerprintOf(Buffer.from(entry.base64, 'base64'));
+  const path = entry.place.replace(/:\d+$/, '');
+  return {
+    reason: 'host-key-changed',
+    detail:
+      `${entry.place} has ${entry.type} ${fingerprint}. Someone may be intercepting the connection. ` +
+      `If the host really has a new key, remove the old one with: ssh-keygen -R '${name}' -f '${path}'`,
+  };
+}
+
+class KnownHosts implements HostKeyPolicy {
+  readonly #files: KnownHostsFile[];
+  readonly #acceptNew: boolean;
+  /** Hosts whose latest attempt asked for key types that may not be the ones on record. */
+  readonly #guessed = new Set<string>();
+
+  constructor(paths: string[], acceptNew: boolean) {
+    this.#files = [...new Set(paths)].map((path) => KnownHostsFile.at(path));
+    this.#acceptNew = acceptNew;
+  }
+
+  // Fields and not methods, so that `{ ...knownHosts(), verify }` keeps working.
+  readonly keyTypes = async ({ hostname, port, signal }: HostKeyContext): Promise<string[]> => {
+    const name = recordName(hostname, port);
+    this.#guessed.delete(name);
+    const guessedTypes: string[] = [];
+    const entries = await search(await this.#read(), (index) => {
+      // Every hashed line costs an HMAC for every host, which for a fleet and a large file takes minutes.
+      const guess = index.guessTypesIfBusy(name);
+      if (!guess) return index.lookUp(name, signal);
+      this.#guessed.add(name);
+      guessedTypes.push(...guess);
+      return [];
+    });
+    return bestFirst([...typesOnRecord(entries), ...guessedTypes]);
+  };
+
+  readonly verify = async (key: HostKey, context: HostKeyContext): Promise<true | HostKeyRefusal> => {
+    const name = recordName(context.hostname, context.port);
+    const [first] = this.#files;
+    const decide = async (): Promise<true | HostKeyRefusal> => {
+      const snapshots = await this.#read();
+      const verdict = await this.#judge(snapshots, name, key, context);
+      if (verdict !== 'new') return verdict;
+      const problems = snapshots.flatMap(({ path, problem }) => (problem ? `${path} ${problem}` : []));
+      // A file that we cannot read may hold another key for this host.
+      if (problems.length > 0) return unknown(`No key for ${name} was found, and ${problems.join(', and ')}`);
+      if (first && this.#acceptNew) return this.#record(first, name, key, context.signal);
+      return unknown(
+        `No key for ${name} is in ${snapshots.map(({ path }) => path).join(', ') || 'any file'}. ` +
+          'Check the fingerprint, then connect once with ssh, or set hostKeys to ' +
+          `pinnedHostKeys(['${key.fingerprint}']) or knownHosts({ acceptNew: true })`,
+      );
+    };
+    // Of parallel attempts at a new host, the first records its key and the rest are held to that.
+    return first && this.#acceptNew ? first.inTurn(name, decide) : decide();
+  };
+
+  #read(): Promise<Snapshot[]> {
+    return Promise.all(this.#files.map((file) => file.read()));
+  }
+
+  async #judge(snapshots: Snapshot[], name: string, key: HostKey, context: HostKeyContext): Promise<Verdict> {
+    const { hostname, port, signal } = context;
+    const guessed = this.#guessed.delete(name);
+    const unread = snapshots.find(({ tooLarge }) => tooLarge);
+    if (unread) return unknown(`${unread.path} ${unread.problem ?? ''}`);
+    const verdict = await judgeKey(snapshots, name, key, signal);
+    if (verdict) return verdict;
+
+    const entries = await search(snapshots, (index) => index.lookUp(name, signal));
+    const others = entries.filter((entry) => !entry.marker);
+    const other = others.find((entry) => entry.type === key.type) ?? others[0];
+    if (other && other.type !== key.type && guessed) {
+      return unknown(`${other.place} has its ${other.type} key, which the next attempt will ask for`);
+    }
+    if (other) return changed(name, other);
+
+    // Where no key is on record for the port, ssh takes a key that is on record for the bare name.
+    const bareName = recordName(hostname, 22);
+    const bare = port === 22 ? undefined : await judgeKey(snapshots, bareName, key, signal);
+    if (bare) return bare;
+    const [authority] = await search(snapshots, (index) => index.authoritiesFor([name, bareName]));
+    if (!authority) return 'new';
+    return unknown(
+      `Only the @cert-authority line at ${authority.place} covers it, and host certificates are not supported. ` +
+        "Add the host's own key to the file, or use pinnedHostKeys",
+    );
+  }
+
+  async #record(
+    file: KnownHostsFile,
+    name: string,
+    key: HostKey,
+    signal: AbortSignal,
+  ): Promise<true | HostKeyRefusal> {
+    signal.throwIfAborted();
+    const base64 = key.blob.toString('base64');
+    // A line that is read back as junk would leave the host new, and so open to any key, for ever.
+    if (/^[#@|]|[\s\p{Cc},*?!]/u.test(name) || !decodePublicKey(key.type, base64)) {
+      return unknown('Its name or key cannot be written as a known_hosts line');
+    }
+    try {
+      await file.append(`${name} ${key.type} ${base64}`);
+      return true;
+    } catch (thrown) {
+      // To go on would be to accept any key, on every attempt.
+      return unknown(
+        `acceptNew could not record it in ${file.path} (${codeOf(thrown) ?? messageOf(thrown)})`,
+      );
+    }
+  }
+}
+
+/** Trusts the hosts that ssh would, by its known_hosts files. An edit counts from the next attempt. */
+export function knownHosts(options?: KnownHostsOptions): HostKeyPolicy {
+  const given = checkObject('the options of knownHosts', options, ['files', 'acceptNew']);
+  const paths = optional('knownHosts: files', given.files, (name, value) =>
+    checkArray(name, value, checkPath),
+  );
+  const acceptNew = optional('knownHosts: acceptNew', given.acceptNew, checkBoolean) ?? false;
+  if (acceptNew && (paths ? paths.length === 0 : !sshFolder())) {
+    throw configError('knownHosts: acceptNew needs a file to write to. Name one in files');
+  }
+  return new KnownHosts(paths ?? defaultPaths(), acceptNew);
+}

@@ -1,0 +1,62 @@
+import { checkArray, checkString, configError, wrongValue } from '../../core/check.js';
+import type { HostKeyPolicy } from './policy.js';
+import { withoutEncodingMarks } from '../keys/pasted-text.js';
+import { bestFirst, decodePublicKey, fingerprintOf } from '../keys/public-key.js';
+
+const MAX_PIN_LENGTH = 16 * 1024;
+const MAX_PINS_SHOWN = 3;
+
+interface Pin {
+  fingerprint: string;
+  /** A fingerprint does not tell it. */
+  type?: string;
+}
+
+function readPin(name: string, value: unknown): Pin {
+  const text = withoutEncodingMarks(checkString(name, value)).trim();
+  if (text.length > MAX_PIN_LENGTH) throw configError(`${name} is longer than ${MAX_PIN_LENGTH} characters`);
+  if (/PRIVATE KEY|PuTTY-User-Key/.test(text)) {
+    throw configError(`${name} is a private key. Give the host's public key, or its fingerprint`);
+  }
+  const lines = text.split(/[\r\n]+/).filter((line) => !/^\s*(?:#|$)/.test(line));
+  if (lines.length > 1) throw configError(`${name} has several lines. Give each key as an item of its own`);
+  const words = (lines[0] ?? '').split(/[\s"']+/);
+  if (words.includes('@revoked') || words.includes('@cert-authority')) {
+    throw configError(`${name} is a @revoked or @cert-authority line, not a host's own key`);
+  }
+  for (const [index, word] of words.entries()) {
+    const blob = decodePublicKey(word, words[index + 1] ?? '');
+    if (blob) return { fingerprint: fingerprintOf(blob), type: word };
+    if (/^SHA256:[A-Za-z\d+/]{43}=?$/.test(word)) return { fingerprint: word.replace('=', '') };
+  }
+  if (/(?:[\da-f]{2}:){15}/i.test(text)) {
+    throw configError(`${name} is an MD5 fingerprint. Get the SHA256 one with: ssh-keygen -l -f FILE.pub`);
+  }
+  throw configError(
+    `${name} is neither a whole "SHA256:..." fingerprint nor a whole public key's line, such as "ssh-ed25519 AAAA..."`,
+  );
+}
+
+/** Trusts a host that has one of these keys. Each is a `SHA256:...` fingerprint or a public key's line. */
+export function pinnedHostKeys(keys: string[]): HostKeyPolicy {
+  const name = 'pinnedHostKeys: keys';
+  const pins = checkArray(name, keys, readPin);
+  if (pins.length === 0) throw wrongValue(name, 'at least one key', keys);
+  const fingerprints = new Set(pins.map((pin) => pin.fingerprint));
+  const types = bestFirst(pins.flatMap((pin) => pin.type ?? []));
+
+  const shown = [...fingerprints].slice(0, MAX_PINS_SHOWN).join(', ');
+  const more = fingerprints.size > MAX_PINS_SHOWN ? ` and ${fingerprints.size - MAX_PINS_SHOWN} more` : '';
+  const hint = pins.every((pin) => pin.type)
+    ? ''
+    : ". A fingerprint can only match the key that was negotiated: to use the host's key of another type, " +
+      "pin that key's whole line";
+  return {
+    keyTypes: () => [...types],
+    verify: (key) =>
+      fingerprints.has(key.fingerprint) || {
+        reason: 'host-key-changed',
+        detail: `Pinned: ${shown}${more}${hint}`,
+      },
+  };
+}

@@ -1,0 +1,108 @@
+// OpenSSH's own format for private keys: PROTOCOL.key in its sources.
+import { createDecipheriv } from 'node:crypto';
+import bcrypt from 'bcrypt-pbkdf';
+import { Reader } from '../../core/encoding.js';
+import { checkKeyType, curveOf, ecdsaPair, ed25519Pair, rsaPair, type KeyPair } from './key-pair.js';
+import { cutShort, damaged, KeyProblem, missingPassphrase, wrongPassphrase } from './key-problem.js';
+
+const MAGIC = Buffer.from('openssh-key-v1\0');
+/** Each round blocks the event loop for some 10 ms. ssh-keygen's default is 16 or 24. */
+const MAX_ROUNDS = 1024;
+
+interface Cipher {
+  name: string;
+  keyBytes: number;
+  ivBytes: number;
+  /** Makes the IV at which the stream under an authenticated cipher starts. */
+  start?: (iv: Buffer) => Buffer;
+}
+
+// The authenticated ciphers are read as plain streams. Their tag adds nothing to the check that the key's
+// halves match, and node:crypto lacks OpenSSH's way to make Poly1305's.
+const gcmStart = (iv: Buffer): Buffer => Buffer.concat([iv, Buffer.of(0, 0, 0, 2)]);
+const chachaStart = (): Buffer => Buffer.concat([Buffer.of(1)], 16);
+
+const CIPHERS = new Map<string, Cipher>([
+  ...[128, 192, 256].flatMap((bits) =>
+    ['ctr', 'cbc'].map((mode): [string, Cipher] => [
+      `aes${bits}-${mode}`,
+      { name: `aes-${bits}-${mode}`, keyBytes: bits / 8, ivBytes: 16 },
+    ]),
+  ),
+  ['3des-cbc', { name: 'des-ede3-cbc', keyBytes: 24, ivBytes: 8 }],
+  ['aes128-gcm@openssh.com', { name: 'aes-128-ctr', keyBytes: 16, ivBytes: 12, start: gcmStart }],
+  ['aes256-gcm@openssh.com', { name: 'aes-256-ctr', keyBytes: 32, ivBytes: 12, start: gcmStart }],
+  // Of its 64 bytes of key, the second half is for packet lengths.
+  ['chacha20-poly1305@openssh.com', { name: 'chacha20', keyBytes: 32, ivBytes: 32, start: chachaStart }],
+]);
+
+export function isOpenSshKey(bytes: Buffer): boolean {
+  return bytes.subarray(0, MAGIC.length).equals(MAGIC);
+}
+
+function readEnvelope(bytes: Buffer): { cipher: string; kdf: Buffer; publicBlob: Buffer; secret: Buffer } {
+  const reader = new Reader(bytes.subarray(MAGIC.length));
+  try {
+    const [cipher, , kdf] = [reader.text(), reader.text(), reader.bytes(), reader.uint32()];
+    return { cipher, kdf, publicBlob: reader.bytes(), secret: reader.bytes() };
+  } catch {
+    throw cutShort();
+  }
+}
+
+function decrypt(secret: Buffer, cipherName: string, kdf: Reader, passphrase: string): Buffer {
+  const cipher = CIPHERS.get(cipherName);
+  if (!cipher) {
+    throw new KeyProblem(
+      'is encrypted with an unknown cipher. Convert it with: ssh-keygen -p -Z aes256-ctr -f FILE',
+    );
+  }
+  if (!passphrase) throw missingPassphrase();
+  const [salt, rounds] = [kdf.bytes(), kdf.uint32()];
+  if (rounds > MAX_ROUNDS) {
+    throw new KeyProblem(
+      `is encrypted with ${rounds} rounds, and the limit is ${MAX_ROUNDS}. ` +
+        'Load it with ssh-add, or convert it with: ssh-keygen -p -a 100 -f FILE',
+    );
+  }
+  const password = Buffer.from(passphrase);
+  const derived = Buffer.alloc(cipher.keyBytes + cipher.ivBytes);
+  if (bcrypt.pbkdf(password, password.length, salt, salt.length, derived, derived.length, rounds) !== 0) {
+    throw damaged();
+  }
+  const [key, iv] = [derived.subarray(0, cipher.keyBytes), derived.subarray(cipher.keyBytes)];
+  const decipher = createDecipheriv(cipher.name, key, cipher.start?.(iv) ?? iv).setAutoPadding(false);
+  return Buffer.concat([decipher.update(secret), decipher.final()]);
+}
+
+function readPair(reader: Reader): KeyPair {
+  const type = reader.text();
+  const next = (): Buffer => reader.bytes();
+  const curve = curveOf(type);
+  if (curve) {
+    const [, point, scalar] = [next(), next(), next()];
+    return ecdsaPair(curve, scalar, point);
+  }
+  if (type === 'ssh-rsa')
+    return rsaPair({ n: next(), e: next(), d: next(), qi: next(), p: next(), q: next() });
+  const [point, seedAndPoint] = [next(), next()];
+  return ed25519Pair(seedAndPoint.subarray(0, 32), point);
+}
+
+/** The format keeps the public half in the clear, in front of what is encrypted. */
+export function publicHalfOf(bytes: Buffer): Buffer {
+  return readEnvelope(bytes).publicBlob;
+}
+
+export function readOpenSshKey(bytes: Buffer, passphrase: string): KeyPair {
+  if (!isOpenSshKey(bytes)) throw damaged();
+  const { cipher, kdf, publicBlob, secret } = readEnvelope(bytes);
+  checkKeyType(new Reader(publicBlob).text());
+  const encrypted = cipher !== 'none';
+  const reader = new Reader(encrypted ? decrypt(secret, cipher, new Reader(kdf), passphrase) : secret);
+  const [check, checkAgain] = [reader.uint32(), reader.uint32()];
+  if (check !== checkAgain) throw encrypted ? wrongPassphrase(passphrase) : damaged();
+  const pair = readPair(reader);
+  if (!pair.publicBlob.equals(publicBlob)) throw damaged();
+  return pair;
+}

@@ -1,0 +1,44 @@
+import { createHash } from 'node:crypto';
+import { Reader } from '../../core/encoding.js';
+import type { HostKey } from '../host-keys/policy.js';
+
+export function fingerprintOf(blob: Buffer): string {
+  return `SHA256:${createHash('sha256').update(blob).digest('base64').replace(/=+$/, '')}`;
+}
+
+export function hostKeyOf(blob: Buffer): HostKey {
+  return { type: new Reader(blob).text(), blob, fingerprint: fingerprintOf(blob) };
+}
+
+/** How many fields follow the type in each kind of public key. The order is ssh's, from best to worst. */
+export const KEY_FIELDS: ReadonlyMap<string, number> = new Map([
+  ['ssh-ed25519', 1],
+  ['ecdsa-sha2-nistp256', 2],
+  ['ecdsa-sha2-nistp384', 2],
+  ['ecdsa-sha2-nistp521', 2],
+  ['sk-ssh-ed25519@openssh.com', 2],
+  ['sk-ecdsa-sha2-nistp256@openssh.com', 3],
+  ['ssh-rsa', 2],
+  ['ssh-dss', 4],
+]);
+
+export function bestFirst(types: Iterable<string>): string[] {
+  const present = new Set(types);
+  return [...KEY_FIELDS.keys()].filter((type) => present.has(type));
+}
+
+/** The key in the two fields of a public key's line, unless they are not one whole key of that type. */
+export function decodePublicKey(type: string, base64: string): Buffer | undefined {
+  const fields = KEY_FIELDS.get(type);
+  const blob = Buffer.from(base64, 'base64');
+  if (!fields || blob.toString('base64') !== base64) return undefined;
+  const reader = new Reader(blob);
+  try {
+    if (reader.text() !== type) return undefined;
+    const [first] = Array.from({ length: fields }, () => reader.bytes());
+    if (type === 'ssh-ed25519' && first?.length !== 32) return undefined;
+  } catch {
+    return undefined;
+  }
+  return reader.remaining === 0 ? blob : undefined;
+}
