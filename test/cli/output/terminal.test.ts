@@ -1,0 +1,106 @@
+import { execFileSync } from 'node:child_process';
+import t from 'tap';
+import { echoThrough, tunnelpool, tunnelpoolOnTerminal } from '../../fixtures/command.js';
+import { makeKey } from '../../fixtures/keys.js';
+import { freePort } from '../../fixtures/listen.js';
+import { hostBlock, loginBlock, sshConfig } from '../../fixtures/ssh-client.js';
+import { startSshd } from '../../fixtures/sshd.js';
+import { startEcho } from '../../fixtures/targets.js';
+
+const key = makeKey({ passphrase: 'open sesame' });
+const [sshd, twoFactor, echo] = await Promise.all([
+  startSshd({ authorizedKeys: [key.publicKey] }),
+  startSshd({
+    flavour: 'openssh',
+    password: 'code-493817',
+    keyboardInteractive: true,
+    config: ['AuthenticationMethods publickey,keyboard-interactive'],
+  }),
+  startEcho(),
+]);
+t.teardown(() => Promise.all([sshd.close(), twoFactor.close(), echo.close()]));
+
+const config = [
+  '-F',
+  sshConfig(...hostBlock('a b', sshd, `IdentityFile ${key.path}`), ...loginBlock('vault', twoFactor)),
+];
+
+t.test('asks for a passphrase once, unseen, for all destinations and reconnects', async (t) => {
+  const port = await freePort();
+  const command = await tunnelpoolOnTerminal(t, [...config, '-L', `${port}:${echo.address}`, 'a', 'b']);
+  await command.waitFor(/Passphrase for/);
+  command.child.stdin.write('a slip\r');
+  await command.waitFor(/Passphrase for/, 2);
+  command.child.stdin.write('open sesamx\x7fe\r');
+  await command.waitFor(/: ready/, 2);
+  await sshd.restart();
+  await command.waitFor(/: ready/, 4);
+  t.equal(await echoThrough(port), 'hello');
+
+  command.child.stdin.write('\x03');
+  const { exitCode, stdout } = await command.ended();
+  t.equal(exitCode, 0, 'Ctrl-C works again after the prompt');
+  t.equal(stdout.match(/Passphrase for/g).length, 2);
+  t.notMatch(stdout, /slip|sesam/);
+});
+
+t.test('asks for a code, and names the host that wants it', async (t) => {
+  const command = await tunnelpoolOnTerminal(t, ['check', ...config, 'vault']);
+  await command.waitFor(/\(vault\) Password: /);
+  command.child.stdin.write('code-493817\r');
+  const { exitCode, stdout } = await command.ended();
+  t.equal(exitCode, 0);
+  t.notMatch(stdout, '493817');
+});
+
+t.test('Ctrl-C at a prompt ends the command, and Ctrl-D skips the key', async (t) => {
+  for (const [args, keystroke, exitCode] of [
+    [['a'], '\x03', 0],
+    [['check', 'a'], '\x03', 130],
+    [['check', 'a'], '\x04', 1],
+  ]) {
+    const command = await tunnelpoolOnTerminal(t, [...args, ...config]);
+    await command.waitFor(/Passphrase for/);
+    command.child.stdin.write(keystroke);
+    t.equal((await command.ended()).exitCode, exitCode);
+  }
+});
+
+t.test('asks nothing without a terminal, or in BatchMode', async (t) => {
+  const args = ['check', ...config, 'a', 'vault'];
+  for (const command of [
+    tunnelpool(t, args),
+    await tunnelpoolOnTerminal(t, [...args, '-o', 'BatchMode=yes']),
+  ]) {
+    t.equal((await command.ended()).exitCode, 1);
+    t.match(command.output(), /is encrypted/);
+    t.equal(command.output().match(/failed: auth/g).length, 2);
+    t.notMatch(command.output(), /Passphrase for|Password:/);
+  }
+});
+
+t.test('SIGHUP on a terminal drains, and then ends it', async (t) => {
+  const login = ['-F', sshConfig(...loginBlock('node', sshd)), 'node'];
+  const command = await tunnelpoolOnTerminal(t, ['-L', `0:${echo.address}`, ...login]);
+  await command.waitFor(/node: ready/);
+  const pid = execFileSync('pgrep', ['-P', String(command.child.pid)], { encoding: 'utf8' });
+  process.kill(Number(pid), 'SIGHUP');
+  t.match(await command.ended(), { exitCode: 129, stdout: /SIGHUP: open connections have[^]*node: closed/ });
+});
+
+t.test('asks for a password, unless PasswordAuthentication is off', async (t) => {
+  const host = await startSshd({
+    flavour: 'openssh',
+    password: 'plain',
+    config: ['PubkeyAuthentication no'],
+  });
+  t.teardown(() => host.close());
+  const args = ['check', '-F', sshConfig(...loginBlock('node', host)), 'node', '-o'];
+  const asking = await tunnelpoolOnTerminal(t, [...args, 'PasswordAuthentication=yes']);
+  await asking.waitFor(/Password for/);
+  asking.child.stdin.write('plain\r');
+  t.equal((await asking.ended()).exitCode, 0);
+  const quiet = await tunnelpoolOnTerminal(t, [...args, 'PasswordAuthentication=no']);
+  t.equal((await quiet.ended()).exitCode, 1);
+  t.notMatch(quiet.output(), /Password for/);
+});

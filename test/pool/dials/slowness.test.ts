@@ -1,0 +1,70 @@
+// What is only slow must not be taken for silent.
+import { setTimeout as sleep } from 'node:timers/promises';
+import t from 'tap';
+import { startRelay } from '../../fixtures/relay.js';
+import { named, NEVER_MS, own, poolOf } from '../../fixtures/scene.js';
+import { startSshd } from '../../fixtures/sshd.js';
+import { startSynDropper } from '../../fixtures/stalls.js';
+import { roundTrip, seededStream, startEcho, startSink, startSource } from '../../fixtures/targets.js';
+import { within } from '../../fixtures/waits.js';
+
+const sshd = await own(t, startSshd());
+const echo = await own(t, startEcho());
+const patient = { keepalive: { intervalMs: NEVER_MS, timeoutMs: NEVER_MS }, deadlines: { dialMs: NEVER_MS } };
+const relayed = (t, link?) => own(t, startRelay(sshd, link));
+const ask = async (dialer) => {
+  const socket = await within(dialer.dial(echo.address), 'a dial');
+  await roundTrip(socket);
+  return socket.via;
+};
+
+async function readyPool(t, hosts, options = {}) {
+  const pool = poolOf(t, sshd, { hosts: named(hosts), ...patient, ...options });
+  await pool.ready({ count: Object.keys(hosts).length });
+  return pool;
+}
+
+// A longer hedgeMs keeps a busy machine from looking like a silent host.
+const calm = { hedgeMs: 600, route: () => ['first', 'second'] };
+
+t.test('a slow target starts no race', async (t) => {
+  const [first, slow] = [await relayed(t), await own(t, startSynDropper())];
+  const pool = await readyPool(t, { first, second: sshd }, calm);
+  const dial = pool.dial(slow.address);
+  await sleep(2000);
+  t.equal(slow.connecting(), 1);
+  slow.accept();
+  t.strictSame([(await dial).destroy().via, first.connections.length], ['first', 1]);
+});
+
+t.test('a tunnel that goes silent while a slow target is awaited is still found', async (t) => {
+  const [first, slow] = [await relayed(t), await own(t, startSynDropper())];
+  const pool = await readyPool(t, { first, second: sshd }, calm);
+  const dial = pool.dial(slow.address);
+  await sleep(1400);
+  first.blackHole();
+  slow.accept();
+  t.equal((await within(dial, 'the dial')).destroy().via, 'second');
+});
+
+t.test('a long round trip starts no race', async (t) => {
+  const first = await relayed(t, { delayMs: 350 });
+  const pool = await readyPool(t, { first, second: sshd }, { route: calm.route });
+  t.strictSame([await ask(pool), first.connections.length], ['first', 1]);
+});
+
+for (const direction of ['download', 'upload']) {
+  t.test(`a link that an endless ${direction} saturates starts no race`, async (t) => {
+    const first = await relayed(t, { bytesPerSecond: 700_000 });
+    const pool = await readyPool(t, { first, second: sshd }, calm);
+    const bulk = await pool.dial(
+      (await own(t, direction === 'upload' ? startSink() : startSource(Infinity))).address,
+    );
+    if (direction === 'upload') seededStream(Infinity).pipe(bulk);
+    bulk.resume();
+    await sleep(300);
+    const socket = await within(pool.dial(echo.address), 'the dial');
+    t.strictSame([socket.destroy().via, first.connections.length], ['first', 1]);
+    bulk.destroy();
+  });
+}

@@ -1,0 +1,281 @@
+// Plays one history against the real pool, and checks after every step what must always hold.
+import assert from 'node:assert/strict';
+import FakeTimers from '@sinonjs/fake-timers';
+import { Pool } from '../../../dist/pool/pool.js';
+import { insecureAcceptAnyHostKey } from 'tunnelpool';
+import { PORTS, STUCK_MS, World } from './world.js';
+
+export const NAMES = ['a', 'b', 'c'];
+const HEDGE_MS = 100;
+const DRAIN_MS = 400;
+const DIAL_MS = 4000;
+/** A deadline in run time waits one more turn for I/O. */
+const MOMENT_MS = 2;
+/** A dial may meet every other host's silence, twice, before it finds the good one. */
+const RACE_MS = 2 * (NAMES.length - 1) * 3 * HEDGE_MS;
+
+const LEGAL = {
+  connecting: ['ready', 'backoff', 'draining', 'closed'],
+  ready: ['backoff', 'draining'],
+  backoff: ['connecting', 'draining', 'closed'],
+  draining: ['backoff', 'closed'],
+  closed: [],
+};
+
+class Run {
+  world = new World();
+  dials = [];
+  sockets = new Set();
+  /** The port of each wanted host. */
+  wanted = new Map();
+  /** When each name was last removed or replaced, and last failed a probe. */
+  removedAt = new Map();
+  probeFailedAt = new Map();
+  probes = new Map();
+  /** The states of all supervisors of a name that have not closed. */
+  states = new Map(NAMES.map((name) => [name, []]));
+  goodSince = new Map();
+  dialEvents = 0;
+  /** What was found wrong inside a callback, where a throw would not reach the test. */
+  broken = [];
+  closing;
+
+  constructor(setup, seen) {
+    this.setup = setup;
+    this.seen = seen;
+    const options = {
+      hosts: [],
+      username: 'user',
+      auth: { password: 'unused' },
+      hostKeys: insecureAcceptAnyHostKey(),
+      hedgeMs: HEDGE_MS,
+      drainMs: DRAIN_MS,
+      deadlines: { dialMs: DIAL_MS },
+      keepalive: { intervalMs: 3000, timeoutMs: 2000 },
+      backoff: { initialMs: 50, maxMs: 1000, resetAfterMs: 1000 },
+      limits: { socketsPerHost: setup.socketsPerHost, waitingDials: 3 },
+      healthCheck: setup.probes
+        ? { probe: this.probe, intervalMs: 500, timeoutMs: 300, failures: 2 }
+        : undefined,
+    };
+    this.pool = new Pool(options, this.world.openTunnel);
+    this.pool.on('dial', () => this.dialEvents++).on('state', (event) => this.onState(event));
+    this.world.onEnd = (connection) => this.onEnd(connection);
+  }
+
+  expect(condition, what) {
+    if (!condition) this.broken.push(`${what} (at ${Date.now()} ms)`);
+  }
+
+  probe = ({ host }) => {
+    const mode = this.probes.get(host) ?? 'pass';
+    if (mode === 'pass') return Promise.resolve();
+    this.probeFailedAt.set(host, Date.now());
+    // A late probe ignores its signal, and ends when the test says so.
+    return mode === 'fail'
+      ? Promise.reject(new Error('ill'))
+      : new Promise((...settle) => this.late.push(settle));
+  };
+  late = [];
+
+  onState({ host, from, to, error }) {
+    const states = this.states.get(host);
+    this.expect(states.includes(from) && LEGAL[from].includes(to), `${host} went from ${from} to ${to}`);
+    states.splice(states.indexOf(from), 1, ...(to === 'closed' ? [] : [to]));
+    this.expect(to !== 'backoff' || error, `${host} backed off without a cause`);
+    this.goodSince.delete(host);
+    this.seen.add(`${from} -> ${to}`);
+  }
+
+  onEnd({ host, faulted, channels }) {
+    if (channels.size > 0) this.lastCutAt = Date.now();
+    const recently = (times) => Date.now() - (times.get(host) ?? -Infinity) <= DRAIN_MS + 300 + MOMENT_MS;
+    const spare = this.world.on(host).some((other) => other.faulted);
+    const excused =
+      faulted || spare || this.closing || recently(this.removedAt) || recently(this.probeFailedAt);
+    this.expect(excused, `an innocent tunnel to ${host} was closed`);
+  }
+
+  update(hosts) {
+    if (this.closing) return assert.throws(() => this.pool.update([]), { reason: 'closed' });
+    const next = new Map(hosts.map(({ name, port }) => [name, port]));
+    for (const name of NAMES.filter((each) => next.get(each) !== this.wanted.get(each))) {
+      if (this.wanted.has(name)) this.removedAt.set(name, Date.now());
+      if (next.has(name)) this.states.get(name).push('connecting');
+    }
+    this.wanted = next;
+    this.pool.update([...next].map(([name, port]) => ({ host: name, name, port })));
+  }
+
+  dial({ pin, target, timeoutMs }) {
+    const controller = new AbortController();
+    const dial = {
+      pin,
+      target,
+      controller,
+      startedAt: Date.now(),
+      dueAt: Date.now() + (timeoutMs ?? DIAL_MS),
+    };
+    dial.counted = !this.closing;
+    this.dials.push(dial);
+    const dialer = pin ? this.pool.host(pin) : this.pool;
+    const settle = (outcome) => {
+      dial.outcome = outcome;
+      this.seen.add(`dial: ${outcome}`);
+      this.expect(Date.now() <= dial.dueAt + MOMENT_MS, 'a dial ended late');
+    };
+    dialer.dial({ host: 'target', port: PORTS[target] }, { signal: controller.signal, timeoutMs }).then(
+      (socket) => {
+        settle('socket');
+        this.expect(!pin || socket.via === pin, 'a pinned dial went elsewhere');
+        this.sockets.add(socket);
+        socket.on('error', () => {}).on('close', () => this.sockets.delete(socket));
+        socket
+          .on('end', () => this.expect(false, 'a socket ended, although no target ever sent an EOF'))
+          .resume();
+      },
+      (error) => {
+        settle(error === controller.signal.reason ? 'aborted' : error.reason);
+        const early = Date.now() < dial.dueAt;
+        if (dial.outcome === 'no-host')
+          this.expect(!early || !error.retryable, 'a dial gave up on an outage');
+        else if (dial.outcome === 'timeout') this.expect(!early, 'a dial timed out early');
+        else if (dial.outcome === 'closed') this.expect(this.closing, 'a dial was closed in an open pool');
+        else if (dial.outcome === 'target-unreachable') this.expect(target === 'refusing', 'a false refusal');
+        else this.expect(['aborted', 'overloaded'].includes(dial.outcome), `a dial failed with ${error}`);
+      },
+    );
+  }
+
+  close(drainMs) {
+    const closing = (this.closing = {
+      dueAt: Math.min(this.closing?.dueAt ?? Infinity, Date.now() + drainMs),
+    });
+    this.pool.close({ drainMs }).then(() => (closing.done = true));
+  }
+
+  async step(step, clock) {
+    const pick = (items) => [...items][step.index % Math.max(1, [...items].length)];
+    if (step.do === 'update') this.update(step.hosts);
+    if (step.do === 'dial') this.dial(step);
+    if (step.do === 'abort') pick(this.dials.filter((dial) => !dial.outcome))?.controller.abort();
+    if (step.do === 'hang up') pick(this.sockets)?.destroy();
+    if (step.do === 'mode') this.world.modes.set(step.name, step.mode);
+    if (step.do === 'fault') for (const connection of this.world.on(step.name)) connection[step.fault]();
+    if (step.do === 'fault') this.goodSince.delete(step.name);
+    if (step.do === 'probe') this.probes.set(step.name, step.mode);
+    if (step.do === 'late probes end')
+      for (const settle of this.late.splice(0)) settle[step.index % 2](new Error('late'));
+    if (step.do === 'close') this.close(step.drainMs);
+    // With no wait, the next step comes in the same tick.
+    if (step.waitMs !== undefined) await this.wait(step.waitMs, clock);
+  }
+
+  async wait(ms, clock) {
+    await clock.tickAsync(ms);
+    await clock.tickAsync(1);
+    this.check();
+  }
+
+  check() {
+    assert.deepEqual(this.broken, []);
+    const now = Date.now();
+    const statuses = this.pool.status();
+    const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+    const channels = sum([...this.world.connections].map((connection) => connection.channels.size));
+    assert.ok(channels <= this.sockets.size, 'a channel has no socket');
+    // The sockets of a lost tunnel fail one turn later.
+    assert.ok(channels === this.sockets.size || this.lastCutAt >= now - 1, 'a socket outlived its channel');
+    assert.equal(sum(statuses.map(({ sockets }) => sockets)), channels, 'status counts the sockets');
+    for (const { sockets } of statuses)
+      assert.ok(sockets <= this.setup.socketsPerHost, 'a host is over its limit');
+
+    for (const name of NAMES) {
+      const [connections, attempts] = [
+        this.world.on(name),
+        [...this.world.attempts].filter(({ host }) => host === name),
+      ];
+      assert.ok(
+        attempts.length <= (this.wanted.has(name) && !this.closing ? 1 : 0),
+        `a stray attempt to ${name}`,
+      );
+      const gone = !this.wanted.has(name) && now > (this.removedAt.get(name) ?? 0) + DRAIN_MS;
+      assert.ok(
+        !gone || connections.length + this.states.get(name).length === 0,
+        `${name} outlived its removal`,
+      );
+      const ready = statuses.some((status) => status.name === name && status.state === 'ready');
+      if (!ready || connections.some(({ state }) => state !== 'up')) this.goodSince.delete(name);
+      else if (!this.goodSince.has(name)) this.goodSince.set(name, now);
+    }
+
+    const pending = this.dials.filter((dial) => !dial.outcome);
+    assert.equal(
+      this.dialEvents,
+      this.dials.filter((dial) => dial.outcome && dial.counted).length,
+      'one event a dial',
+    );
+    for (const { pin, target, startedAt, dueAt } of pending) {
+      assert.ok(now <= dueAt + MOMENT_MS && !this.closing, 'a dial hangs');
+      if (target !== 'open' || pin || this.setup.socketsPerHost < 100) continue;
+      const couldSince = Math.max(startedAt, Math.min(...this.goodSince.values()));
+      assert.ok(!(now - couldSince > RACE_MS), 'a dial waits although a good host is there');
+    }
+    assert.ok(!this.closing || this.closing.done || now <= this.closing.dueAt + MOMENT_MS, 'close hangs');
+  }
+
+  /** Once the world is well again, so is the pool. */
+  async recover(clock) {
+    this.world.modes.clear();
+    this.probes.clear();
+    for (const connection of this.world.connections) connection.speak();
+    await this.wait(6000 + STUCK_MS, clock);
+    for (const socket of this.sockets) socket.destroy();
+    await this.wait(0, clock);
+    const states = Object.fromEntries(this.pool.status().map(({ name, state }) => [name, state]));
+    assert.deepEqual(states, Object.fromEntries([...this.wanted.keys()].map((name) => [name, 'ready'])));
+    assert.equal(this.world.connections.size, this.wanted.size, 'one tunnel a host');
+
+    const first = this.dials.length;
+    const slots = Math.min(2, this.setup.socketsPerHost);
+    for (const pin of this.wanted.keys()) for (let i = 0; i < slots; i++) this.dial({ pin, target: 'open' });
+    await this.wait(20, clock);
+    for (const { outcome } of this.dials.slice(first)) assert.equal(outcome, 'socket', 'a slot has leaked');
+  }
+}
+
+/** Throws at the first thing that is wrong. `seen` gains the outcomes and transitions that occurred. */
+export async function play(setup, steps, seen) {
+  const toFake = [
+    'setTimeout',
+    'clearTimeout',
+    'setInterval',
+    'clearInterval',
+    'setImmediate',
+    'clearImmediate',
+  ];
+  const clock = FakeTimers.install({ toFake: [...toFake, 'Date', 'performance'] });
+  const random = Math.random;
+  let state = setup.seed;
+  Math.random = () => (state = (state * 48271) % 0x7fffffff) / 0x7fffffff;
+  try {
+    const run = new Run(setup, seen);
+    await run.step({ do: 'update', hosts: setup.hosts, waitMs: setup.waitMs }, clock);
+    for (const step of steps) await run.step(step, clock);
+    if (!run.closing) await run.recover(clock);
+    run.close(DRAIN_MS);
+    await run.wait(DRAIN_MS + MOMENT_MS, clock);
+
+    assert.ok(run.closing.done);
+    const left = {
+      timers: clock.countTimers(),
+      tunnels: run.world.connections.size,
+      sockets: run.sockets.size,
+    };
+    assert.deepEqual(left, { timers: 0, tunnels: 0, sockets: 0 });
+    assert.deepEqual([...run.states.values()].flat(), [], 'every host has closed');
+  } finally {
+    Math.random = random;
+    clock.uninstall();
+  }
+}

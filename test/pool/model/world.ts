@@ -1,0 +1,127 @@
+// Hosts in memory, for the real pool and the real tunnel to run on. Everything takes a little fake time.
+import { TunnelError } from '../../../dist/core/errors.js';
+import { SshTunnel } from '../../../dist/ssh/tunnel.js';
+
+const LATENCY_MS = 5;
+export const STUCK_MS = 2000;
+export const SLOW_TARGET_MS = 1500;
+/** A target's port says how it answers. */
+export const PORTS = { open: 1, refusing: 2, slow: 3, never: 4 };
+
+class MemoryConnection {
+  congested = false;
+  state = 'up';
+  /** Whether the world ever harmed it. */
+  faulted = false;
+  channels = new Set();
+  #events;
+  #held = [];
+  #timers = new Set();
+
+  constructor(host, onEnd) {
+    this.host = host;
+    this.onEnd = onEnd;
+  }
+
+  attach(events) {
+    this.#events = events;
+  }
+
+  #send(message, ms = LATENCY_MS) {
+    if (this.state === 'ended') return;
+    const timer = setTimeout(() => {
+      this.#timers.delete(timer);
+      if (this.state === 'silent') return void this.#held.push(message);
+      this.#events.heard();
+      if (this.state !== 'ended') message();
+    }, ms);
+    this.#timers.add(timer);
+  }
+
+  ping(replied) {
+    this.#send(replied);
+  }
+
+  open({ port }, answered) {
+    if (port === PORTS.never) return;
+    if (port === PORTS.refusing) return this.#send(() => answered({ code: 2, description: 'refused' }));
+    const confirm = () => {
+      const channel = { listen() {}, write: (chunk) => chunk.length, grant() {}, eof() {} };
+      this.channels.add(channel);
+      answered({ ...channel, close: () => this.channels.delete(channel) });
+    };
+    this.#send(confirm, port === PORTS.slow ? SLOW_TARGET_MS : LATENCY_MS);
+  }
+
+  silence() {
+    this.faulted = true;
+    this.state = 'silent';
+  }
+
+  speak() {
+    this.state = 'up';
+    for (const message of this.#held.splice(0)) this.#send(message, 0);
+  }
+
+  reset() {
+    this.faulted = true;
+    this.destroy();
+    this.#events.failed({ kind: 'hangup', message: 'reset' });
+  }
+
+  destroy() {
+    if (this.state === 'ended') return;
+    this.state = 'ended';
+    this.#timers.forEach(clearTimeout);
+    this.onEnd(this);
+  }
+
+  async end() {
+    this.destroy();
+  }
+}
+
+export class World {
+  connections = new Set();
+  attempts = new Set();
+  /** By host name: 'up' (the default), 'down', 'stuck' or 'denying'. */
+  modes = new Map();
+  onEnd = (connection) => connection;
+
+  on(host) {
+    return [...this.connections].filter((connection) => connection.host === host);
+  }
+
+  openTunnel = (settings, { shared, signal }) =>
+    new Promise((resolve, reject) => {
+      signal.throwIfAborted();
+      const host = settings.name;
+      const mode = this.modes.get(host) ?? 'up';
+      const attempt = { host };
+      const end = (settle) => () => {
+        clearTimeout(timer);
+        signal.removeEventListener('abort', aborted);
+        this.attempts.delete(attempt);
+        settle();
+      };
+      const finished = end(() => {
+        const reason = { down: 'unreachable', stuck: 'timeout', denying: 'auth' }[mode];
+        if (reason) return reject(new TunnelError(reason, `${host}: ${mode}`, { host }));
+        const connection = new MemoryConnection(host, () => {
+          this.connections.delete(connection);
+          this.onEnd(connection);
+        });
+        this.connections.add(connection);
+        resolve(
+          new SshTunnel(connection, settings, shared, {
+            serverVersion: 'SSH-2.0-memory',
+            phasesMs: { handshake: 10, auth: 10 },
+          }),
+        );
+      });
+      const aborted = end(() => reject(signal.reason));
+      const timer = setTimeout(finished, mode === 'stuck' ? STUCK_MS : 4 * LATENCY_MS);
+      signal.addEventListener('abort', aborted);
+      this.attempts.add(attempt);
+    });
+}
