@@ -2,7 +2,7 @@ import { type BackoffPolicy, checkBackoff } from '../core/time/backoff.js';
 import { checkDrainMs, checkFunction, checkInteger, checkMs, checkObject, optional } from '../core/check.js';
 import { DEFAULT_DRAIN_MS, type Probe } from '../core/dialer.js';
 import { checkDefaults, type Defaults, TUNNEL_OPTIONS } from '../ssh/settings.js';
-import { createShared, type Shared, WINDOW_LIMITS } from '../ssh/resources.js';
+import { createResources, type PoolResources, WINDOW_LIMITS } from '../ssh/resources.js';
 
 const POOL_OPTIONS = ['hosts', 'backoff', 'healthCheck', 'route', 'hedgeMs', 'drainMs', 'limits'] as const;
 
@@ -15,7 +15,7 @@ export interface HealthCheck {
 
 export interface PoolSettings {
   defaults: Defaults;
-  shared: Shared;
+  resources: PoolResources;
   backoff: BackoffPolicy;
   healthCheck: HealthCheck | undefined;
   route: ((...args: unknown[]) => unknown) | undefined;
@@ -50,7 +50,7 @@ export function checkPoolOptions(options: unknown): { hosts: unknown; settings: 
     drainMs: checkDrainMs('drainMs', drainMs),
     socketsPerHost: checkInteger('limits.socketsPerHost', socketsPerHost, 1),
     waitingDials: checkInteger('limits.waitingDials', waitingDials, 0),
-    shared: createShared(limits),
+    resources: createResources(limits),
     defaults: checkDefaults(given),
   };
   return { hosts: given.hosts, settings };

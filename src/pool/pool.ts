@@ -17,52 +17,52 @@ import { dialOver, execOver, type OpenChannel } from '../ssh/remote.js';
 import type { TunnelSocket } from '../socket/tunnel-socket.js';
 import type { Host, Remote } from '../ssh/types.js';
 import { BadEntry } from './hosts/bad-entry.js';
-import { Changes } from './state-waiters.js';
+import { StateWaiters } from './state-waiters.js';
 import { keepCounters } from './counters.js';
 import { Dispatcher } from './dials/dispatcher.js';
 import { Events } from './events.js';
-import { KeptListener } from './remote-listener.js';
+import { RemoteListener } from './remote-listener.js';
 import { canStay, checkHosts } from './hosts/membership.js';
 import { noHost } from './dials/no-host.js';
 import { checkPoolOptions, type PoolSettings } from './options.js';
-import { type Entry, Roster } from './hosts/host-set.js';
+import { type Entry, HostSet } from './hosts/host-set.js';
 import { customRoute, defaultRoute, pinnedRoute, type Route } from './dials/routing.js';
-import { Supervisor, type SupervisorHome } from './hosts/supervisor.js';
+import { Supervisor, type SupervisorContext } from './hosts/supervisor.js';
 import type { HostStatus, PoolEvents, PoolOptions, TunnelPool } from './types.js';
 
 export class Pool implements TunnelPool {
   readonly #settings: PoolSettings;
   readonly #events = new Events();
-  readonly #roster = new Roster();
-  readonly #changes = new Changes();
+  readonly #hosts = new HostSet();
+  readonly #waiters = new StateWaiters();
   readonly #closing = new AbortController();
   readonly #dispatcher: Dispatcher;
-  readonly #home: SupervisorHome;
+  readonly #context: SupervisorContext;
   /** Hosts that were removed, until they have drained. */
   readonly #leaving = new Set<Supervisor>();
   /** An open pool keeps the process alive, even with no host. */
   readonly #keepProcess: NodeJS.Timeout;
 
   constructor(options: unknown, open: OpenTunnel) {
-    const { hosts, settings } = checkPoolOptions(options);
+    const { hosts: entries, settings } = checkPoolOptions(options);
     this.#settings = settings;
-    this.#dispatcher = new Dispatcher(this.#roster, settings.waitingDials);
-    this.#home = {
+    this.#dispatcher = new Dispatcher(this.#hosts, settings.waitingDials);
+    this.#context = {
       settings,
       events: this.#events,
       openTunnel: open,
       changed: (host) => {
-        this.#roster.refresh(host);
+        this.#hosts.refresh(host);
         this.#dispatcher.hostChanged(host);
-        this.#changes.notify();
+        this.#waiters.notify();
       },
       loadChanged: (host) => {
-        if (this.#roster.refreshLoad(host)) this.#dispatcher.wake();
+        if (this.#hosts.refreshLoad(host)) this.#dispatcher.wake();
       },
     };
-    this.update(hosts as Host[]);
+    this.update(entries as Host[]);
     this.#keepProcess = setInterval(ignore, MAX_TIMER_MS);
-    keepCounters(this, () => ({ races: this.#dispatcher.races, ...settings.shared.traffic }));
+    keepCounters(this, () => ({ races: this.#dispatcher.races, ...settings.resources.traffic }));
   }
 
   dial(to: Address, options?: DialOptions): Promise<TunnelSocket> {
@@ -71,25 +71,26 @@ export class Pool implements TunnelPool {
 
   host(name: string): Remote {
     const open = this.#channels(checkString('name', name));
-    const home = {
+    const context = {
       settings: this.#settings,
-      roster: this.#roster,
-      changes: this.#changes,
+      hosts: this.#hosts,
+      waiters: this.#waiters,
       closing: this.#closing.signal,
     };
     return {
       dial: (to, options) => dialOver(open, to, options),
       exec: (command, options) => execOver(open, command, options),
-      listen: async (at, onSocket) => new KeptListener(home, name, onSocket).start(at, this.#dialMs(name)),
+      listen: async (at, onSocket) =>
+        new RemoteListener(context, name, onSocket).start(at, this.#dialMs(name)),
     };
   }
 
   update(hosts: Host[]): void {
     this.#closing.signal.throwIfAborted();
-    const before = this.#roster.all;
+    const before = this.#hosts.all;
     const after = new Map<string, Entry>();
     for (const [name, wanted] of checkHosts(hosts, this.#settings.defaults)) {
-      const entry = this.#roster.named(name);
+      const entry = this.#hosts.named(name);
       if (entry && canStay(entry, wanted)) {
         if (entry instanceof Supervisor && !(wanted instanceof BadEntry)) entry.settings = wanted;
         after.set(name, entry);
@@ -97,10 +98,10 @@ export class Pool implements TunnelPool {
         this.#events.emit('state', { host: name, from: 'connecting', to: 'closed', error: wanted.lastError });
         after.set(name, wanted);
       } else {
-        after.set(name, new Supervisor(wanted, this.#home));
+        after.set(name, new Supervisor(wanted, this.#context));
       }
     }
-    this.#roster.replace(after);
+    this.#hosts.replace(after);
     for (const entry of before) {
       if (!(entry instanceof Supervisor) || after.get(entry.name) === entry) continue;
       this.#leaving.add(entry);
@@ -108,35 +109,35 @@ export class Pool implements TunnelPool {
         .stop(this.#settings.drainMs, 'it was removed from the pool')
         .then(() => this.#leaving.delete(entry));
     }
-    this.#dispatcher.rosterChanged();
-    this.#changes.notify();
+    this.#dispatcher.membershipChanged();
+    this.#waiters.notify();
   }
 
   async ready(options?: unknown): Promise<void> {
     const given = checkObject('the options of ready', options, ['count', 'signal', 'timeoutMs']);
     const count = given.count === undefined ? 1 : checkInteger('count', given.count, 1);
-    const roster = this.#roster;
+    const hosts = this.#hosts;
     const failure = (when: string): TunnelError =>
-      noHost(`${roster.readyCount} of ${count} wanted hosts ready${when}`, roster.all, roster);
+      noHost(`${hosts.readyCount} of ${count} wanted hosts ready${when}`, hosts.all, hosts);
     const limits = {
       signal: optional('signal', given.signal, checkSignal),
       timeoutMs: optional('timeoutMs', given.timeoutMs, checkMs),
       defaultMs: this.#dialMs(undefined),
       late: (ms: number) => failure(` within ${formatMs(ms)}`),
     };
-    await this.#changes.until(limits, () => {
+    await this.#waiters.until(limits, () => {
       this.#closing.signal.throwIfAborted();
-      if (roster.readyCount >= count) return true;
+      if (hosts.readyCount >= count) return true;
       // One host that is still trying may yet fail, and the error should have its cause too.
-      const decided = roster.readyCount + roster.hopelessCount === roster.all.length;
-      if (decided && roster.hopelessCount > 0) throw failure('');
+      const decided = hosts.readyCount + hosts.failedPermanentlyCount === hosts.all.length;
+      if (decided && hosts.failedPermanentlyCount > 0) throw failure('');
       return undefined;
     });
   }
 
   status(): HostStatus[] {
     const leaving = [...this.#leaving].filter(({ state }) => state !== 'closed');
-    return [...this.#roster.all, ...leaving].map((entry) => entry.status());
+    return [...this.#hosts.all, ...leaving].map((entry) => entry.status());
   }
 
   async close(options?: CloseOptions): Promise<void> {
@@ -144,9 +145,9 @@ export class Pool implements TunnelPool {
     const error = new TunnelError('closed', 'the pool was closed', { phase: 'wait' });
     this.#closing.abort(error);
     this.#dispatcher.failAll(error);
-    this.#changes.notify();
-    const hosts = [...this.#roster.all.filter((entry) => entry instanceof Supervisor), ...this.#leaving];
-    await Promise.all(hosts.map((host) => host.stop(drainMs, error.message)));
+    this.#waiters.notify();
+    const supervisors = [...this.#hosts.all.filter((entry) => entry instanceof Supervisor), ...this.#leaving];
+    await Promise.all(supervisors.map((host) => host.stop(drainMs, error.message)));
     clearInterval(this.#keepProcess);
   }
 
@@ -173,7 +174,7 @@ export class Pool implements TunnelPool {
   #channels(name: string | undefined): OpenChannel {
     return (request, { signal, timeoutMs }, use) => {
       this.#closing.signal.throwIfAborted();
-      const route = name === undefined ? this.#routeTo(request as Endpoint) : pinnedRoute(this.#roster, name);
+      const route = name === undefined ? this.#routeTo(request as Endpoint) : pinnedRoute(this.#hosts, name);
       const limits = { signal, timeoutMs, defaultMs: this.#dialMs(name) };
       if (request === 'session') return this.#dispatcher.open(request, route, limits, use);
 
@@ -196,11 +197,11 @@ export class Pool implements TunnelPool {
 
   #routeTo(target: Endpoint): Route {
     const { route } = this.#settings;
-    return route ? customRoute(this.#roster, target, route) : defaultRoute(this.#roster, target);
+    return route ? customRoute(this.#hosts, target, route) : defaultRoute(this.#hosts, target);
   }
 
   #dialMs(name: string | undefined): number {
-    const entry = name === undefined ? undefined : this.#roster.named(name);
+    const entry = name === undefined ? undefined : this.#hosts.named(name);
     return (entry instanceof Supervisor ? entry.settings : this.#settings.defaults).deadlines.dialMs;
   }
 }

@@ -11,10 +11,10 @@ import { formatMs } from '../core/text.js';
 import { AcceptedSockets } from '../ssh/channels/accepted-sockets.js';
 import type { Forward } from '../ssh/channels/remote-forwards.js';
 import type { SshTunnel } from '../ssh/tunnel.js';
-import type { Changes } from './state-waiters.js';
+import type { StateWaiters } from './state-waiters.js';
 import { deadEnd, noHost } from './dials/no-host.js';
 import type { PoolSettings } from './options.js';
-import type { Roster } from './hosts/host-set.js';
+import type { HostSet } from './hosts/host-set.js';
 import { pinnedRoute } from './dials/routing.js';
 import { Supervisor } from './hosts/supervisor.js';
 
@@ -23,10 +23,10 @@ const log = logger('pool');
 /** Asking costs one packet, and the address should be ours again soon after it is free. */
 const MAX_RETRY_MS = 2000;
 
-export interface ListenerHome {
+export interface ListenerContext {
   settings: PoolSettings;
-  roster: Roster;
-  changes: Changes;
+  hosts: HostSet;
+  waiters: StateWaiters;
   closing: AbortSignal;
 }
 
@@ -36,15 +36,15 @@ interface Carrier {
 }
 
 /** A listener on the host of some name, set up again on each of its tunnels. */
-export class KeptListener {
-  readonly #home: ListenerHome;
+export class RemoteListener {
+  readonly #context: ListenerContext;
   readonly #name: string;
   readonly #sockets: AcceptedSockets;
   readonly #life = new AbortController();
   #forward: Forward | undefined;
 
-  constructor(home: ListenerHome, name: string, onSocket: unknown) {
-    this.#home = home;
+  constructor(context: ListenerContext, name: string, onSocket: unknown) {
+    this.#context = context;
     this.#name = name;
     this.#sockets = new AcceptedSockets(onSocket);
   }
@@ -52,7 +52,7 @@ export class KeptListener {
   /** Like a dial, the first request rides out an outage for `dialMs`, and a refusal is final. */
   async start(at: unknown, dialMs: number): Promise<Listener> {
     const wanted = parseListenAddress('the address', at);
-    const { closing } = this.#home;
+    const { closing } = this.#context;
     closing.throwIfAborted();
     const unlink = onAbort(closing, () => this.#life.abort(closing.reason));
     onAbort(this.#life.signal, unlink);
@@ -70,14 +70,14 @@ export class KeptListener {
   }
 
   async #listenFirst(at: Endpoint): Promise<{ tunnel: SshTunnel; address: Endpoint }> {
-    const { changes, roster } = this.#home;
+    const { waiters, hosts } = this.#context;
     const { signal } = this.#life;
     const headline = `no tunnel to listen at ${formatAddress(at)}`;
     for (;;) {
-      const carrier = await changes.until({ signal }, () => {
-        const choice = pinnedRoute(roster, this.#name).choose(() => false);
+      const carrier = await waiters.until({ signal }, () => {
+        const choice = pinnedRoute(hosts, this.#name).choose(() => false);
         if (choice.deadEnd) throw deadEnd(headline, choice.deadEnd);
-        if (choice.candidates[0]?.hopeless) throw noHost(headline, choice.candidates, roster);
+        if (choice.candidates[0]?.failedPermanently) throw noHost(headline, choice.candidates, hosts);
         return this.#carrier();
       });
       try {
@@ -90,16 +90,16 @@ export class KeptListener {
 
   /** Ends by rejecting, when the listener or the pool is closed. */
   async #keep(first: SshTunnel, address: Endpoint): Promise<void> {
-    const { changes, settings } = this.#home;
+    const { waiters, settings } = this.#context;
     const { signal } = this.#life;
     const backoff = { ...settings.backoff, maxMs: Math.min(MAX_RETRY_MS, settings.backoff.maxMs) };
     let tunnel = first;
     for (;;) {
-      await changes.until({ signal }, () => this.#carrier()?.tunnel !== tunnel || undefined);
+      await waiters.until({ signal }, () => this.#carrier()?.tunnel !== tunnel || undefined);
       void this.#forward?.cancel();
       // After a silent death, sshd may hold the address for as long as it believes in the old connection.
       for (let failures = 1; ; failures++) {
-        const carrier = await changes.until({ signal }, () => this.#carrier());
+        const carrier = await waiters.until({ signal }, () => this.#carrier());
         try {
           await this.#request(carrier, address);
           tunnel = carrier.tunnel;
@@ -134,21 +134,21 @@ export class KeptListener {
   }
 
   #carrier(): Carrier | undefined {
-    const host = this.#home.roster.named(this.#name);
+    const host = this.#context.hosts.named(this.#name);
     return host instanceof Supervisor && host.tunnel ? { host, tunnel: host.tunnel } : undefined;
   }
 
   #explainLate(at: Endpoint, ms: number): TunnelError {
-    const { roster } = this.#home;
+    const { hosts } = this.#context;
     const what = `to listen at ${formatAddress(at)} within ${formatMs(ms)}`;
-    const entry = roster.named(this.#name);
-    if (!this.#carrier()) return noHost(`no tunnel ${what}`, entry ? [entry] : [], roster);
+    const entry = hosts.named(this.#name);
+    if (!this.#carrier()) return noHost(`no tunnel ${what}`, entry ? [entry] : [], hosts);
     const details = { phase: 'channel', host: this.#name } as const;
     return new TunnelError('timeout', `${this.#name}: no answer to the request ${what}`, details);
   }
 
   async #close(options: unknown): Promise<void> {
-    const drainMs = drainMsOf(options, this.#home.settings.drainMs);
+    const drainMs = drainMsOf(options, this.#context.settings.drainMs);
     this.#life.abort();
     await Promise.all([this.#forward?.cancel(), this.#sockets.drain(drainMs)]);
   }

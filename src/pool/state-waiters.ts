@@ -1,7 +1,7 @@
 import { boundedWait, type Wait } from '../core/time/deadline.js';
 
 /** Lets `ready` and the listeners wait for a pool's hosts to be in some state. */
-export class Changes {
+export class StateWaiters {
   readonly #checks = new Set<() => void>();
   #due = false;
 

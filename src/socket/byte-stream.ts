@@ -1,6 +1,6 @@
 // What lies under a TunnelSocket: an SSH channel, or the stream of another dialer.
 
-export interface ConduitSink {
+export interface ByteSink {
   /** Returns whether it wants more. If not, it calls `resume` once it does. */
   data(chunk: Buffer): boolean;
   /** The real end, after every byte. */
@@ -13,10 +13,10 @@ export interface ConduitSink {
   fail(error: Error): void;
 }
 
-export interface Conduit {
+export interface ByteStream {
   /** The name of the host that carries it. */
   readonly via: string | undefined;
-  attach(sink: ConduitSink): void;
+  attach(sink: ByteSink): void;
   /** One at a time. */
   write(chunk: Buffer, done: () => void): void;
   end(done: () => void): void;

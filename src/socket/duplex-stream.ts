@@ -4,7 +4,7 @@ import type { Address } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import type { Dialer, DialOptions } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
-import type { Conduit, ConduitSink } from './byte-stream.js';
+import type { ByteStream, ByteSink } from './byte-stream.js';
 
 /** A large write goes in slices, so that its progress can hold off an idle timeout. */
 const SLICE_BYTES = 64 * 1024;
@@ -24,10 +24,10 @@ export async function dialStream(
   return stream;
 }
 
-/** The stream of any dialer, as a conduit. */
-export class DuplexConduit implements Conduit {
+/** The stream of any dialer, under a TunnelSocket. */
+export class DuplexStream implements ByteStream {
   readonly #stream: Duplex & { via?: unknown; ref?(): unknown; unref?(): unknown };
-  #sink: ConduitSink | undefined;
+  #sink: ByteSink | undefined;
 
   constructor(stream: Duplex) {
     this.#stream = stream;
@@ -37,7 +37,7 @@ export class DuplexConduit implements Conduit {
     return typeof this.#stream.via === 'string' ? this.#stream.via : undefined;
   }
 
-  attach(sink: ConduitSink): void {
+  attach(sink: ByteSink): void {
     this.#sink = sink;
     const stream = this.#stream;
     const closed = (error: unknown = stream.errored): void => {

@@ -5,8 +5,8 @@ import { ignore } from '../core/callback.js';
 import { checkNumber, configError, MAX_TIMER_MS } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
-import type { Conduit } from './byte-stream.js';
-import { dialStream, DuplexConduit } from './duplex-stream.js';
+import type { ByteStream } from './byte-stream.js';
+import { dialStream, DuplexStream } from './duplex-stream.js';
 
 type Callback = (error?: Error | null) => void;
 
@@ -23,9 +23,9 @@ export interface SocketConnectOptions {
 type State =
   | { name: 'unconnected'; dialer: Dialer | undefined }
   | { name: 'connecting'; dial: AbortController }
-  | { name: 'open'; conduit: Conduit }
+  | { name: 'open'; stream: ByteStream }
   /** It has failed, and is destroyed as soon as its owner has had the chance to listen. */
-  | { name: 'failing'; conduit: Conduit }
+  | { name: 'failing'; stream: ByteStream }
   | { name: 'closed' };
 
 /** One byte stream to a target, which stands in for `net.Socket`. Its owner listens for `error`. */
@@ -40,16 +40,16 @@ export class TunnelSocket extends Duplex {
   /** What `setTimeout` set. */
   timeout: number | undefined;
   #state: State;
-  /** The write or end in progress. `start` is there while it has not reached a conduit. */
-  #pending: { callback: Callback; start?: (conduit: Conduit) => void } | undefined;
+  /** The write or end in progress. `start` is there while it has not reached a stream. */
+  #pending: { callback: Callback; start?: (stream: ByteStream) => void } | undefined;
   #idleTimer: NodeJS.Timeout | undefined;
   #ref = true;
 
   /** @internal */
-  static open(conduit: Conduit, peer: Endpoint, allowHalfOpen = false): TunnelSocket {
+  static open(stream: ByteStream, peer: Endpoint, allowHalfOpen = false): TunnelSocket {
     const socket = new TunnelSocket(undefined);
     socket.allowHalfOpen = allowHalfOpen;
-    socket.#adopt(conduit, peer);
+    socket.#adopt(stream, peer);
     return socket;
   }
 
@@ -128,13 +128,13 @@ export class TunnelSocket extends Duplex {
 
   /** @internal */
   override _read(): void {
-    if ('conduit' in this.#state) this.#state.conduit.resume();
+    if ('stream' in this.#state) this.#state.stream.resume();
   }
 
   /** @internal */
   override _write(chunk: Buffer, _encoding: string, callback: Callback): void {
     this.bytesWritten += chunk.length;
-    this.#begin(callback, (conduit) => conduit.write(chunk, this.#complete));
+    this.#begin(callback, (stream) => stream.write(chunk, this.#complete));
   }
 
   /** @internal */
@@ -144,7 +144,7 @@ export class TunnelSocket extends Duplex {
 
   /** @internal */
   override _final(callback: Callback): void {
-    this.#begin(callback, (conduit) => conduit.end(this.#complete));
+    this.#begin(callback, (stream) => stream.end(this.#complete));
   }
 
   /** @internal */
@@ -153,7 +153,7 @@ export class TunnelSocket extends Duplex {
     this.#state = { name: 'closed' };
     clearTimeout(this.#idleTimer);
     if (state.name === 'connecting') state.dial.abort();
-    if ('conduit' in state) state.conduit.close();
+    if ('stream' in state) state.stream.close();
     const pending = this.#pending;
     this.#pending = undefined;
     callback(error);
@@ -169,21 +169,21 @@ export class TunnelSocket extends Duplex {
       'the target',
       path ? { path } : { host: host || 'localhost', port: Number(port) },
     );
-    const stream = await dialStream(dialer, to, { signal, allowHalfOpen: true });
+    const dialed = await dialStream(dialer, to, { signal, allowHalfOpen: true });
     if (this.destroyed) return;
-    this.#adopt(new DuplexConduit(stream), to);
+    this.#adopt(new DuplexStream(dialed), to);
     this.emit('connect');
     this.emit('ready');
   }
 
-  #adopt(conduit: Conduit, peer: Endpoint): void {
-    this.#state = { name: 'open', conduit };
-    this.via = conduit.via;
+  #adopt(stream: ByteStream, peer: Endpoint): void {
+    this.#state = { name: 'open', stream };
+    this.via = stream.via;
     this.remoteAddress = 'host' in peer ? peer.host : undefined;
     this.remotePort = 'port' in peer ? peer.port : undefined;
     this.#idleTimer?.refresh();
-    if (!this.#ref) conduit.setRef(false);
-    conduit.attach({
+    if (!this.#ref) stream.setRef(false);
+    stream.attach({
       data: (chunk) => {
         this.bytesRead += chunk.length;
         this.#idleTimer?.refresh();
@@ -201,13 +201,13 @@ export class TunnelSocket extends Duplex {
       },
       fail: (error) => this.#fail(error),
     });
-    this.#pending?.start?.(conduit);
+    this.#pending?.start?.(stream);
   }
 
-  #begin(callback: Callback, start: (conduit: Conduit) => void): void {
+  #begin(callback: Callback, start: (stream: ByteStream) => void): void {
     const state = this.#state;
     this.#pending = state.name === 'open' ? { callback } : { callback, start };
-    if (state.name === 'open') start(state.conduit);
+    if (state.name === 'open') start(state.stream);
   }
 
   readonly #complete = (): void => {
@@ -219,7 +219,7 @@ export class TunnelSocket extends Duplex {
 
   #fail(error: Error): void {
     if (this.#state.name !== 'open') return;
-    this.#state = { name: 'failing', conduit: this.#state.conduit };
+    this.#state = { name: 'failing', stream: this.#state.stream };
     // The owner closed the pool, and an idle socket that nobody watches must not turn that into a crash.
     if (error instanceof TunnelError && error.reason === 'closed') this.on('error', ignore);
     // The promise of its dial may have resolved in this very tick.
@@ -238,7 +238,7 @@ export class TunnelSocket extends Duplex {
 
   #setRef(ref: boolean): this {
     this.#ref = ref;
-    if ('conduit' in this.#state) this.#state.conduit.setRef(ref);
+    if ('stream' in this.#state) this.#state.stream.setRef(ref);
     return this;
   }
 }

@@ -6,7 +6,7 @@ import { formatMs } from '../core/text.js';
 import { openTunnel } from './attempt/attempt.js';
 import { remoteOf } from './remote.js';
 import { checkDefaults, hostSettings, TUNNEL_OPTIONS } from './settings.js';
-import { createShared, WINDOW_LIMITS } from './resources.js';
+import { createResources, WINDOW_LIMITS } from './resources.js';
 import type { SshTunnel } from './tunnel.js';
 import type { ConnectOptions, Host, Tunnel } from './types.js';
 
@@ -14,8 +14,12 @@ import type { ConnectOptions, Host, Tunnel } from './types.js';
 export async function connect(host: Host, options?: ConnectOptions): Promise<Tunnel> {
   const given = checkObject('the options of connect', options, [...TUNNEL_OPTIONS, 'signal', 'limits']);
   const signal = optional('signal', given.signal, checkSignal);
-  const shared = createShared(checkObject('limits', given.limits, WINDOW_LIMITS));
-  const tunnel = await openTunnel(hostSettings(host, checkDefaults(given)), { shared, signal, phasesMs: {} });
+  const resources = createResources(checkObject('limits', given.limits, WINDOW_LIMITS));
+  const tunnel = await openTunnel(hostSettings(host, checkDefaults(given)), {
+    resources,
+    signal,
+    phasesMs: {},
+  });
   return {
     ...remoteOf(tunnel),
     info: tunnel.info,

@@ -1,4 +1,4 @@
-// What a tunnel needs of a logged-in SSH connection. session.ts provides it over ssh2. Every callback comes
+// What a tunnel needs of a logged-in SSH connection. transport/ provides it over ssh2. Every callback comes
 // later than the call that caused it, and none comes once the connection has failed or been ended.
 import type { Endpoint } from '../core/address.js';
 

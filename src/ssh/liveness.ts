@@ -23,7 +23,7 @@ export class Liveness {
   rttMs: number;
   /** The round trip with nothing queued. */
   baseRttMs: number;
-  /** Payload bytes in both directions. The sender and the window tuner add to it. */
+  /** Payload bytes in both directions. The scheduler and the window tuner add to it. */
   trafficBytes = 0;
   readonly #connection: Connection;
   readonly #options: LivenessOptions;

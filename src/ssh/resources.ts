@@ -6,14 +6,16 @@ export const WINDOW_LIMITS = ['windowBytes', 'totalWindowBytes'] as const;
 const MIB = 1024 * 1024;
 
 /** What all tunnels of one pool share. */
-export interface Shared {
+export interface PoolResources {
   pacer: Pacer;
   /** `spareBytes` is what is left of `totalWindowBytes`. */
   windows: { maxBytes: number; spareBytes: number };
   traffic: { bytesRead: number; bytesWritten: number };
 }
 
-export function createShared(limits: Partial<Record<(typeof WINDOW_LIMITS)[number], unknown>>): Shared {
+export function createResources(
+  limits: Partial<Record<(typeof WINDOW_LIMITS)[number], unknown>>,
+): PoolResources {
   const maxBytes = optional('limits.windowBytes', limits.windowBytes, (name, value) =>
     checkInteger(name, value, MIN_WINDOW_BYTES),
   );
@@ -28,6 +30,6 @@ export function createShared(limits: Partial<Record<(typeof WINDOW_LIMITS)[numbe
 }
 
 /** A jump host carries the same bytes once more, which must not count twice. */
-export function sharedByJumps(shared: Shared): Shared {
-  return { ...shared, traffic: { bytesRead: 0, bytesWritten: 0 } };
+export function resourcesForJumps(resources: PoolResources): PoolResources {
+  return { ...resources, traffic: { bytesRead: 0, bytesWritten: 0 } };
 }

@@ -2,14 +2,14 @@ import type { Cancel } from '../core/time/clock.js';
 import { restate, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
-import { Channel, type ChannelHome } from './channels/channel.js';
+import { Channel, type ChannelContext } from './channels/channel.js';
 import type { ChannelRequest, Connection, Failure, RawChannel } from './connection.js';
-import { Forwards } from './channels/remote-forwards.js';
+import { RemoteForwards } from './channels/remote-forwards.js';
 import { Liveness } from './liveness.js';
-import { type Opened, Opens } from './channels/pending-opens.js';
-import { Sender } from './flow/send-scheduler.js';
+import { type Opened, PendingOpens } from './channels/pending-opens.js';
+import { SendScheduler } from './flow/send-scheduler.js';
 import type { HostSettings } from './settings.js';
-import type { Shared } from './resources.js';
+import type { PoolResources } from './resources.js';
 import type { Tunnel } from './types.js';
 import { WindowTuner } from './flow/window-tuner.js';
 
@@ -27,18 +27,23 @@ export class SshTunnel {
   readonly settings: HostSettings;
   readonly info: Tunnel['info'];
   readonly liveness: Liveness;
-  readonly opens: Opens;
-  readonly forwards: Forwards;
+  readonly opens: PendingOpens;
+  readonly forwards: RemoteForwards;
   /** Resolves once everything is released, with the cause if the tunnel was lost. */
   readonly closed: Promise<TunnelError | undefined>;
   readonly #connection: Connection;
-  readonly #home: ChannelHome;
+  readonly #context: ChannelContext;
   readonly #channels = new Set<Channel>();
   readonly #onStop = new Set<(error: TunnelError) => void>();
   #resolveClosed!: (loss: TunnelError | undefined) => void;
   #state: State = { name: 'open' };
 
-  constructor(connection: Connection, settings: HostSettings, shared: Shared, info: Tunnel['info']) {
+  constructor(
+    connection: Connection,
+    settings: HostSettings,
+    resources: PoolResources,
+    info: Tunnel['info'],
+  ) {
     this.#connection = connection;
     this.settings = settings;
     this.info = info;
@@ -56,12 +61,12 @@ export class SshTunnel {
         );
       },
     }));
-    const sender = new Sender(connection, liveness);
-    this.#home = {
+    const scheduler = new SendScheduler(connection, liveness);
+    this.#context = {
       settings,
-      shared,
-      sender,
-      tuner: new WindowTuner(liveness, sender, info.serverVersion),
+      resources,
+      scheduler,
+      tuner: new WindowTuner(liveness, scheduler, info.serverVersion),
       changed: (channel) => {
         if (channel.gone) this.#channels.delete(channel);
         this.#endIfDrained();
@@ -69,12 +74,18 @@ export class SshTunnel {
       violated: (message) => this.#lose({ kind: 'protocol', message }, 'stream'),
     };
     const adopt = (raw: RawChannel): Channel => {
-      const channel = new Channel(raw, this.#home);
+      const channel = new Channel(raw, this.#context);
       this.#channels.add(channel);
       return channel;
     };
-    this.opens = new Opens({ connection, settings, liveness, adopt, idle: () => this.#endIfDrained() });
-    this.forwards = new Forwards({
+    this.opens = new PendingOpens({
+      connection,
+      settings,
+      liveness,
+      adopt,
+      idle: () => this.#endIfDrained(),
+    });
+    this.forwards = new RemoteForwards({
       connection,
       settings,
       adopt,
@@ -82,7 +93,7 @@ export class SshTunnel {
     });
     connection.attach({
       heard: () => liveness.heard(),
-      drained: () => sender.pump(),
+      drained: () => scheduler.pump(),
       failed: (failure) => this.#lose(failure, 'stream'),
       incoming: (at, from, accept) => this.forwards.incoming(at, from, accept),
     });

@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import t from 'tap';
 import { connect, createPool, createSocket } from 'tunnelpool';
 import { Liveness } from '../../dist/ssh/liveness.js';
-import { Unread } from '../../dist/ssh/flow/receive-buffer.js';
+import { ReceiveBuffer } from '../../dist/ssh/flow/receive-buffer.js';
 import { makeKey } from '../fixtures/keys.js';
 import { startRelay } from '../fixtures/relay.js';
 import { startSshd } from '../fixtures/sshd.js';
@@ -198,7 +198,7 @@ t.test('a command that was given up does not hold up a drain', async (t) => {
 });
 
 t.test('a thin stream beside a download is copied, and the download is not', async (t) => {
-  const [thin, bulk] = [new Unread(), new Unread()];
+  const [thin, bulk] = [new ReceiveBuffer(), new ReceiveBuffer()];
   const slab = Buffer.alloc(512 * 1024);
   let [tunnelBytes, last] = [0, {}];
   for (let round = 0; round < 10; round++) {

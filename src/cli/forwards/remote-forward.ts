@@ -132,8 +132,8 @@ export class RemoteForward {
     const { label, destinations } = this.#forward;
     const isNews = !this.#refused.has(destination.name);
     this.#refused.add(destination.name);
-    const isHopeless = !this.#wasGranted && this.#refused.size === destinations.length;
-    if (isHopeless && isOn(destination, 'exitonforwardfailure')) {
+    const isRefusedByAll = !this.#wasGranted && this.#refused.size === destinations.length;
+    if (isRefusedByAll && isOn(destination, 'exitonforwardfailure')) {
       throw new Error(`${label}: ${messageOf(error)}`, { cause: error });
     }
     report[isNews ? 'info' : 'detail'](

@@ -8,29 +8,29 @@ import { describeRequest } from '../../ssh/channels/pending-opens.js';
 import { unansweredOpen } from '../../ssh/remote.js';
 import { Dial } from './race.js';
 import { deadEnd, noHost } from './no-host.js';
-import type { Entry, Roster } from '../hosts/host-set.js';
+import type { Entry, HostSet } from '../hosts/host-set.js';
 import type { Route } from './routing.js';
 import { Supervisor } from '../hosts/supervisor.js';
 
 const log = logger('pool');
 
-/** A racing dial excludes hosts of its own, so it waits in a line of its own. */
-type LineKey = string | Dial;
+/** A racing dial excludes hosts of its own, so it waits in a queue of its own. */
+type QueueKey = string | Dial;
 
-/** Gives each dial a tunnel, and keeps those in line that have to wait for one. */
+/** Gives each dial a tunnel, and keeps those in queue that have to wait for one. */
 export class Dispatcher {
   races = 0;
-  readonly #roster: Roster;
+  readonly #hosts: HostSet;
   readonly #maxWaiting: number;
   /** Dials whose opens are in flight, by the hosts that they have tried. */
   readonly #opening = new Map<Supervisor, Set<Dial>>();
   readonly #active = new Map<Dial, Supervisor[]>();
-  readonly #lines = new Map<LineKey, Set<Dial>>();
-  readonly #waiting = new Map<Dial, LineKey>();
+  readonly #queues = new Map<QueueKey, Set<Dial>>();
+  readonly #waiting = new Map<Dial, QueueKey>();
   #woken = false;
 
-  constructor(roster: Roster, maxWaiting: number) {
-    this.#roster = roster;
+  constructor(hosts: HostSet, maxWaiting: number) {
+    this.#hosts = hosts;
     this.#maxWaiting = maxWaiting;
   }
 
@@ -67,13 +67,13 @@ export class Dispatcher {
     this.wake();
   }
 
-  /** The hosts have changed, and with them who shares a line. */
-  rosterChanged(): void {
-    for (const dial of [...this.#waiting.keys()]) this.#enterLine(dial);
+  /** The hosts have changed, and with them who shares a queue. */
+  membershipChanged(): void {
+    for (const dial of [...this.#waiting.keys()]) this.#enqueue(dial);
     this.wake();
   }
 
-  /** Lets the lines move, once the change that calls for it is complete. */
+  /** Lets the queues move, once the change that calls for it is complete. */
   wake(): void {
     if (this.#woken || this.#waiting.size === 0) return;
     this.#woken = true;
@@ -88,12 +88,12 @@ export class Dispatcher {
   }
 
   #admit(dial: Dial): void {
-    // Those who were woken come first, and may leave the line empty.
+    // Those who were woken come first, and may leave the queue empty.
     if (this.#woken) this.#advance();
     this.#active.set(dial, []);
     if (this.#place(dial)) return;
     if (this.#waiting.size < this.#maxWaiting) {
-      this.#enterLine(dial);
+      this.#enqueue(dial);
       return;
     }
     const message = `no tunnel for ${describeRequest(dial.request)}, and ${this.#waiting.size} dials wait already (limits.waitingDials)`;
@@ -102,14 +102,14 @@ export class Dispatcher {
 
   #review(dial: Dial): void {
     if (!this.#active.has(dial)) return;
-    if (dial.stuck) this.#enterLine(dial);
-    else this.#leaveLine(dial);
+    if (dial.stuck) this.#enqueue(dial);
+    else this.#dequeue(dial);
     this.wake();
   }
 
   #advance(): void {
-    for (const line of this.#lines.values()) {
-      for (const dial of line) if (!this.#place(dial)) break;
+    for (const queue of this.#queues.values()) {
+      for (const dial of queue) if (!this.#place(dial)) break;
     }
   }
 
@@ -122,7 +122,7 @@ export class Dispatcher {
       const tried = this.#active.get(dial);
       if (!tried) return true;
       if (host?.tunnel) {
-        this.#leaveLine(dial);
+        this.#dequeue(dial);
         if (dial.opening) {
           this.races++;
           log(`${describeRequest(dial.request)}: its tunnel is silent, so the dial races on ${host.name}`);
@@ -135,7 +135,8 @@ export class Dispatcher {
       if (dial.opening) return false;
       const headline = `no tunnel for ${describeRequest(dial.request)}`;
       if (choice.deadEnd) throw deadEnd(headline, choice.deadEnd);
-      if (this.#allHopeless(choice.candidates)) throw noHost(headline, choice.candidates, this.#roster);
+      if (this.#allFailedPermanently(choice.candidates))
+        throw noHost(headline, choice.candidates, this.#hosts);
       return false;
     } catch (error) {
       dial.fail(asError(error));
@@ -143,10 +144,10 @@ export class Dispatcher {
     }
   }
 
-  #allHopeless(candidates: readonly Entry[]): boolean {
+  #allFailedPermanently(candidates: readonly Entry[]): boolean {
     if (candidates.length === 0) return false;
-    if (candidates === this.#roster.all) return this.#roster.hopelessCount === candidates.length;
-    return candidates.every((entry) => entry.hopeless);
+    if (candidates === this.#hosts.all) return this.#hosts.failedPermanentlyCount === candidates.length;
+    return candidates.every((entry) => entry.failedPermanently);
   }
 
   #explainLate(dial: Dial, ms: number): Error {
@@ -157,7 +158,7 @@ export class Dispatcher {
       const full = candidates.find(
         (entry) => entry instanceof Supervisor && entry.tunnel && entry.slots.full,
       );
-      if (!full) return noHost(`no tunnel for ${target} within ${formatMs(ms)}`, candidates, this.#roster);
+      if (!full) return noHost(`no tunnel for ${target} within ${formatMs(ms)}`, candidates, this.#hosts);
       const message = `${full.name}: the dial to ${target} waited ${formatMs(ms)} for a socket to close (limits.socketsPerHost)`;
       return new TunnelError('timeout', message, { phase: 'wait', host: full.name });
     } catch (error) {
@@ -165,18 +166,18 @@ export class Dispatcher {
     }
   }
 
-  #enterLine(dial: Dial): void {
-    this.#leaveLine(dial);
+  #enqueue(dial: Dial): void {
+    this.#dequeue(dial);
     const key = dial.opening ? dial : dial.route.key();
     this.#waiting.set(dial, key);
-    this.#lines.set(key, (this.#lines.get(key) ?? new Set<Dial>()).add(dial));
+    this.#queues.set(key, (this.#queues.get(key) ?? new Set<Dial>()).add(dial));
   }
 
-  #leaveLine(dial: Dial): void {
+  #dequeue(dial: Dial): void {
     const key = this.#waiting.get(dial);
     if (key === undefined) return;
     this.#waiting.delete(dial);
-    removeFrom(this.#lines, key, dial);
+    removeFrom(this.#queues, key, dial);
   }
 
   #forget(dial: Dial): void {
@@ -184,7 +185,7 @@ export class Dispatcher {
     if (!tried) return;
     this.#active.delete(dial);
     for (const host of tried) removeFrom(this.#opening, host, dial);
-    this.#leaveLine(dial);
+    this.#dequeue(dial);
     dial.cancel();
   }
 }

@@ -1,5 +1,5 @@
 import { type Candidate, TunnelError } from '../../core/errors.js';
-import type { Entry, Roster } from '../hosts/host-set.js';
+import type { Entry, HostSet } from '../hosts/host-set.js';
 import { Supervisor } from '../hosts/supervisor.js';
 
 /** The message has this many. `candidates` has all. */
@@ -28,10 +28,10 @@ function candidateOf(entry: Entry): Candidate {
 }
 
 /** `headline` says what was wanted, such as "no tunnel for db:5432 within 30 s". */
-export function noHost(headline: string, entries: readonly Entry[], roster: Roster): TunnelError {
+export function noHost(headline: string, entries: readonly Entry[], hosts: HostSet): TunnelError {
   // When a thousand hosts are down, ten thousand dials may fail at once. They share one list.
   const candidates =
-    entries === roster.all ? (roster.snapshot ??= entries.map(candidateOf)) : entries.map(candidateOf);
+    entries === hosts.all ? (hosts.snapshot ??= entries.map(candidateOf)) : entries.map(candidateOf);
   const reasons = entries.slice(0, NAMED_HOSTS).map(describe);
   if (entries.length > NAMED_HOSTS) reasons.push(`and ${entries.length - NAMED_HOSTS} more`);
   return new TunnelError('no-host', `${headline}: ${reasons.join(' | ') || 'the pool has no hosts'}`, {

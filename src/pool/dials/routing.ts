@@ -3,7 +3,7 @@ import { ignore } from '../../core/callback.js';
 import { checkArray, checkString, configError } from '../../core/check.js';
 import { messageOf } from '../../core/errors.js';
 import type { PoolSettings } from '../options.js';
-import { type Entry, isFree, type Roster } from '../hosts/host-set.js';
+import { type Entry, isFree, type HostSet } from '../hosts/host-set.js';
 import type { Supervisor } from '../hosts/supervisor.js';
 
 export type Allowed = (host: Supervisor) => boolean;
@@ -19,7 +19,7 @@ export interface Choice {
 
 /** How one dial finds its host. */
 export interface Route {
-  /** Dials with equal keys have the same candidates, and wait in one line. */
+  /** Dials with equal keys have the same candidates, and wait in one queue. */
   key(): string;
   /** Throws a `config` error if the caller's `route` fails. */
   choose(allowed: Allowed): Choice;
@@ -29,28 +29,28 @@ function firstFree(candidates: readonly Entry[], allowed: Allowed): Supervisor |
   return candidates.find((entry): entry is Supervisor => isFree(entry) && allowed(entry));
 }
 
-export function pinnedRoute(roster: Roster, name: string): Route {
+export function pinnedRoute(hosts: HostSet, name: string): Route {
   return {
     key: () => `host ${name}`,
     choose(allowed) {
-      const entry = roster.named(name);
+      const entry = hosts.named(name);
       if (entry) return { host: firstFree([entry], allowed), candidates: [entry] };
-      const deadEnd = roster.all.length > 0 ? `the pool has no host named "${name}"` : undefined;
+      const deadEnd = hosts.all.length > 0 ? `the pool has no host named "${name}"` : undefined;
       return { host: undefined, candidates: [], deadEnd };
     },
   };
 }
 
-export function defaultRoute(roster: Roster, target: Endpoint): Route {
+export function defaultRoute(hosts: HostSet, target: Endpoint): Route {
   const address = 'host' in target ? canonicalHost(target.host) : '';
   return {
-    key: () => (roster.serving(address) ? `serving ${address}` : 'any'),
+    key: () => (hosts.serving(address) ? `serving ${address}` : 'any'),
     choose(allowed) {
-      const serving = roster.serving(address);
+      const serving = hosts.serving(address);
       if (!serving) {
         return {
-          host: roster.freeAt(address)?.least(allowed) ?? roster.free.least(allowed),
-          candidates: roster.all,
+          host: hosts.freeAt(address)?.least(allowed) ?? hosts.free.least(allowed),
+          candidates: hosts.all,
         };
       }
       const [host] = serving
@@ -66,13 +66,13 @@ export function defaultRoute(roster: Roster, target: Endpoint): Route {
 }
 
 export function customRoute(
-  roster: Roster,
+  hosts: HostSet,
   target: Endpoint,
   route: NonNullable<PoolSettings['route']>,
 ): Route {
   const ask = (): string[] => {
     try {
-      const statuses = roster.all.map((entry) => entry.status());
+      const statuses = hosts.all.map((entry) => entry.status());
       const names = route({ ...target }, statuses);
       if (names instanceof Promise) names.catch(ignore);
       return checkArray('its result', names, checkString);
@@ -83,9 +83,9 @@ export function customRoute(
   return {
     key: () => `to ${formatAddress(target)}`,
     choose(allowed) {
-      if (roster.all.length === 0) return { host: undefined, candidates: [] };
+      if (hosts.all.length === 0) return { host: undefined, candidates: [] };
       const names = ask();
-      const candidates = [...new Set(names)].flatMap((name) => roster.named(name) ?? []);
+      const candidates = [...new Set(names)].flatMap((name) => hosts.named(name) ?? []);
       if (candidates.length > 0) return { host: firstFree(candidates, allowed), candidates };
       const deadEnd =
         names.length > 0

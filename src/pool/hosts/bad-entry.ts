@@ -10,7 +10,7 @@ export class BadEntry {
   readonly serves: string[];
   readonly lastError: TunnelError;
   readonly state = 'closed';
-  readonly hopeless = true;
+  readonly failedPermanently = true;
   readonly #since = Date.now();
 
   constructor(name: string, serves: unknown, error: TunnelError) {

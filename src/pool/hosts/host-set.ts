@@ -11,13 +11,13 @@ export function isFree(entry: Entry): entry is Supervisor {
 }
 
 /** The hosts of a pool, indexed so that no question of a dial needs a walk over all of them. */
-export class Roster {
+export class HostSet {
   readonly free = new LoadIndex<Supervisor>();
   /** For whoever describes all hosts. It is dropped at any change. */
   snapshot: readonly Candidate[] | undefined;
   readonly #freeAt = new Map<string, LoadIndex<Supervisor>>();
   readonly #ready = new Set<Entry>();
-  readonly #hopeless = new Set<Entry>();
+  readonly #failedPermanently = new Set<Entry>();
   #byName = new Map<string, Entry>();
   #serving = new Map<string, Entry[]>();
   #all: Entry[] = [];
@@ -30,8 +30,8 @@ export class Roster {
     return this.#ready.size;
   }
 
-  get hopelessCount(): number {
-    return this.#hopeless.size;
+  get failedPermanentlyCount(): number {
+    return this.#failedPermanently.size;
   }
 
   named(name: string): Entry | undefined {
@@ -66,7 +66,7 @@ export class Roster {
     this.snapshot = undefined;
     const member = this.#byName.get(entry.name) === entry;
     this.#ready[member && entry.state === 'ready' ? 'add' : 'delete'](entry);
-    this.#hopeless[member && entry.hopeless ? 'add' : 'delete'](entry);
+    this.#failedPermanently[member && entry.failedPermanently ? 'add' : 'delete'](entry);
     if (entry instanceof Supervisor) this.refreshLoad(entry);
   }
 

@@ -25,7 +25,7 @@ type State =
   | { name: 'draining' }
   | { name: 'closed' };
 
-export interface SupervisorHome {
+export interface SupervisorContext {
   settings: PoolSettings;
   events: Events;
   openTunnel: OpenTunnel;
@@ -43,7 +43,7 @@ export class Supervisor {
   /** Of the attempt in progress. */
   phasesMs: PhasesMs = {};
   lastError: TunnelError | undefined;
-  readonly #home: SupervisorHome;
+  readonly #context: SupervisorContext;
   readonly #life = new AbortController();
   /** All that are not yet closed: the current one, and those that were replaced or are being probed. */
   readonly #tunnels = new Set<SshTunnel>();
@@ -55,11 +55,11 @@ export class Supervisor {
   /** After an eviction, only a probe that passes makes the host ready. */
   #mustPassProbe = false;
 
-  constructor(settings: HostSettings, home: SupervisorHome) {
+  constructor(settings: HostSettings, context: SupervisorContext) {
     this.settings = settings;
     this.address = canonicalHost(settings.hostname);
-    this.#home = home;
-    this.slots = new Slots(home.settings.socketsPerHost, () => home.loadChanged(this));
+    this.#context = context;
+    this.slots = new Slots(context.settings.socketsPerHost, () => context.loadChanged(this));
     this.#supervising = this.#supervise(this.#life.signal).catch((error: unknown) => {
       if (!this.#life.signal.aborted) throw error;
     });
@@ -83,7 +83,7 @@ export class Supervisor {
   }
 
   /** Whether waiting for it is in vain until somebody mends something. */
-  get hopeless(): boolean {
+  get failedPermanently(): boolean {
     return this.#state.name === 'backoff' && this.lastError?.retryable === false;
   }
 
@@ -154,14 +154,14 @@ export class Supervisor {
     if (tunnel && next.reason === 'unhealthy') {
       this.#mustPassProbe = true;
       this.#move({ name: 'draining' }, next);
-      await tunnel.close(this.#home.settings.drainMs, next);
+      await tunnel.close(this.#context.settings.drainMs, next);
     }
     return next;
   }
 
   /** Waits until a tunnel is lost, is condemned by the health check, or has a successor. */
   #watch(tunnel: SshTunnel, health: HealthRecord, signal: AbortSignal): Promise<SshTunnel | TunnelError> {
-    const { healthCheck, hedgeMs } = this.#home.settings;
+    const { healthCheck, hedgeMs } = this.#context.settings;
     return boundedWait({
       signal,
       start: (resolve) => {
@@ -169,17 +169,17 @@ export class Supervisor {
         let replacing = false;
         tunnel.onStop((error) => {
           resolve(error);
-          this.#home.changed(this);
+          this.#context.changed(this);
         });
         tunnel.opens.watch(hedgeMs, () => {
-          if (tunnel.opens.doubtful && !replacing && !watching.signal.aborted) {
+          if (tunnel.opens.needsReplacement && !replacing && !watching.signal.aborted) {
             replacing = true;
             this.#replace(tunnel, watching.signal, (fresh) => {
               replacing = false;
               if (fresh) resolve(fresh);
             }).catch(ignore);
           }
-          this.#home.changed(this);
+          this.#context.changed(this);
         });
         if (healthCheck) untilUnhealthy(tunnel, healthCheck, health, watching.signal).then(resolve, ignore);
         return () => watching.abort();
@@ -193,7 +193,7 @@ export class Supervisor {
    */
   async #replace(old: SshTunnel, signal: AbortSignal, done: (fresh?: SshTunnel) => void): Promise<void> {
     log(`${this.settings.label}: the tunnel does not answer, so another is opened beside it`);
-    const needed = (): boolean => old.opens.doubtful && !signal.aborted;
+    const needed = (): boolean => old.opens.needsReplacement && !signal.aborted;
     for (let failures = 1; needed(); failures++) {
       const result = await this.#attempt(signal);
       if (result instanceof TunnelError) {
@@ -213,12 +213,12 @@ export class Supervisor {
 
   /** Rejects only if the signal aborts. */
   async #attempt(signal: AbortSignal): Promise<SshTunnel | TunnelError> {
-    const { settings, events, openTunnel } = this.#home;
+    const { settings, events, openTunnel } = this.#context;
     const phasesMs = (this.phasesMs = {});
-    await settings.shared.pacer.start();
+    await settings.resources.pacer.start();
     let tunnel: SshTunnel;
     try {
-      tunnel = await openTunnel(this.settings, { shared: settings.shared, signal, phasesMs });
+      tunnel = await openTunnel(this.settings, { resources: settings.resources, signal, phasesMs });
     } catch (error) {
       if (signal.aborted || !(error instanceof TunnelError)) throw error;
       events.emit('attempt', { host: this.name, phasesMs, error });
@@ -238,11 +238,11 @@ export class Supervisor {
 
   #failuresInARow(): number {
     const uptimeMs = this.#state.name === 'ready' ? performance.now() - this.#state.readyAt : 0;
-    return uptimeMs >= this.#home.settings.backoff.resetAfterMs ? 0 : this.#failures;
+    return uptimeMs >= this.#context.settings.backoff.resetAfterMs ? 0 : this.#failures;
   }
 
   #delayAfter(failures: number, cause: TunnelError): number {
-    return delayAfter(failures, !cause.retryable, this.#home.settings.backoff, Math.random());
+    return delayAfter(failures, !cause.retryable, this.#context.settings.backoff, Math.random());
   }
 
   /** Every change of state goes through here. */
@@ -255,8 +255,8 @@ export class Supervisor {
       this.#since = new Date();
       log(`${this.settings.label}: ${from} -> ${to}${retryInMs ? `, retry in ${retryInMs} ms` : ''}`);
       const details = { ...(error && { error }), ...(retryInMs !== undefined && { retryInMs }) };
-      this.#home.events.emit('state', { host: this.name, from, to, ...details });
+      this.#context.events.emit('state', { host: this.name, from, to, ...details });
     }
-    this.#home.changed(this);
+    this.#context.changed(this);
   }
 }

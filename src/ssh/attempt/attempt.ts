@@ -15,9 +15,9 @@ import { dialStream } from '../../socket/duplex-stream.js';
 import { objectionTo, policyFailure } from '../../trust/host-keys/verdict.js';
 import { LoginExchange } from './login.js';
 import { remoteOf } from '../remote.js';
-import { Session } from '../transport/ssh2-connection.js';
+import { Ssh2Connection } from '../transport/ssh2-connection.js';
 import type { HostSettings } from '../settings.js';
-import { type Shared, sharedByJumps } from '../resources.js';
+import { type PoolResources, resourcesForJumps } from '../resources.js';
 import { connectTcp, resolveName } from './tcp.js';
 import { SshTunnel } from '../tunnel.js';
 import type { PhasesMs } from '../types.js';
@@ -36,7 +36,7 @@ type AttemptPhase = keyof typeof PHASES;
 const MANY_REFUSALS = 6;
 
 export interface AttemptOptions {
-  shared: Shared;
+  resources: PoolResources;
   signal?: AbortSignal;
   /** Gains each phase's time as it is completed. */
   phasesMs: PhasesMs;
@@ -87,7 +87,7 @@ class Attempt {
   /** Gives the step that makes the tunnel, which must come in the same instant as the attempt's end. */
   async #open(): Promise<() => SshTunnel> {
     const { name, hostname, port, hostKeys } = this.#settings;
-    const { shared, phasesMs } = this.#options;
+    const { resources, phasesMs } = this.#options;
     const context: HostKeyContext = { host: name, hostname, port, signal: this.#signal };
 
     // Our own side comes first: sshd penalises a connection that is held open and then dropped.
@@ -96,10 +96,10 @@ class Attempt {
     const transport = await this.#reach();
 
     this.#enter('version');
-    const session = new Session({
+    const connection = new Ssh2Connection({
       transport,
       algorithms,
-      pacer: shared.pacer,
+      pacer: resources.pacer,
       failed: (failure, pastVersion) => {
         // The version line and a fatal packet may come in one read, before this function has moved on.
         if (this.#phase === 'version' && pastVersion) this.#phase = 'handshake';
@@ -107,9 +107,9 @@ class Attempt {
       },
       jump: this.#jump,
     });
-    onAbort(this.#signal, () => session.destroy());
+    onAbort(this.#signal, () => connection.destroy());
     const serverVersion = await this.#wait(
-      session.opening.version,
+      connection.handshake.version,
       (time) =>
         `no SSH version line within ${time} of the TCP connect. Is sshd hung, or is this another service?`,
     );
@@ -117,7 +117,7 @@ class Attempt {
 
     this.#enter('handshake');
     let stalled = 'the key exchange did not finish';
-    const verified = session.opening.hostKey.then(async (blob) => {
+    const verified = connection.handshake.hostKey.then(async (blob) => {
       const key = hostKeyOf(blob);
       stalled = 'the hostKeys policy gave no verdict';
       return { key, objection: await objectionTo(key, hostKeys, context) };
@@ -130,11 +130,11 @@ class Attempt {
     this.#complete(`${key.type} ${key.fingerprint}`);
 
     this.#enter('auth');
-    await this.#logIn(new LoginExchange(session.opening, this.#settings.username, logins, this.#signal));
+    await this.#logIn(new LoginExchange(connection.handshake, this.#settings.username, logins, this.#signal));
     this.#complete(`as ${this.#settings.username}`);
 
     const info = { serverVersion, fingerprint: key.fingerprint, phasesMs: { ...phasesMs } };
-    return () => new SshTunnel(session, this.#settings, shared, info);
+    return () => new SshTunnel(connection, this.#settings, resources, info);
   }
 
   #fetchLogins(): Promise<Login[]> {
@@ -189,9 +189,9 @@ class Attempt {
 
   /** A jump host has phases and deadlines of its own. */
   async #openJump(jump: HostSettings): Promise<Dialer> {
-    const shared = sharedByJumps(this.#options.shared);
+    const resources = resourcesForJumps(this.#options.resources);
     try {
-      this.#jump = await openTunnel(jump, { shared, signal: this.#signal, phasesMs: {} });
+      this.#jump = await openTunnel(jump, { resources, signal: this.#signal, phasesMs: {} });
     } catch (error) {
       if (this.#signal.aborted || !(error instanceof TunnelError)) throw error;
       const { label, name } = this.#settings;
@@ -227,7 +227,8 @@ class Attempt {
         (time) => `the login did not finish within ${time}`,
       );
       if (step.done && step.value) return;
-      if (step.done) throw this.#error('auth', `login as ${this.#settings.username} refused. ${login.story}`);
+      if (step.done)
+        throw this.#error('auth', `login as ${this.#settings.username} refused. ${login.summary}`);
       const asked = Promise.resolve()
         .then(step.value)
         .catch((cause: unknown) => {
@@ -268,7 +269,7 @@ class Attempt {
     // A host that has heard enough wrong credentials hangs up: OpenSSH with a word, and Dropbear without.
     const login = kind === 'hangup' ? this.#login : undefined;
     if (login && (/too many|no supported auth/i.test(message) || login.refusals >= MANY_REFUSALS)) {
-      return this.#error('auth', `login as ${this.#settings.username} refused: ${message}. ${login.story}`);
+      return this.#error('auth', `login as ${this.#settings.username} refused: ${message}. ${login.summary}`);
     }
     const reason = kind === 'hangup' ? 'unreachable' : 'protocol';
     return this.#error(reason, `${PHASES[this.#phase][1]} failed: ${message}`, cause);

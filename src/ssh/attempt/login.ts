@@ -3,7 +3,7 @@ import { messageOf } from '../../core/errors.js';
 import { clip } from '../../core/text.js';
 import { encode, encodeMessage, type Field } from '../../core/encoding.js';
 import type { Login, RsaAlgorithm, Signer } from '../../trust/credentials/logins.js';
-import type { Opening } from '../transport/handshake.js';
+import type { Handshake } from '../transport/handshake.js';
 import type { LoginReply } from '../transport/ssh2-internals.js';
 
 const USERAUTH_REQUEST = 50;
@@ -24,7 +24,7 @@ interface Outcome {
 }
 
 export class LoginExchange {
-  readonly #opening: Opening;
+  readonly #handshake: Handshake;
   readonly #username: string;
   readonly #signal: AbortSignal;
   readonly #pending: Offer[];
@@ -37,8 +37,8 @@ export class LoginExchange {
   #accepted: string[] | undefined;
   #refusals = 0;
 
-  constructor(opening: Opening, username: string, logins: Login[], signal: AbortSignal) {
-    this.#opening = opening;
+  constructor(handshake: Handshake, username: string, logins: Login[], signal: AbortSignal) {
+    this.#handshake = handshake;
     this.#username = username;
     this.#signal = signal;
     this.#pending = [...logins];
@@ -49,7 +49,7 @@ export class LoginExchange {
     return this.#refusals;
   }
 
-  get story(): string {
+  get summary(): string {
     const tried = this.#tried.length > 0 ? `Tried ${this.#tried.join('; ')}` : 'There was nothing to try';
     const accepted = this.#accepted
       ? `. The host accepts ${clip(this.#accepted.join(', ')) || 'nothing'}`
@@ -154,18 +154,21 @@ export class LoginExchange {
     const request = this.#encodeRequest('publickey', true, algorithm, publicBlob);
     let signature: Buffer;
     try {
-      const signed = Buffer.concat([encode(this.#opening.sessionId), request]);
+      const signed = Buffer.concat([encode(this.#handshake.sessionId), request]);
       signature = await signer.sign(signed, rsa ?? 'rsa-sha2-512', this.#signal);
     } catch (error) {
       this.#signal.throwIfAborted();
       return { label: `${label} (could not sign: ${messageOf(error)})` };
     }
-    const reply = await this.#opening.requestLogin('publickey', Buffer.concat([request, encode(signature)]));
+    const reply = await this.#handshake.requestLogin(
+      'publickey',
+      Buffer.concat([request, encode(signature)]),
+    );
     return { label, reply };
   }
 
   async #rsaAlgorithm(): Promise<RsaAlgorithm> {
-    const offered = await this.#opening.signatureAlgorithms;
+    const offered = await this.#handshake.signatureAlgorithms;
     return (['rsa-sha2-512', 'rsa-sha2-256'] as const).find((name) => offered.includes(name)) ?? 'ssh-rsa';
   }
 
@@ -183,7 +186,7 @@ export class LoginExchange {
         return { label: `${label} (it needs one string for each prompt: ${asked})` };
       }
       const response = encodeMessage(USERAUTH_INFO_RESPONSE, answers.length, ...answers);
-      reply = await this.#opening.requestLogin(method, response);
+      reply = await this.#handshake.requestLogin(method, response);
     }
     return { label, reply };
   }
@@ -193,7 +196,7 @@ export class LoginExchange {
   }
 
   #request(method: string, ...fields: Field[]): Promise<LoginReply> {
-    return this.#opening.requestLogin(method, this.#encodeRequest(method, ...fields));
+    return this.#handshake.requestLogin(method, this.#encodeRequest(method, ...fields));
   }
 }
 

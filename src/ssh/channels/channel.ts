@@ -1,20 +1,20 @@
 import { ignore } from '../../core/callback.js';
 import { TunnelError } from '../../core/errors.js';
 
-import type { Conduit, ConduitSink } from '../../socket/byte-stream.js';
+import type { ByteStream, ByteSink } from '../../socket/byte-stream.js';
 import type { RawChannel } from '../connection.js';
-import type { Sender, Upload } from '../flow/send-scheduler.js';
+import type { SendScheduler, Upload } from '../flow/send-scheduler.js';
 import type { HostSettings } from '../settings.js';
-import type { Shared } from '../resources.js';
-import { Unread } from '../flow/receive-buffer.js';
+import type { PoolResources } from '../resources.js';
+import { ReceiveBuffer } from '../flow/receive-buffer.js';
 import type { WindowTuner } from '../flow/window-tuner.js';
 import { ReceiveWindow } from '../flow/receive-window.js';
 
 /** What a channel needs of its tunnel. */
-export interface ChannelHome {
+export interface ChannelContext {
   settings: HostSettings;
-  shared: Shared;
-  sender: Sender;
+  resources: PoolResources;
+  scheduler: SendScheduler;
   tuner: WindowTuner;
   /** Its `gone` or `holdsDrain` may have changed. */
   changed(channel: Channel): void;
@@ -36,7 +36,7 @@ type State =
   | { name: 'flushing' }
   | { name: 'gone'; error?: TunnelError };
 
-export const NO_SINK: ConduitSink = {
+export const NO_SINK: ByteSink = {
   data: () => true,
   eof: ignore,
   progress: ignore,
@@ -45,11 +45,11 @@ export const NO_SINK: ConduitSink = {
 };
 
 /** One SSH channel, with flow control in both directions, and a cut that is told apart from an end. */
-export class Channel implements Conduit, Upload {
+export class Channel implements ByteStream, Upload {
   readonly #raw: RawChannel;
-  readonly #home: ChannelHome;
+  readonly #context: ChannelContext;
   readonly #window: ReceiveWindow | undefined;
-  readonly #unread = new Unread();
+  readonly #unread = new ReceiveBuffer();
   #state: State = { name: 'open' };
   #sink = NO_SINK;
   #command: CommandEvents | undefined;
@@ -63,10 +63,10 @@ export class Channel implements Conduit, Upload {
   #ref = true;
   #onEnd: (() => void)[] = [];
 
-  constructor(raw: RawChannel, home: ChannelHome) {
+  constructor(raw: RawChannel, context: ChannelContext) {
     this.#raw = raw;
-    this.#home = home;
-    this.#window = raw.grant && new ReceiveWindow(raw.grant, home.shared.windows);
+    this.#context = context;
+    this.#window = raw.grant && new ReceiveWindow(raw.grant, context.resources.windows);
     raw.listen({
       data: (chunk) => this.#receive(chunk),
       stderr: (chunk) => {
@@ -83,17 +83,17 @@ export class Channel implements Conduit, Upload {
         this.#deliver();
       },
       exit: (code, signal) => this.#command?.exit(code, signal),
-      room: () => home.sender.enqueue(this),
+      room: () => context.scheduler.enqueue(this),
       close: () => this.cut(),
     });
   }
 
   get settings(): HostSettings {
-    return this.#home.settings;
+    return this.#context.settings;
   }
 
   get via(): string {
-    return this.#home.settings.name;
+    return this.#context.settings.name;
   }
 
   get gone(): boolean {
@@ -110,7 +110,7 @@ export class Channel implements Conduit, Upload {
     else callback();
   }
 
-  attach(sink: ConduitSink): void {
+  attach(sink: ByteSink): void {
     this.#sink = sink;
   }
 
@@ -130,7 +130,7 @@ export class Channel implements Conduit, Upload {
       return;
     }
     this.#write = { rest: chunk, done };
-    this.#home.sender.enqueue(this);
+    this.#context.scheduler.enqueue(this);
   }
 
   send(maxBytes: number): void {
@@ -140,8 +140,8 @@ export class Channel implements Conduit, Upload {
     const taken = this.#raw.write(offered);
     this.#sent = 'data';
     this.#uploadingHalfOpen = this.#eof !== 'no';
-    this.#home.shared.traffic.bytesWritten += taken;
-    this.#home.sender.sent(taken);
+    this.#context.resources.traffic.bytesWritten += taken;
+    this.#context.scheduler.sent(taken);
     if (taken === write.rest.length) {
       this.#write = undefined;
       write.done();
@@ -150,7 +150,7 @@ export class Channel implements Conduit, Upload {
     write.rest = write.rest.subarray(taken);
     if (taken > 0) this.#sink.progress();
     // Otherwise the host's window is full, and `room` brings it back.
-    if (taken === offered.length) this.#home.sender.enqueue(this);
+    if (taken === offered.length) this.#context.scheduler.enqueue(this);
   }
 
   end(done: () => void): void {
@@ -172,7 +172,7 @@ export class Channel implements Conduit, Upload {
 
   setRef(ref: boolean): void {
     this.#ref = ref;
-    this.#home.changed(this);
+    this.#context.changed(this);
   }
 
   close(): void {
@@ -212,11 +212,11 @@ export class Channel implements Conduit, Upload {
     this.#write = undefined;
     this.#window?.release();
     for (const callback of this.#onEnd.splice(0)) callback();
-    this.#home.changed(this);
+    this.#context.changed(this);
   }
 
   #failWrite(): void {
-    const { label, name } = this.#home.settings;
+    const { label, name } = this.#context.settings;
     const message = `${label}: the target closed the stream before it took all that was written`;
     const error = this.#state.name === 'gone' ? this.#state.error : undefined;
     this.#sink.fail(error ?? new TunnelError('lost', message, { phase: 'stream', host: name }));
@@ -225,17 +225,17 @@ export class Channel implements Conduit, Upload {
   #admit(chunk: Buffer): boolean {
     if (this.#state.name !== 'open') return false;
     if (this.#window?.received(chunk.length) === false) {
-      this.#home.violated('the host sent more than its window allows');
+      this.#context.violated('the host sent more than its window allows');
       return false;
     }
-    this.#home.shared.traffic.bytesRead += chunk.length;
-    this.#home.tuner.received(this.#window, chunk.length);
+    this.#context.resources.traffic.bytesRead += chunk.length;
+    this.#context.tuner.received(this.#window, chunk.length);
     return true;
   }
 
   #receive(chunk: Buffer): boolean {
     if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return true;
-    this.#unread.push(chunk, this.#home.tuner.receivedBytes);
+    this.#unread.push(chunk, this.#context.tuner.receivedBytes);
     this.#deliver();
     return this.#unread.empty;
   }

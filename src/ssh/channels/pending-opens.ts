@@ -9,14 +9,14 @@ import type { HostSettings } from '../settings.js';
 
 // An open cannot be cancelled, and each one that was given up holds a descriptor in sshd until it is answered.
 /** Past this many, a pool replaces the tunnel. */
-const WORN_AT = 256;
+const REPLACE_AFTER_ABANDONED = 256;
 /** Past this many, the tunnel takes no more. */
 const MAX_ABANDONED = 768;
-const THRESHOLDS = [WORN_AT, MAX_ABANDONED];
+const THRESHOLDS = [REPLACE_AFTER_ABANDONED, MAX_ABANDONED];
 
 export type Opened = (result: Channel | TunnelError) => void;
 
-export interface OpensHome {
+export interface PendingOpensContext {
   connection: Connection;
   settings: HostSettings;
   liveness: Liveness;
@@ -36,10 +36,10 @@ export function describeRequest(request: ChannelRequest): string {
 }
 
 /** A tunnel's unanswered channel opens, and what they tell of the tunnel. */
-export class Opens {
+export class PendingOpens {
   /** An open and a ping went unanswered, and no byte has come since. */
   silent = false;
-  readonly #home: OpensHome;
+  readonly #context: PendingOpensContext;
   /** Oldest first. One that was given up stays until it has had its part in a test of silence. */
   readonly #watched = new Set<Open>();
   #awaited = 0;
@@ -47,8 +47,8 @@ export class Opens {
   #watch: { hedgeMs: number; changed: () => void } | undefined;
   #cancelTest: Cancel | undefined;
 
-  constructor(home: OpensHome) {
-    this.#home = home;
+  constructor(context: PendingOpensContext) {
+    this.#context = context;
   }
 
   get awaited(): number {
@@ -56,8 +56,8 @@ export class Opens {
   }
 
   /** Whether a pool should look for a better tunnel. */
-  get doubtful(): boolean {
-    return this.silent || this.#abandoned >= WORN_AT;
+  get needsReplacement(): boolean {
+    return this.silent || this.#abandoned >= REPLACE_AFTER_ABANDONED;
   }
 
   /** Whether a pool may give it another dial. */
@@ -72,7 +72,7 @@ export class Opens {
 
   /** Calls back later, and once, unless it is cancelled. It throws if too many opens were given up. */
   open(request: ChannelRequest, opened: Opened): Cancel {
-    const { connection, settings } = this.#home;
+    const { connection, settings } = this.#context;
     if (this.#abandoned >= MAX_ABANDONED) {
       const message = `${settings.label}: the host has not answered ${this.#abandoned} opens that were given up`;
       throw new TunnelError('overloaded', message, { phase: 'channel', host: settings.name });
@@ -83,7 +83,7 @@ export class Opens {
     connection.open(request, (result) => this.#answer(open, request, result));
     if (!this.#cancelTest) this.#awaitSlowOpen();
     return () => {
-      if (this.#abandon(open) && this.#awaited === 0) this.#home.idle();
+      if (this.#abandon(open) && this.#awaited === 0) this.#context.idle();
     };
   }
 
@@ -108,22 +108,22 @@ export class Opens {
     this.#watched.delete(open);
     const { opened } = open;
     if (!opened) {
-      if (!('code' in result)) this.#home.adopt(result).close();
+      if (!('code' in result)) this.#context.adopt(result).close();
       if (THRESHOLDS.includes(this.#abandoned--)) this.#watch?.changed();
       return;
     }
     open.opened = undefined;
-    const outcome = 'code' in result ? this.#explain(request, result) : this.#home.adopt(result);
+    const outcome = 'code' in result ? this.#explain(request, result) : this.#context.adopt(result);
     this.#awaited--;
     opened(outcome);
-    if (this.#awaited === 0) this.#home.idle();
+    if (this.#awaited === 0) this.#context.idle();
   }
 
   #awaitSlowOpen(): void {
     this.#cancelTest = undefined;
     const [oldest] = this.#watched;
     if (!this.#watch || !oldest) return;
-    const { liveness } = this.#home;
+    const { liveness } = this.#context;
     const hedgeMs = Math.max(this.#watch.hedgeMs, 3 * liveness.baseRttMs);
     const leftMs = oldest.startedAt + hedgeMs - performance.now();
     const again = (): void => this.#awaitSlowOpen();
@@ -149,7 +149,7 @@ export class Opens {
   }
 
   #explain(request: ChannelRequest, { code, description }: Refusal): TunnelError {
-    const { label, name } = this.#home.settings;
+    const { label, name } = this.#context.settings;
     const [target, said] = [describeRequest(request), description ? ` (${clip(description)})` : ''];
     const details = { phase: 'channel', host: name } as const;
     if (request === 'session') {

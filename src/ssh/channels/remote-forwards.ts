@@ -11,7 +11,7 @@ import type { HostSettings } from '../settings.js';
 /** How long closing a listener waits for the host to confirm it. */
 const UNLISTEN_MS = 250;
 
-export interface ForwardsHome {
+export interface RemoteForwardsContext {
   connection: Connection;
   settings: HostSettings;
   adopt(raw: RawChannel): Channel;
@@ -28,20 +28,20 @@ export interface Forward {
 }
 
 /** The addresses at which a tunnel's host listens for us. */
-export class Forwards {
-  readonly #home: ForwardsHome;
+export class RemoteForwards {
+  readonly #context: RemoteForwardsContext;
   readonly #routes = new Map<string, OnIncoming>();
 
-  constructor(home: ForwardsHome) {
-    this.#home = home;
+  constructor(context: RemoteForwardsContext) {
+    this.#context = context;
   }
 
   incoming(at: Endpoint, from: Endpoint, accept: () => RawChannel): void {
-    this.#routes.get(formatAddress(at))?.(() => this.#home.adopt(accept()), from);
+    this.#routes.get(formatAddress(at))?.(() => this.#context.adopt(accept()), from);
   }
 
   request(at: Endpoint, onIncoming: OnIncoming, signal?: AbortSignal): Promise<Forward> {
-    const { connection, settings } = this.#home;
+    const { connection, settings } = this.#context;
     const error = (reason: 'timeout' | 'target-prohibited', message: string): TunnelError =>
       new TunnelError(reason, `${settings.label}: ${message}`, { phase: 'channel', host: settings.name });
     const address = formatAddress(at);
@@ -52,7 +52,7 @@ export class Forwards {
       late: (ms) =>
         error('timeout', `no answer within ${formatMs(ms)} to the request to listen at ${address}`),
       start: (resolve, reject) => {
-        const unwatch = this.#home.onStop(reject);
+        const unwatch = this.#context.onStop(reject);
         let wanted = true;
         connection.listen(at, (bound) => {
           if (bound && wanted) resolve(this.#route(bound, onIncoming));
@@ -71,7 +71,7 @@ export class Forwards {
   }
 
   #route(address: Endpoint, onIncoming: OnIncoming): Forward {
-    const { connection } = this.#home;
+    const { connection } = this.#context;
     const key = formatAddress(address);
     this.#routes.set(key, onIncoming);
     let active = true;
@@ -81,7 +81,7 @@ export class Forwards {
       this.#routes.delete(key);
       connection.unlisten(address, confirmed);
     };
-    const unwatch = this.#home.onStop(() => drop(ignore));
+    const unwatch = this.#context.onStop(() => drop(ignore));
 
     const cancel = async (): Promise<void> => {
       if (!active) return;

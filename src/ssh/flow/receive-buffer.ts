@@ -11,7 +11,7 @@ const MAX_DILUTION = 4;
  * A chunk is a view of a whole read, and whoever keeps it keeps all of that alive. So it is copied, unless
  * the reads consist largely of this channel's own bytes.
  */
-export class Unread {
+export class ReceiveBuffer {
   readonly #chunks = new Queue<Buffer>();
   /** How many bytes the tunnel has lately received for each byte of this channel. */
   #dilution = 2 * MAX_DILUTION;

@@ -1,4 +1,4 @@
-import type { Shared } from '../resources.js';
+import type { PoolResources } from '../resources.js';
 import { INITIAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
 
 const MAX_STEP_BYTES = 256 * 1024;
@@ -11,7 +11,7 @@ const WARY_SAMPLES = 8;
 /** How many bytes the host may send on one channel before its reader takes some. */
 export class ReceiveWindow {
   readonly #grant: (bytes: number) => void;
-  readonly #budget: Shared['windows'];
+  readonly #budget: PoolResources['windows'];
   /** What we aim at, and what we have reached on the way there. */
   #goalBytes: number;
   #sizeBytes: number;
@@ -26,7 +26,7 @@ export class ReceiveWindow {
   #pacedUntil = 0;
   #paceTimer: NodeJS.Timeout | undefined;
 
-  constructor(grant: (bytes: number) => void, budget: Shared['windows']) {
+  constructor(grant: (bytes: number) => void, budget: PoolResources['windows']) {
     this.#grant = grant;
     this.#budget = budget;
     this.#goalBytes = this.#sizeBytes = Math.min(INITIAL_WINDOW_BYTES, budget.maxBytes);

@@ -21,7 +21,7 @@ export interface Upload {
  * It also sets pings among the data. On a slow link, megabytes wait in the kernel, the host has nothing to say
  * meanwhile, and a ping sent last is answered last. The replies to these show that the upload is moving.
  */
-export class Sender {
+export class SendScheduler {
   /** All payload bytes so far. */
   sentBytes = 0;
   readonly #connection: Connection;

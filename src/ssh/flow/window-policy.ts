@@ -1,4 +1,4 @@
-// How large a socket's receive window should be. Pure: window-tuner.ts measures, and window.ts acts.
+// How large a socket's receive window should be. Pure: window-tuner.ts measures, and receive-window.ts acts.
 
 /** What ssh2 grants when it opens a channel. */
 export const INITIAL_WINDOW_BYTES = 2 * 1024 * 1024;

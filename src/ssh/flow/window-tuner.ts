@@ -1,6 +1,6 @@
 import { performance as eventLoop } from 'node:perf_hooks';
 import type { Liveness } from '../liveness.js';
-import type { Sender } from './send-scheduler.js';
+import type { SendScheduler } from './send-scheduler.js';
 import { FLOOR_BYTES, windowCeiling } from './window-policy.js';
 import type { ReceiveWindow } from './receive-window.js';
 
@@ -13,7 +13,7 @@ export class WindowTuner {
   /** All payload bytes so far. */
   receivedBytes = 0;
   readonly #liveness: Liveness;
-  readonly #sender: Sender;
+  readonly #scheduler: SendScheduler;
   readonly #ceilingBytes: number;
   /** The time so far in which this process was too busy to read. */
   readonly #busyMs: () => number;
@@ -26,14 +26,14 @@ export class WindowTuner {
 
   constructor(
     liveness: Liveness,
-    sender: Sender,
+    scheduler: SendScheduler,
     serverVersion: string,
     busyMs = (): number => eventLoop.eventLoopUtilization().active,
   ) {
     this.#busyMs = busyMs;
     this.#ceilingBytes = windowCeiling(serverVersion);
     this.#liveness = liveness;
-    this.#sender = sender;
+    this.#scheduler = scheduler;
   }
 
   received(window: ReceiveWindow | undefined, bytes: number): void {
@@ -62,7 +62,7 @@ export class WindowTuner {
     const sample = (this.#sample = new Map<ReceiveWindow, number>());
     const busyBeforeMs = this.#busyMs();
     this.#liveness.ping((rttMs) => {
-      const { sentBytes } = this.#sender;
+      const { sentBytes } = this.#scheduler;
       const baseRttMs = this.#baseFor(rttMs, sample);
       const uploading = sentBytes - this.#last.sentBytes >= BULK_BYTES / 4;
       const lagging = this.#busyMs() - busyBeforeMs > (rttMs - baseRttMs) / 2;

@@ -9,7 +9,7 @@ const MAX_PACKET_BYTES = 35_000;
 /** What sshd says in place of its version, under MaxStartups or PerSourcePenalties. */
 const TURNED_AWAY = /^(Exceeded MaxStartups|Not allowed at this time)/;
 
-export interface OpeningPort {
+export interface HandshakeTransport {
   sessionId(): Buffer;
   send(method: string, message: Buffer): void;
   fail(failure: Failure): void;
@@ -26,12 +26,12 @@ function milestone<T>(): { reached: Promise<T>; reach: (value: T) => void } {
 }
 
 /**
- * The way from a session's first byte to its login, as promises. They never reject: a failure goes to the
- * port, and ends the attempt that waits on them.
+ * The way from a connection's first byte to its login, as promises. They never reject: a failure goes to the
+ * transport, and ends the attempt that waits on them.
  */
-export class Opening {
+export class Handshake {
   readonly #algorithms: Algorithms;
-  readonly #port: OpeningPort;
+  readonly #transport: HandshakeTransport;
   readonly #version = milestone<string>();
   readonly #provenKey = milestone<Buffer>();
   readonly #signatureAlgorithms = milestone<string[]>();
@@ -39,9 +39,9 @@ export class Opening {
   #hostKey: Buffer | undefined;
   #onLoginReply: ((reply: LoginReply) => void) | undefined;
 
-  constructor(algorithms: Algorithms, port: OpeningPort) {
+  constructor(algorithms: Algorithms, transport: HandshakeTransport) {
     this.#algorithms = algorithms;
-    this.#port = port;
+    this.#transport = transport;
   }
 
   get version(): Promise<string> {
@@ -62,13 +62,13 @@ export class Opening {
   }
 
   get sessionId(): Buffer {
-    return this.#port.sessionId();
+    return this.#transport.sessionId();
   }
 
   requestLogin(method: string, message: Buffer): Promise<LoginReply> {
     return new Promise((resolve) => {
       this.#onLoginReply = resolve;
-      this.#port.send(method, message);
+      this.#transport.send(method, message);
     });
   }
 
@@ -81,7 +81,7 @@ export class Opening {
     if (stage.name !== 'version') return chunk;
 
     const greeting = stage.reader.push(chunk);
-    if (greeting.state === 'refused') this.#port.fail({ kind: 'protocol', message: greeting.problem });
+    if (greeting.state === 'refused') this.#transport.fail({ kind: 'protocol', message: greeting.problem });
     if (greeting.state !== 'whole') return undefined;
     this.#stage = { name: 'handshake', firstBytes: greeting.rest };
     this.#version.reach(greeting.line);

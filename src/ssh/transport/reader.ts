@@ -9,13 +9,13 @@ const BULK_READ_BYTES = 16 * 1024;
 const RATE_MS = 20;
 const FAST_BYTES = 2 * 1024 * 1024;
 
-export interface InboundEvents {
+export interface ReaderEvents {
   data(chunk: Buffer): void;
   closed(error?: Error): void;
 }
 
 /** The reading side of a connection's byte stream: it decides when to read, and keeps the events in order. */
-export class Inbound {
+export class TransportReader {
   /** Whether the latest read was part of a download. */
   bulk = false;
   readonly #transport: Duplex;
@@ -26,7 +26,7 @@ export class Inbound {
   #gathering = false;
   #holds = 0;
 
-  constructor(transport: Duplex, pacer: Pacer, events: InboundEvents) {
+  constructor(transport: Duplex, pacer: Pacer, events: ReaderEvents) {
     this.#transport = transport;
     this.#pacer = pacer;
     transport.on('data', (chunk: Buffer) => {

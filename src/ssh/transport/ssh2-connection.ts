@@ -14,14 +14,14 @@ import type {
   RawChannel,
   Refusal,
 } from '../connection.js';
-import { Inbound } from './reader.js';
-import { Opening } from './handshake.js';
-import { Outbound } from './writer.js';
+import { TransportReader } from './reader.js';
+import { Handshake } from './handshake.js';
+import { TransportWriter } from './writer.js';
 import { Ssh2Internals } from './ssh2-internals.js';
 
 const IGNORE = encodeMessage(2, '');
 
-export interface SessionOptions {
+export interface Ssh2ConnectionOptions {
   transport: Duplex;
   algorithms: Algorithms;
   pacer: Pacer;
@@ -32,59 +32,59 @@ export interface SessionOptions {
 }
 
 /** Runs ssh2's client over a transport of our own, so that we decide when it ends and what that means. */
-export class Session implements Connection {
-  readonly opening: Opening;
+export class Ssh2Connection implements Connection {
+  readonly handshake: Handshake;
   readonly #client = new ssh2.Client();
-  readonly #inbound: Inbound;
-  readonly #outbound: Outbound;
+  readonly #reader: TransportReader;
+  readonly #writer: TransportWriter;
   /** What ssh2 takes for its socket. */
   readonly #sock: Duplex;
   readonly #internals: Ssh2Internals;
-  readonly #jump: SessionOptions['jump'];
-  /** Nothing, once the session has failed or been ended. */
+  readonly #jump: Ssh2ConnectionOptions['jump'];
+  /** Nothing, once the connection has failed or been ended. */
   #events: ConnectionEvents | undefined;
 
-  constructor({ transport, algorithms, pacer, failed, jump }: SessionOptions) {
+  constructor({ transport, algorithms, pacer, failed, jump }: Ssh2ConnectionOptions) {
     this.#jump = jump;
     this.#events = {
       heard: ignore,
       drained: ignore,
       incoming: ignore,
-      failed: (failure) => failed(failure, opening.pastVersion),
+      failed: (failure) => failed(failure, handshake.pastVersion),
     };
-    const opening = (this.opening = new Opening(algorithms, {
+    const handshake = (this.handshake = new Handshake(algorithms, {
       sessionId: () => this.#internals.sessionId,
       send: (method, message) => this.#events && this.#internals.sendLogin(method, message),
       fail: (failure) => this.#fail(failure),
     }));
 
-    this.#inbound = new Inbound(transport, pacer, {
+    this.#reader = new TransportReader(transport, pacer, {
       data: (chunk) => {
         this.#events?.heard();
-        const packets = this.#events && opening.read(chunk);
+        const packets = this.#events && handshake.read(chunk);
         if (packets) this.#sock.push(packets);
       },
 
       closed: (error) => {
-        const failure = opening.explainHangUp(error);
+        const failure = handshake.explainHangUp(error);
         this.#fail(jump && error ? { ...failure, message: `jump host ${error.message}` } : failure);
       },
     });
-    const outbound = (this.#outbound = new Outbound(transport, {
+    const writer = (this.#writer = new TransportWriter(transport, {
       drained: () => this.#events?.drained(),
       // sshd leaves Nagle's algorithm on, so what follows a small reply would wait 40 ms for our delayed ACK.
       unacknowledged: () => this.#events && this.#internals.send(IGNORE),
     }));
     this.#sock = new Duplex({ read: ignore });
     this.#sock.write = (chunk: Buffer): boolean => {
-      outbound.write(chunk);
+      writer.write(chunk);
       return true;
     };
 
     this.#client
-      .on('error', (error) => this.#fail(opening.explainError(error)))
+      .on('error', (error) => this.#fail(handshake.explainError(error)))
       .on('handshake', () => {
-        opening.keysExchanged();
+        handshake.keysExchanged();
         this.#events?.drained();
       })
       .on('tcp connection', ({ destIP, destPort, srcIP, srcPort }, accept, reject) => {
@@ -98,7 +98,7 @@ export class Session implements Connection {
         username: '',
         readyTimeout: 0,
         strictVendor: false,
-        hostVerifier: (key: Buffer) => opening.noteHostKey(key),
+        hostVerifier: (key: Buffer) => handshake.noteHostKey(key),
         algorithms: {
           kex: algorithms.kex,
           serverHostKey: algorithms.hostKey,
@@ -113,26 +113,26 @@ export class Session implements Connection {
         signatureAlgorithms: (names) => {
           // The answer to our login follows this message, and would wait for its ACK.
           this.#acknowledge();
-          opening.noteSignatureAlgorithms(names);
+          handshake.noteSignatureAlgorithms(names);
         },
-        loginReply: (reply) => opening.noteLoginReply(reply),
+        loginReply: (reply) => handshake.noteLoginReply(reply),
         notice: this.#acknowledge,
         disconnect: (description) => {
           const said = description ? `, saying "${clip(description)}"` : '';
           this.#fail({ kind: 'hangup', message: `the host disconnected${said}` });
         },
       },
-      () => outbound.flushed,
+      () => writer.flushed,
     );
   }
 
   get congested(): boolean {
-    return this.#outbound.congested || this.#internals.exchangingKeys;
+    return this.#writer.congested || this.#internals.exchangingKeys;
   }
 
   attach(events: ConnectionEvents): void {
     this.#events &&= events;
-    this.#inbound.stopPacing();
+    this.#reader.stopPacing();
   }
 
   ping(replied: () => void, idle: boolean): void {
@@ -177,7 +177,7 @@ export class Session implements Connection {
     if (this.#events) {
       this.#events = undefined;
       this.#client.end();
-      await this.#outbound.end();
+      await this.#writer.end();
     }
     this.destroy();
     await this.#jump?.close(0);
@@ -185,7 +185,7 @@ export class Session implements Connection {
 
   destroy(): void {
     this.#events = undefined;
-    this.#outbound.destroy();
+    this.#writer.destroy();
     this.#sock.destroy();
   }
 
@@ -196,7 +196,7 @@ export class Session implements Connection {
     events.failed(failure);
   }
 
-  readonly #acknowledge = (): void => this.#outbound.acknowledge(this.#inbound.bulk);
+  readonly #acknowledge = (): void => this.#writer.acknowledge(this.#reader.bulk);
 
   /** When its connection ends, ssh2 answers every open request itself. Those answers are not the host's. */
   #onAnswer<Args extends unknown[]>(callback: (...args: Args) => void): (...args: Args) => void {

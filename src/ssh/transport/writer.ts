@@ -12,23 +12,23 @@ const MAX_BACKLOG_BYTES = 16 * 1024 * 1024;
 const GOODBYE_MS = 250;
 const LULL_MS = 2;
 
-export interface OutboundEvents {
+export interface WriterEvents {
   drained(): void;
   /** The turn is over and nothing was written in it, although `acknowledge` was called. */
   unacknowledged(): void;
 }
 
 /** The writing side of a connection's byte stream. It joins the writes of each turn of the event loop into one. */
-export class Outbound {
+export class TransportWriter {
   readonly #transport: Duplex;
-  readonly #events: OutboundEvents;
+  readonly #events: WriterEvents;
   #batch: Buffer[] = [];
   #batchBytes = 0;
   #turnEnd: NodeJS.Immediate | undefined;
   #owesAcknowledgement = false;
   #lull: NodeJS.Timeout | undefined;
 
-  constructor(transport: Duplex, events: OutboundEvents) {
+  constructor(transport: Duplex, events: WriterEvents) {
     this.#transport = transport;
     this.#events = events;
   }

@@ -92,7 +92,7 @@ export class World {
     return [...this.connections].filter((connection) => connection.host === host);
   }
 
-  openTunnel = (settings, { shared, signal }) =>
+  openTunnel = (settings, { resources, signal }) =>
     new Promise((resolve, reject) => {
       signal.throwIfAborted();
       const host = settings.name;
@@ -113,7 +113,7 @@ export class World {
         });
         this.connections.add(connection);
         resolve(
-          new SshTunnel(connection, settings, shared, {
+          new SshTunnel(connection, settings, resources, {
             serverVersion: 'SSH-2.0-memory',
             phasesMs: { handshake: 10, auth: 10 },
           }),
