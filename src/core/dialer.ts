@@ -1,5 +1,7 @@
 import type { Duplex } from 'node:stream';
+import { onAbort } from './abort.js';
 import type { Address, Endpoint } from './address.js';
+import { ignore } from './callback.js';
 import {
   checkBoolean,
   checkDrainMs,
@@ -9,6 +11,7 @@ import {
   optional,
   wrongValue,
 } from './check.js';
+import { boundedWait } from './time/deadline.js';
 
 export interface DialOptions {
   /** Cancels the dial. It has no effect on the socket once that is open. */
@@ -38,6 +41,42 @@ export interface Listener {
 export type Probe = (context: { dialer: Dialer; host: string; signal: AbortSignal }) => Promise<unknown>;
 
 export const DEFAULT_DRAIN_MS = 5000;
+
+/**
+ * Dials through any dialer, even one that ignores the signal: an abort rejects at once, and a stream that comes
+ * after it is destroyed. The stream may have failed before its owner listens, so the owner reads `errored`.
+ */
+export function dialStream<Stream extends Duplex>(
+  dialer: { dial(to: Address, options: DialOptions): Promise<Stream> },
+  to: Address,
+  options: DialOptions & { signal: AbortSignal },
+): Promise<Stream> {
+  const { signal } = options;
+  return boundedWait({
+    signal,
+    start(resolve, reject) {
+      const dial = async (): Promise<void> => {
+        const stream = await dialer.dial(to, options);
+        stream.on('error', ignore);
+        if (signal.aborted) stream.destroy();
+        else resolve(stream);
+      };
+      dial().catch(reject);
+      return ignore;
+    },
+  });
+}
+
+/** As `dialStream`, for a stream that lives no longer than the signal. */
+export async function dialScoped<Stream extends Duplex>(
+  ...[dialer, to, options]: Parameters<typeof dialStream<Stream>>
+): Promise<Stream> {
+  const stream = await dialStream(dialer, to, options);
+  if (options.signal.aborted) stream.destroy();
+  options.signal.throwIfAborted();
+  onAbort(options.signal, () => stream.destroy());
+  return stream;
+}
 
 export function checkDialer(name: string, value: unknown): Dialer {
   if (typeof (value as Partial<Dialer> | null | undefined)?.dial === 'function') return value as Dialer;

@@ -8,7 +8,7 @@ import { afterRunTime } from '../core/time/clock.js';
 import type { Dialer } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
-import { DialedSocket } from './dialed-socket.js';
+import { TunnelSocket } from '../socket/tunnel-socket.js';
 
 const TLS_HANDSHAKE_MS = 10_000;
 
@@ -23,12 +23,20 @@ export function checkNodeOptions<T extends object>(name: string, value: T | unde
   throw wrongValue(name, 'an object', given);
 }
 
+/**
+ * Returns while the dial is under way. Until an agent has returned its socket, Node neither times a request out,
+ * nor aborts it, nor counts it for `maxSockets`.
+ */
 export function openPlain(dialer: Dialer, to: Endpoint, fail: Fail): Socket {
-  const socket = new DialedSocket(dialer, to, { fail: (error) => fail(socket, error) }) as unknown as Socket;
+  const socket = TunnelSocket.unconnected(dialer, {
+    fail: (error) => fail(socket, error),
+    reportsAfterEof: (failedWrite) => failedWrite,
+    underTls: false,
+  }).connect(to) as unknown as Socket;
   return socket;
 }
 
-function limitHandshake(secure: TLSSocket, lower: DialedSocket, to: Endpoint): void {
+function limitHandshake(secure: TLSSocket, lower: TunnelSocket, to: Endpoint): void {
   lower.once('connect', () => {
     const cancel = afterRunTime(TLS_HANDSHAKE_MS, () => {
       const message = `${formatAddress(to)} did not finish the TLS handshake within ${formatMs(TLS_HANDSHAKE_MS)}`;
@@ -44,10 +52,12 @@ export function openSecure(
   fail: Fail,
   startTls: (lower: Duplex) => TLSSocket,
 ): TLSSocket {
-  const lower = new DialedSocket(dialer, to, {
+  const lower = TunnelSocket.unconnected(dialer, {
     fail: (error) => fail(secure, error),
-    isTlsEnding: () => secure.writableEnded && secure.writableLength === 0,
-  });
+    // TLS answers a close with a goodbye of its own, which nobody is left to hear.
+    reportsAfterEof: (failedWrite) => failedWrite && !(secure.writableEnded && secure.writableLength === 0),
+    underTls: true,
+  }).connect(to);
   let secure: TLSSocket;
   try {
     secure = startTls(lower);

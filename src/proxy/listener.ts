@@ -4,9 +4,8 @@ import type { Duplex } from 'node:stream';
 import { createServer as createTlsServer, type TlsOptions } from 'node:tls';
 import { onAbort } from '../core/abort.js';
 import { formatAddress, type Endpoint } from '../core/address.js';
-import { ignore } from '../core/callback.js';
 import { configError } from '../core/check.js';
-import { drainMsOf, type Dialer, type Listener } from '../core/dialer.js';
+import { type Dialer, dialStream, drainMsOf, type Listener } from '../core/dialer.js';
 import { messageOf } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { bind } from './bind.js';
@@ -33,29 +32,18 @@ export interface Client {
   connectTo(to: Endpoint, accepted?: Buffer): Promise<void>;
 }
 
-function dialFor(client: Socket, dialer: Dialer, to: Endpoint, closed: AbortSignal): Promise<Duplex> {
+async function dialFor(client: Socket, dialer: Dialer, to: Endpoint, closed: AbortSignal): Promise<Duplex> {
+  closed.throwIfAborted();
   const wanted = new AbortController();
-  const { signal } = wanted;
   const onGone = (): void => wanted.abort(new Error('the client left'));
   const unwatch = onAbort(closed, () => wanted.abort(closed.reason));
   client.once('close', onGone);
-
-  return new Promise<Duplex>((resolve, reject) => {
-    closed.throwIfAborted();
-    // A caller's own dialer may ignore the signal.
-    onAbort(signal, () => reject(signal.reason as unknown));
-    dialer
-      .dial({ ...to }, { signal, allowHalfOpen: true })
-      .then((target) => {
-        target.on('error', ignore);
-        if (signal.aborted) target.destroy();
-        resolve(target);
-      })
-      .catch(reject);
-  }).finally(() => {
+  try {
+    return await dialStream(dialer, { ...to }, { signal: wanted.signal, allowHalfOpen: true });
+  } finally {
     unwatch();
     client.off('close', onGone);
-  });
+  }
 }
 
 function secureServer(tls: TlsOptions, sockets: OpenSockets, accept: (socket: Socket) => void): Server {

@@ -1,36 +1,20 @@
 import type { Duplex } from 'node:stream';
-import { onAbort } from '../core/abort.js';
-import type { Address } from '../core/address.js';
-import { ignore } from '../core/callback.js';
-import type { Dialer, DialOptions } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import type { ByteStream, ByteSink } from './byte-stream.js';
 
 /** A large write goes in slices, so that its progress can hold off an idle timeout. */
 const SLICE_BYTES = 64 * 1024;
 
-/** Dials through any dialer. The stream is destroyed when the signal aborts, even if it comes after that. */
-export async function dialStream(
-  dialer: Dialer,
-  to: Address,
-  options: DialOptions & { signal: AbortSignal },
-): Promise<Duplex> {
-  const stream = await dialer.dial(to, options);
-  // Its owner reads `errored`, or listens itself.
-  stream.on('error', ignore);
-  if (options.signal.aborted) stream.destroy();
-  options.signal.throwIfAborted();
-  onAbort(options.signal, () => stream.destroy());
-  return stream;
-}
-
 /** The stream of any dialer, under a TunnelSocket. */
 export class DuplexStream implements ByteStream {
   readonly #stream: Duplex & { via?: unknown; ref?(): unknown; unref?(): unknown };
+  readonly #reportsAfterEof: (failedWrite: boolean) => boolean;
   #sink: ByteSink | undefined;
 
-  constructor(stream: Duplex) {
+  /** After the EOF every byte is here. `reportsAfterEof` says whether a failure still matters then. */
+  constructor(stream: Duplex, reportsAfterEof: (failedWrite: boolean) => boolean = () => true) {
     this.#stream = stream;
+    this.#reportsAfterEof = reportsAfterEof;
   }
 
   get via(): string | undefined {
@@ -42,7 +26,7 @@ export class DuplexStream implements ByteStream {
     const stream = this.#stream;
     const closed = (error: unknown = stream.errored): void => {
       if (!stream.readableEnded) this.#fail(error);
-      else if (error instanceof Error) sink.failAfterEnd(error);
+      else if (error instanceof Error && this.#reportsAfterEof(false)) sink.failAfterEnd(error);
     };
     stream.on('data', (chunk: Buffer) => sink.data(chunk) || stream.pause());
     stream.on('end', () => sink.eof()).on('error', closed);
@@ -53,7 +37,7 @@ export class DuplexStream implements ByteStream {
 
   write(chunk: Buffer, done: () => void): void {
     this.#stream.write(chunk.subarray(0, SLICE_BYTES), (error) => {
-      if (error) this.#fail();
+      if (error) this.#failOrForgive(true, done);
       else if (chunk.length <= SLICE_BYTES) done();
       else {
         this.#sink?.progress();
@@ -63,9 +47,9 @@ export class DuplexStream implements ByteStream {
   }
 
   end(done: () => void): void {
-    if (this.#stream.errored) this.#fail();
+    if (this.#stream.errored) this.#failOrForgive(false, done);
     else if (this.#stream.writableEnded || this.#stream.destroyed) done();
-    else this.#stream.end((error?: Error | null) => (error ? this.#fail() : done()));
+    else this.#stream.end((error?: Error | null) => (error ? this.#failOrForgive(false, done) : done()));
   }
 
   resume(): void {
@@ -79,6 +63,11 @@ export class DuplexStream implements ByteStream {
 
   close(): void {
     this.#stream.destroy();
+  }
+
+  #failOrForgive(failedWrite: boolean, done: () => void): void {
+    if (this.#stream.readableEnded && !this.#reportsAfterEof(failedWrite)) done();
+    else this.#fail();
   }
 
   #fail(error: unknown = this.#stream.errored): void {

@@ -3,10 +3,10 @@ import { onAbort } from '../core/abort.js';
 import { type Endpoint, parseAddress } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import { checkNumber, configError, MAX_TIMER_MS } from '../core/check.js';
-import { checkDialer, type Dialer } from '../core/dialer.js';
+import { checkDialer, type Dialer, dialScoped } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
 import type { ByteStream } from './byte-stream.js';
-import { dialStream, DuplexStream } from './duplex-stream.js';
+import { DuplexStream } from './duplex-stream.js';
 
 type Callback = (error?: Error | null) => void;
 
@@ -18,6 +18,19 @@ export interface SocketConnectOptions {
   path?: string;
   signal?: AbortSignal;
   timeout?: number;
+}
+
+/**
+ * What an HTTP client changes about its socket.
+ * @internal
+ */
+export interface SocketOwner {
+  /** Takes the place of `destroy(error)`. It must destroy what the client holds: the socket, or TLS on top of it. */
+  fail(error: Error): void;
+  /** Whether a failure that comes after the EOF is reported. */
+  reportsAfterEof: (failedWrite: boolean) => boolean;
+  /** Node destroys a TLS socket, unread bytes and all, as soon as the stream under it closes. So that stays open. */
+  underTls: boolean;
 }
 
 type State =
@@ -39,6 +52,7 @@ export class TunnelSocket extends Duplex {
   bytesWritten = 0;
   /** What `setTimeout` set. */
   timeout: number | undefined;
+  readonly #owner: SocketOwner | undefined;
   #state: State;
   /** The write or end in progress. `start` is there while it has not reached a stream. */
   #pending: { callback: Callback; start?: (stream: ByteStream) => void } | undefined;
@@ -54,12 +68,14 @@ export class TunnelSocket extends Duplex {
   }
 
   /** @internal */
-  static unconnected(dialer: Dialer): TunnelSocket {
-    return new TunnelSocket(dialer);
+  static unconnected(dialer: Dialer, owner?: SocketOwner): TunnelSocket {
+    return new TunnelSocket(dialer, owner);
   }
 
-  private constructor(dialer: Dialer | undefined) {
-    super({ allowHalfOpen: false });
+  private constructor(dialer: Dialer | undefined, owner?: SocketOwner) {
+    const underTls = owner?.underTls ?? false;
+    super({ allowHalfOpen: underTls, autoDestroy: !underTls });
+    this.#owner = owner;
     this.#state = { name: 'unconnected', dialer };
   }
 
@@ -83,7 +99,7 @@ export class TunnelSocket extends Duplex {
     const abort = (): void => void this.destroy(asError(signal?.reason));
     if (signal?.aborted) abort();
     else if (signal) this.once('close', onAbort(signal, abort));
-    this.#dial(dialer, options, dial.signal).catch((error: unknown) => this.destroy(asError(error)));
+    this.#dial(dialer, options, dial.signal).catch((error: unknown) => this.#destroyWith(asError(error)));
     return this;
   }
 
@@ -152,7 +168,7 @@ export class TunnelSocket extends Duplex {
     const state = this.#state;
     this.#state = { name: 'closed' };
     clearTimeout(this.#idleTimer);
-    if (state.name === 'connecting') state.dial.abort();
+    if (state.name === 'connecting') state.dial.abort(error ?? undefined);
     if ('stream' in state) state.stream.close();
     const pending = this.#pending;
     this.#pending = undefined;
@@ -169,11 +185,16 @@ export class TunnelSocket extends Duplex {
       'the target',
       path ? { path } : { host: host || 'localhost', port: Number(port) },
     );
-    const dialed = await dialStream(dialer, to, { signal, allowHalfOpen: true });
+    const dialed = await dialScoped(dialer, to, { signal, allowHalfOpen: true });
     if (this.destroyed) return;
-    this.#adopt(new DuplexStream(dialed), to);
-    this.emit('connect');
-    this.emit('ready');
+    this.#adopt(new DuplexStream(dialed, this.#owner?.reportsAfterEof), to);
+    const announce = (): void => {
+      this.emit('connect');
+      this.emit('ready');
+    };
+    // An HTTP client runs its caller's code on `connect`, and an exception there is no failed dial.
+    if (this.#owner) process.nextTick(() => this.destroyed || announce());
+    else announce();
   }
 
   #adopt(stream: ByteStream, peer: Endpoint): void {
@@ -220,10 +241,20 @@ export class TunnelSocket extends Duplex {
   #fail(error: Error): void {
     if (this.#state.name !== 'open') return;
     this.#state = { name: 'failing', stream: this.#state.stream };
+    if (this.#owner) {
+      this.#destroyWith(error);
+      return;
+    }
     // The owner closed the pool, and an idle socket that nobody watches must not turn that into a crash.
     if (error instanceof TunnelError && error.reason === 'closed') this.on('error', ignore);
     // The promise of its dial may have resolved in this very tick.
     setImmediate(() => this.destroy(error));
+  }
+
+  #destroyWith(error: Error): void {
+    if (this.destroyed) return;
+    this.#owner?.fail(error);
+    this.destroy(this.#owner ? undefined : error);
   }
 
   /** The owner's listeners run inside ssh2's parser, where a throw would take down the whole tunnel. */

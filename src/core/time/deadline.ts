@@ -72,3 +72,8 @@ export function boundedWait<T>(wait: Wait<T>): Promise<T> {
     }
   });
 }
+
+/** Rejects with the signal's reason if that aborts first. */
+export function sleep(ms: number, signal: AbortSignal): Promise<void> {
+  return boundedWait({ signal, start: (resolve) => afterWallTime(ms, resolve) });
+}

@@ -1,10 +1,8 @@
 import { onAbort } from '../../core/abort.js';
-import { ignore } from '../../core/callback.js';
-import { within } from '../../core/time/deadline.js';
-import { checkDialOptions, type Dialer } from '../../core/dialer.js';
+import { sleep, within } from '../../core/time/deadline.js';
+import { checkDialOptions, type Dialer, dialStream } from '../../core/dialer.js';
 import { messageOf, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
-import { sleep } from '../../core/time/sleep.js';
 import { formatMs } from '../../core/text.js';
 import { remoteOf } from '../../ssh/remote.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
@@ -22,7 +20,7 @@ function probeDialer(tunnel: SshTunnel, ended: AbortSignal): Dialer {
     async dial(to, options) {
       const checked = checkDialOptions(options);
       const signal = checked.signal ? AbortSignal.any([ended, checked.signal]) : ended;
-      const socket = (await remote.dial(to, { ...checked, signal })).on('error', ignore).unref();
+      const socket = (await dialStream(remote, to, { ...checked, signal })).unref();
       if (ended.aborted) socket.destroy();
       else onAbort(ended, () => socket.destroy());
       return socket;

@@ -1,10 +1,9 @@
 import { canonicalHost } from '../../core/address.js';
 import { delayAfter } from '../../core/time/backoff.js';
 import { ignore } from '../../core/callback.js';
-import { boundedWait } from '../../core/time/deadline.js';
+import { boundedWait, sleep } from '../../core/time/deadline.js';
 import { type HostState, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
-import { sleep } from '../../core/time/sleep.js';
 import type { OpenTunnel } from '../../ssh/attempt/attempt.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import type { HostSettings } from '../../ssh/settings.js';

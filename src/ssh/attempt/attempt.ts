@@ -2,7 +2,7 @@ import type { Duplex } from 'node:stream';
 import { onAbort } from '../../core/abort.js';
 import { MAX_TIMER_MS } from '../../core/check.js';
 import { within } from '../../core/time/deadline.js';
-import type { Dialer } from '../../core/dialer.js';
+import { type Dialer, dialScoped } from '../../core/dialer.js';
 import { codeOf, messageOf, type Reason, restate, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import { formatMs } from '../../core/text.js';
@@ -11,14 +11,14 @@ import type { Login } from '../../trust/credentials/logins.js';
 import { hostKeyOf } from '../../trust/keys/public-key.js';
 import { preferKeyTypes } from '../transport/algorithms.js';
 import type { Failure } from '../connection.js';
-import { dialStream } from '../../socket/duplex-stream.js';
 import { objectionTo, policyFailure } from '../../trust/host-keys/verdict.js';
+import { resolveName } from './dns.js';
 import { LoginExchange } from './login.js';
 import { remoteOf } from '../remote.js';
 import { Ssh2Connection } from '../transport/ssh2-connection.js';
 import type { HostSettings } from '../settings.js';
 import { type PoolResources, resourcesForJumps } from '../resources.js';
-import { connectTcp, resolveName } from './tcp.js';
+import { connectTcp } from './tcp.js';
 import { SshTunnel } from '../tunnel.js';
 import type { PhasesMs } from '../types.js';
 
@@ -203,7 +203,7 @@ class Attempt {
   async #reachThrough(dialer: Dialer, way: string): Promise<Duplex> {
     const { hostname: host, port } = this.#settings;
     // The deadline is ours, by the signal, and not the dialer's default.
-    const dialed = dialStream(
+    const dialed = dialScoped(
       dialer,
       { host, port },
       { signal: this.#signal, timeoutMs: MAX_TIMER_MS },
