@@ -8,8 +8,6 @@ import { dropOldest } from '../../core/weak-cache.js';
 
 const SLICE_BYTES = 128 * 1024;
 const SLICE_ENTRIES = 1000;
-/** Some seconds of hashing. */
-const MAX_BACKLOG_ENTRIES = 500_000;
 const MAX_REMEMBERED_NAMES = 32_768;
 
 interface Scan {
@@ -33,12 +31,10 @@ export class KnownHostsIndex {
   readonly #byKey = new Map<string, Entry[]>();
   /** Hashed names and patterns, each of which has to be tried against each host. */
   readonly #toTry: Entry[] = [];
-  readonly #typesToTry = new Set<string>();
   readonly #authorities: Entry[] = [];
   readonly #scans = new Map<string, Scan>();
   #lines = 0;
   #queue: Promise<void> = Promise.resolve();
-  #backlog = 0;
 
   /** Adds lines that follow those already read. */
   async extend(bytes: Buffer): Promise<void> {
@@ -64,9 +60,7 @@ export class KnownHostsIndex {
     add(this.#byKey, entry.base64, entry);
     const names = literalNames(entry);
     for (const name of names ?? []) add(this.#byName, name, entry);
-    if (names) return;
-    this.#toTry.push(entry);
-    if (!entry.marker) this.#typesToTry.add(entry.type);
+    if (!names) this.#toTry.push(entry);
   }
 
   /** The entries for this host that hold this key. It needs no scan, so a known host never waits for one. */
@@ -91,22 +85,13 @@ export class KnownHostsIndex {
     const left = this.#toTry.length - scan.done;
     if (left > SLICE_ENTRIES / 10) {
       // One at a time: a thousand scans that took turns would all end late.
-      this.#backlog += left;
       const turn = this.#queue.then(() => this.#scanInSlices(name, scan, signal));
-      this.#queue = turn.catch(ignore).then(() => void (this.#backlog -= left));
+      this.#queue = turn.catch(ignore);
       await turn;
     } else {
       this.#scanSlice(name, scan);
     }
     return [...(this.#byName.get(name) ?? []), ...scan.found].filter(isWhole).sort((a, b) => a.line - b.line);
-  }
-
-  /** If `lookUp` would wait long behind other scans: the key types that it might find. */
-  guessTypesIfBusy(name: string): string[] | undefined {
-    const left = this.#toTry.length - (this.#scans.get(name)?.done ?? 0);
-    if (this.#backlog < MAX_BACKLOG_ENTRIES || left <= SLICE_ENTRIES / 10) return undefined;
-    const listed = (this.#byName.get(name) ?? []).filter((entry) => !entry.marker);
-    return listed.length > 0 ? listed.map((entry) => entry.type) : [...this.#typesToTry];
   }
 
   async #scanInSlices(name: string, scan: Scan, signal: AbortSignal): Promise<void> {

@@ -96,8 +96,6 @@ function changed(name: string, entry: Found): HostKeyRefusal {
 class KnownHosts implements HostKeyPolicy {
   readonly #files: KnownHostsFile[];
   readonly #acceptNew: boolean;
-  /** Hosts whose latest attempt asked for key types that may not be the ones on record. */
-  readonly #guessed = new Set<string>();
 
   constructor(paths: string[], acceptNew: boolean) {
     this.#files = [...new Set(paths)].map((path) => KnownHostsFile.at(path));
@@ -107,17 +105,7 @@ class KnownHosts implements HostKeyPolicy {
   // Fields and not methods, so that `{ ...knownHosts(), verify }` keeps working.
   readonly keyTypes = async ({ hostname, port, signal }: HostKeyContext): Promise<string[]> => {
     const name = recordName(hostname, port);
-    this.#guessed.delete(name);
-    const guessedTypes: string[] = [];
-    const entries = await search(await this.#read(), (index) => {
-      // Every hashed line costs an HMAC for every host, which for a fleet and a large file takes minutes.
-      const guess = index.guessTypesIfBusy(name);
-      if (!guess) return index.lookUp(name, signal);
-      this.#guessed.add(name);
-      guessedTypes.push(...guess);
-      return [];
-    });
-    return bestFirst([...typesOnRecord(entries), ...guessedTypes]);
+    return typesOnRecord(await search(await this.#read(), (index) => index.lookUp(name, signal)));
   };
 
   readonly verify = async (key: HostKey, context: HostKeyContext): Promise<true | HostKeyRefusal> => {
@@ -147,7 +135,6 @@ class KnownHosts implements HostKeyPolicy {
 
   async #judge(snapshots: Snapshot[], name: string, key: HostKey, context: HostKeyContext): Promise<Verdict> {
     const { hostname, port, signal } = context;
-    const guessed = this.#guessed.delete(name);
     const unread = snapshots.find(({ tooLarge }) => tooLarge);
     if (unread) return unknown(`${unread.path} ${unread.problem ?? ''}`);
     const verdict = await judgeKey(snapshots, name, key, signal);
@@ -156,9 +143,6 @@ class KnownHosts implements HostKeyPolicy {
     const entries = await search(snapshots, (index) => index.lookUp(name, signal));
     const others = entries.filter((entry) => !entry.marker);
     const other = others.find((entry) => entry.type === key.type) ?? others[0];
-    if (other && other.type !== key.type && guessed) {
-      return unknown(`${other.place} has its ${other.type} key, which the next attempt will ask for`);
-    }
     if (other) return changed(name, other);
 
     // Where no key is on record for the port, ssh takes a key that is on record for the bare name.
