@@ -17,8 +17,11 @@ interface Result {
 
 const PHASES = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
 
-async function tryOnce({ name, host }: Destination, target: Endpoint | undefined): Promise<Result> {
-  const result: Result = { destination: name, ok: false, phasesMs: {} };
+/** `cause` is the failure as a line that names the destination. */
+type Outcome = Result & { cause?: string };
+
+async function tryOnce({ name, host }: Destination, target: Endpoint | undefined): Promise<Outcome> {
+  const result: Outcome = { destination: name, ok: false, phasesMs: {} };
   let tunnel: Tunnel | undefined;
   try {
     tunnel = await connect(host);
@@ -35,13 +38,14 @@ async function tryOnce({ name, host }: Destination, target: Endpoint | undefined
     if (!(error instanceof TunnelError)) throw error;
     const { reason, code, phase, retryable, message } = error;
     result.error = { reason, code, phase, retryable, message };
+    result.cause = error.host === undefined ? `${name}: ${message}` : message;
   } finally {
     await tunnel?.close({ drainMs: 0 });
   }
   return result;
 }
 
-function tableOf(results: Result[], hasTarget: boolean): string[] {
+function tableOf(results: Outcome[], hasTarget: boolean): string[] {
   const time = (ms: number | undefined): string => (ms === undefined ? '-' : formatMs(ms));
   const rows = [
     ['destination', 'result', ...PHASES, ...(hasTarget ? ['target'] : []), 'server', 'host key'].map(
@@ -58,10 +62,7 @@ function tableOf(results: Result[], hasTarget: boolean): string[] {
   ].map((row) => row.map(escapeControls));
   const widthOf = (column: number): number => Math.max(...rows.map((row) => row[column]?.length ?? 0));
   const lines = rows.map((row) => row.map((cell, column) => cell.padEnd(widthOf(column))).join('  '));
-  const causes = results.flatMap(({ destination, error }) => {
-    if (!error) return [];
-    return [error.message.startsWith(destination) ? error.message : `${destination}: ${error.message}`];
-  });
+  const causes = results.flatMap(({ cause }) => cause ?? []);
   return [...lines.map((line) => line.trimEnd()), ...(causes.length > 0 ? ['', ...causes] : [])];
 }
 
@@ -73,7 +74,11 @@ export async function check(args: Arguments): Promise<number> {
   const rounded = (_key: string, value: unknown): unknown =>
     typeof value === 'number' ? Math.round(value * 10) / 10 : value;
   const lines = args.json
-    ? JSON.stringify(results, rounded, 2).split('\n')
+    ? JSON.stringify(
+        results.map((result) => ({ ...result, cause: undefined })),
+        rounded,
+        2,
+      ).split('\n')
     : tableOf(results, args.target !== undefined);
   process.stdout.write(`${lines.map(escapeControls).join('\n')}\n`);
   return results.every(({ ok }) => ok) ? 0 : 1;

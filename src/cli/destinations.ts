@@ -8,7 +8,7 @@ import { resolveHost, sshSettings } from '../ssh-config/index.js';
 import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
 import { optionsFor, type Arguments } from './args/arguments.js';
 import { flagSettings, optionsForJumps } from './args/flag-settings.js';
-import { report, type Verbosity } from './output/report.js';
+import { causeCodeOf, report, type Verbosity } from './output/report.js';
 import { ask, hasTerminal } from './output/terminal.js';
 import { UsageError } from './args/usage-error.js';
 
@@ -25,10 +25,6 @@ export function settingOf({ settings }: Destination, keyword: string): string | 
 
 export function isOn(destination: Destination, keyword: string): boolean {
   return /^(yes|true)$/.test(settingOf(destination, keyword) ?? '');
-}
-
-function isSshMissing(error: unknown): boolean {
-  return error instanceof Error && (error.cause as { code?: unknown } | undefined)?.code === 'ENOENT';
 }
 
 function noteUnreadConfiguration(configFile: string | undefined): void {
@@ -55,7 +51,8 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
     // The destination is read first, and its jump hosts after it.
     async readSettings(destination, given) {
       const settings = await sshSettings(destination, given).catch((error: unknown) => {
-        if (!isSshMissing(error)) throw error;
+        const isSshMissing = causeCodeOf(error) === 'ENOENT';
+        if (!isSshMissing) throw error;
         noteUnreadConfiguration(given.configFile);
         return flagSettings(destination, [
           ...(given.options ?? []),

@@ -1,6 +1,6 @@
 import type { Duplex } from 'node:stream';
 import { onAbort } from './abort.js';
-import type { Address, Endpoint } from './address.js';
+import { type Address, type Endpoint, parseAddress } from './address.js';
 import { ignore } from './callback.js';
 import {
   checkBoolean,
@@ -90,6 +90,11 @@ export function checkDialOptions(value: unknown): DialOptions {
     timeoutMs: optional('timeoutMs', given.timeoutMs, checkMs),
     allowHalfOpen: optional('allowHalfOpen', given.allowHalfOpen, checkBoolean),
   };
+}
+
+/** The arguments of a `dial`, checked. */
+export function checkDial(to: unknown, options: unknown): DialOptions & { target: Endpoint } {
+  return { target: parseAddress('the target', to), ...checkDialOptions(options) };
 }
 
 /** The `drainMs` in the options of a `close`. */

@@ -68,6 +68,8 @@ const KINDS: Record<Reason, readonly [code: string, retryable: boolean]> = {
   closed: ['ECANCELED', false],
 };
 
+const NAMELESS = new WeakMap<TunnelError, string>();
+
 /** Every failure of this library. Its message is one line, free of control characters. */
 export class TunnelError extends Error {
   override readonly name: string = 'TunnelError';
@@ -91,6 +93,34 @@ export class TunnelError extends Error {
     this.host = options.host;
     if (options.candidates) this.candidates = options.candidates;
   }
+
+  /**
+   * The message, for a line that has named the host already.
+   * @internal
+   */
+  get withoutHostName(): string {
+    return NAMELESS.get(this) ?? this.message;
+  }
+}
+
+export interface NamedHost {
+  name: string;
+  /** How messages name it: its name and, where that does not say it, its address. */
+  label: string;
+  /** `host:port`. */
+  address: string;
+}
+
+/** A failure that concerns one host. Its message starts with that host's label. */
+export function hostError(
+  { name, label, address }: NamedHost,
+  reason: Reason,
+  message: string,
+  options?: TunnelErrorOptions,
+): TunnelError {
+  const error = new TunnelError(reason, `${label}: ${message}`, { ...options, host: name });
+  NAMELESS.set(error, printable(label === name ? message : `${address}: ${message}`));
+  return error;
 }
 
 /** The same failure, with a new message or details. */

@@ -9,13 +9,13 @@ import {
   MAX_TIMER_MS,
   optional,
 } from '../core/check.js';
-import { type CloseOptions, type DialOptions, drainMsOf } from '../core/dialer.js';
+import { checkDial, type CloseOptions, type DialOptions, drainMsOf } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import { type OpenTunnel, openTunnel } from '../ssh/attempt/attempt.js';
-import { dialOver, execOver, type OpenChannel } from '../ssh/remote.js';
-import type { TunnelSocket } from '../socket/tunnel-socket.js';
-import type { Host, Remote } from '../ssh/types.js';
+import { checkCommand, runCommand } from '../ssh/channels/command.js';
+import { TunnelSocket } from '../socket/tunnel-socket.js';
+import type { ExecResult, Host, Remote } from '../ssh/types.js';
 import { BadEntry } from './hosts/bad-entry.js';
 import { StateWaiters } from './state-waiters.js';
 import { keepCounters } from './counters.js';
@@ -66,11 +66,11 @@ export class Pool implements TunnelPool {
   }
 
   dial(to: Address, options?: DialOptions): Promise<TunnelSocket> {
-    return dialOver(this.#channels(undefined), to, options);
+    return this.#dial(undefined, to, options);
   }
 
   host(name: string): Remote {
-    const open = this.#channels(checkString('name', name));
+    checkString('name', name);
     const context = {
       settings: this.#settings,
       hosts: this.#hosts,
@@ -78,8 +78,8 @@ export class Pool implements TunnelPool {
       closing: this.#closing.signal,
     };
     return {
-      dial: (to, options) => dialOver(open, to, options),
-      exec: (command, options) => execOver(open, command, options),
+      dial: (to, options) => this.#dial(name, to, options),
+      exec: (command, options) => this.#exec(name, command, options),
       listen: async (at, onSocket) =>
         new RemoteListener(context, name, onSocket).start(at, this.#dialMs(name)),
     };
@@ -170,29 +170,40 @@ export class Pool implements TunnelPool {
     return this;
   }
 
-  /** Opens channels on the host of this name, or on whichever the routing picks. */
-  #channels(name: string | undefined): OpenChannel {
-    return (request, { signal, timeoutMs }, use) => {
-      this.#closing.signal.throwIfAborted();
-      const route = name === undefined ? this.#routeTo(request as Endpoint) : pinnedRoute(this.#hosts, name);
-      const limits = { signal, timeoutMs, defaultMs: this.#dialMs(name) };
-      if (request === 'session') return this.#dispatcher.open(request, route, limits, use);
-
-      const startedAt = performance.now();
-      const report = (host: string | undefined, error?: Error): void => {
-        const ms = performance.now() - startedAt;
-        const details = { ...(host !== undefined && { host }), ...(error && { error }) };
-        this.#events.emit('dial', { target: formatAddress(request), ms, ...details });
-      };
-      const opened = this.#dispatcher.open(request, route, limits, (channel) => {
-        report(channel.via);
-        return use(channel);
-      });
-      opened.catch((error: unknown) =>
-        report(error instanceof TunnelError ? error.host : undefined, asError(error)),
-      );
-      return opened;
+  /** On the host of this name, or on whichever the routing picks. */
+  async #dial(name: string | undefined, to: unknown, options: unknown): Promise<TunnelSocket> {
+    const { target, allowHalfOpen, signal, timeoutMs } = checkDial(to, options);
+    this.#closing.signal.throwIfAborted();
+    const route = name === undefined ? this.#routeTo(target) : pinnedRoute(this.#hosts, name);
+    const startedAt = performance.now();
+    const report = (host: string | undefined, error?: Error): void => {
+      const ms = performance.now() - startedAt;
+      const details = { ...(host !== undefined && { host }), ...(error && { error }) };
+      this.#events.emit('dial', { target: formatAddress(target), ms, ...details });
     };
+    try {
+      return await this.#dispatcher.open(
+        target,
+        route,
+        { signal, timeoutMs, defaultMs: this.#dialMs(name) },
+        (channel) => {
+          report(channel.via);
+          return TunnelSocket.open(channel, target, allowHalfOpen);
+        },
+      );
+    } catch (error) {
+      report(error instanceof TunnelError ? error.host : undefined, asError(error));
+      throw error;
+    }
+  }
+
+  async #exec(name: string, line: unknown, options: unknown): Promise<ExecResult> {
+    const command = checkCommand(line, options);
+    this.#closing.signal.throwIfAborted();
+    const limits = { ...command, defaultMs: this.#dialMs(name) };
+    return this.#dispatcher.open('session', pinnedRoute(this.#hosts, name), limits, (channel) =>
+      runCommand(channel, command),
+    );
   }
 
   #routeTo(target: Endpoint): Route {

@@ -262,7 +262,7 @@ export class TunnelSocket extends Duplex {
     try {
       return work();
     } catch (thrown) {
-      this.destroy(asError(thrown));
+      this.#destroyWith(asError(thrown));
       return undefined;
     }
   }

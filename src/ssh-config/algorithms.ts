@@ -1,8 +1,7 @@
 import { configError } from '../core/check.js';
 import { clip } from '../core/text.js';
 import type { HostOptions } from '../index.js';
-import { DEFAULT_ALGORITHMS } from '../ssh/transport/algorithms.js';
-import { SSH2_ALGORITHMS } from '../ssh/transport/ssh2-internals.js';
+import { DEFAULT_ALGORITHMS, supportedAlgorithms } from '../ssh/transport/algorithms.js';
 import { valueOf, type SshSettings } from './ssh-settings.js';
 
 const KEYWORDS = [
@@ -29,7 +28,7 @@ export async function algorithmsOf(
     const names = list.split(',');
     // One who only adds to the list or takes from its tail has not asked for ssh's favourite, which is slow here.
     const order = names[0] === usual?.split(',')[0] ? [...DEFAULT_ALGORITHMS[kind], ...names] : names;
-    const { supported } = SSH2_ALGORITHMS[kind];
+    const supported = supportedAlgorithms(kind);
     const usable = [...new Set(order)].filter((each) => names.includes(each) && supported.includes(each));
     if (usable.length === 0) {
       throw configError(

@@ -86,8 +86,11 @@ export class CommandSocket extends Duplex {
 
   /** What the command has written to stderr, for the error of an attempt that gives up on it. */
   get diagnostics(): string | undefined {
-    const said = this.#stderr.trim().replace(/\s*\n/g, '; ');
-    return said === '' ? undefined : `The proxy command said: ${said}`;
+    return this.#said && `The proxy command said: ${this.#said}`;
+  }
+
+  get #said(): string | undefined {
+    return this.#stderr.trim().replace(/\s*\n/g, '; ') || undefined;
   }
 
   /** A pipe closes a moment before the exit status and the last of stderr arrive. */
@@ -120,8 +123,8 @@ export class CommandSocket extends Duplex {
     if (signalCode !== null) outcome = `was killed by ${signalCode}`;
     if (exitCode !== null) outcome = `exited with status ${exitCode}`;
     // The command line stays out of the message, as it may hold a token.
-    const message = `the proxy command ${outcome}${this.diagnostics ? `. ${this.diagnostics}` : ''}`;
-    this.#failure ??= new TunnelError('unreachable', message.replace('. The proxy command', ', and'));
+    const said = this.#said ? `, and said: ${this.#said}` : '';
+    this.#failure ??= new TunnelError('unreachable', `the proxy command ${outcome}${said}`);
     if (this.readableLength === 0) this.destroy(this.#failure);
   }
 

@@ -3,7 +3,7 @@
 import { onAbort } from '../core/abort.js';
 import { afterRunTime } from '../core/time/clock.js';
 import { messageOf } from '../core/errors.js';
-import { agentSigners } from '../trust/credentials/agent.js';
+import { agentSigners, EmptyAgent } from '../trust/credentials/agent.js';
 import type { Identity } from '../trust/keys/certificate.js';
 import { Reader } from '../core/encoding.js';
 import { MissingFile, readKeyFile } from '../trust/keys/key-file.js';
@@ -137,7 +137,7 @@ export class Identities {
     } catch (error) {
       signal?.throwIfAborted();
       // An empty agent is the normal state of many desktops.
-      if (!messageOf(error).includes('holds no keys')) this.#warn(messageOf(error));
+      if (!(error instanceof EmptyAgent)) this.#warn(messageOf(error));
       return [];
     } finally {
       for (const cancel of cancels) cancel();

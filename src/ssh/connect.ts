@@ -1,7 +1,7 @@
 import { checkObject, checkSignal, optional } from '../core/check.js';
 import { boundedWait } from '../core/time/deadline.js';
 import { DEFAULT_DRAIN_MS, drainMsOf } from '../core/dialer.js';
-import { TunnelError } from '../core/errors.js';
+import { hostError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import { openTunnel } from './attempt/attempt.js';
 import { remoteOf } from './remote.js';
@@ -31,13 +31,12 @@ export async function connect(host: Host, options?: ConnectOptions): Promise<Tun
 }
 
 function ping(tunnel: SshTunnel): Promise<number> {
-  const { label, name, keepalive } = tunnel.settings;
+  const { settings } = tunnel;
   return boundedWait({
-    defaultMs: keepalive.timeoutMs,
+    defaultMs: settings.keepalive.timeoutMs,
     late: (ms) =>
-      new TunnelError('timeout', `${label}: no answer to a keepalive ping within ${formatMs(ms)}`, {
+      hostError(settings, 'timeout', `no answer to a keepalive ping within ${formatMs(ms)}`, {
         phase: 'keepalive',
-        host: name,
       }),
     start(resolve, reject) {
       const unwatch = tunnel.onStop(reject);

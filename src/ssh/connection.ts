@@ -15,32 +15,36 @@ export interface Failure {
   /** `protocol` if the peer broke the rules, `hangup` if the connection ended. */
   kind: 'hangup' | 'protocol';
   message: string;
+  /** The host's own words, if it sent a DISCONNECT. */
+  description?: string;
   cause?: unknown;
 }
 
 export interface ChannelEvents {
-  /** Both return whether there is room for more. Only a channel without `grant` heeds that. */
-  data(chunk: Buffer): boolean;
-  stderr(chunk: Buffer): boolean;
+  data(chunk: Buffer): void;
+  /** A second stream under the same window, which carries a command's stderr. */
+  extendedData(chunk: Buffer): void;
   eof(): void;
-  exit(code: number | null, signal: string | null): void;
   /** The host's window has room again, after a short write. */
   room(): void;
   /** The host closed the channel. `eof` came first. */
   close(): void;
 }
 
-export interface RawChannel {
+/** The requests of a session's channel (RFC 4254, section 6). */
+export interface SessionRequests {
+  exec(command: string, answered: (refused: boolean) => void): void;
+  onExit(exited: (code: number | null, signal: string | null) => void): void;
+  terminate(): void;
+}
+
+export interface RawChannel extends SessionRequests {
   /** Call it in the callback that hands the channel over. */
   listen(events: ChannelEvents): void;
   /** Sends as many bytes as the host's window takes, and returns that number. */
   write(chunk: Buffer): number;
-  /** Lets the host send more bytes. Where this is missing, the window is fixed and refills itself. */
-  grant: ((bytes: number) => void) | undefined;
-  /** Tells a fixed window that there is room again. */
-  resume(): void;
-  run(command: string, answered: (refused: boolean) => void): void;
-  terminate(): void;
+  /** Lets the host send more bytes. */
+  grant(bytes: number): void;
   eof(): void;
   close(): void;
 }

@@ -20,7 +20,7 @@ import {
   wrongValue,
 } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
-import { restate, TunnelError } from '../core/errors.js';
+import { type NamedHost, restate, TunnelError } from '../core/errors.js';
 import type { HostKeyPolicy } from '../trust/host-keys/policy.js';
 import { Keyring } from '../trust/credentials/keyring.js';
 import { knownHosts } from '../trust/host-keys/known-hosts.js';
@@ -69,10 +69,7 @@ export interface Defaults {
   keepalive: typeof KEEPALIVE;
 }
 
-export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'> {
-  name: string;
-  /** How messages name it: its name and, where that does not say it, its address. */
-  label: string;
+export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, NamedHost {
   hostname: string;
   username: string;
   serves: string[];
@@ -181,6 +178,7 @@ function settle(entry: unknown, base: Defaults, depth: number): HostSettings {
   return {
     ...own,
     name,
+    address,
     label: name.endsWith(address) ? name : `${name} (${address})`,
     hostname,
     username,

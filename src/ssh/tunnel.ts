@@ -1,5 +1,5 @@
 import type { Cancel } from '../core/time/clock.js';
-import { restate, TunnelError } from '../core/errors.js';
+import { hostError, restate, type TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
 import { Channel, type ChannelContext } from './channels/channel.js';
@@ -10,6 +10,7 @@ import { type Opened, PendingOpens } from './channels/pending-opens.js';
 import { SendScheduler } from './flow/send-scheduler.js';
 import type { HostSettings } from './settings.js';
 import type { PoolResources } from './resources.js';
+import { SilenceDetector } from './silence.js';
 import type { Tunnel } from './types.js';
 import { WindowTuner } from './flow/window-tuner.js';
 
@@ -27,14 +28,16 @@ export class SshTunnel {
   readonly settings: HostSettings;
   readonly info: Tunnel['info'];
   readonly liveness: Liveness;
-  readonly opens: PendingOpens;
   readonly forwards: RemoteForwards;
   /** Resolves once everything is released, with the cause if the tunnel was lost. */
   readonly closed: Promise<TunnelError | undefined>;
   readonly #connection: Connection;
   readonly #context: ChannelContext;
+  readonly #silence: SilenceDetector;
+  readonly #opens: PendingOpens;
   readonly #channels = new Set<Channel>();
   readonly #onStop = new Set<(error: TunnelError) => void>();
+  #onChange: (() => void) | undefined;
   #resolveClosed!: (loss: TunnelError | undefined) => void;
   #state: State = { name: 'open' };
 
@@ -78,11 +81,14 @@ export class SshTunnel {
       this.#channels.add(channel);
       return channel;
     };
-    this.opens = new PendingOpens({
+    const changed = (): void => this.#onChange?.();
+    const silence = (this.#silence = new SilenceDetector(liveness, changed));
+    this.#opens = new PendingOpens({
       connection,
       settings,
-      liveness,
+      silence,
       adopt,
+      changed,
       idle: () => this.#endIfDrained(),
     });
     this.forwards = new RemoteForwards({
@@ -105,6 +111,26 @@ export class SshTunnel {
     return 'error' in this.#state ? this.#state.error : undefined;
   }
 
+  get silent(): boolean {
+    return this.#silence.silent;
+  }
+
+  /** Whether a pool should open another in its place. */
+  get needsReplacement(): boolean {
+    return this.silent || this.#opens.manyAbandoned;
+  }
+
+  /** Whether a pool may give it another dial. */
+  get usable(): boolean {
+    return !this.silent && !this.#opens.full;
+  }
+
+  /** From now on it tests for silence, and calls back when one of the three above changes. */
+  watch(hedgeMs: number, changed: () => void): void {
+    this.#onChange = changed;
+    this.#silence.start(hedgeMs);
+  }
+
   /** Calls back in the instant in which the tunnel is lost or begins to close. Throws if it already has. */
   onStop(callback: (error: TunnelError) => void): Cancel {
     if (this.stopped) throw this.stopped;
@@ -115,7 +141,7 @@ export class SshTunnel {
   /** Throws if it can tell at once that the open must fail. */
   open(request: ChannelRequest, opened: Opened): Cancel {
     if (this.stopped) throw this.stopped;
-    return this.opens.open(request, opened);
+    return this.#opens.open(request, opened);
   }
 
   retire(): void {
@@ -140,21 +166,22 @@ export class SshTunnel {
   }
 
   #closedError(): TunnelError {
-    const { label, name } = this.settings;
-    return new TunnelError('closed', `${label}: the tunnel was closed`, { phase: 'stream', host: name });
+    return hostError(this.settings, 'closed', 'the tunnel was closed', { phase: 'stream' });
   }
 
   #stop(error: TunnelError): void {
+    this.#onChange = undefined;
+    this.#silence.stop();
     const callbacks = [...this.#onStop];
     this.#onStop.clear();
     for (const callback of callbacks) callback(error);
-    if (this.opens.awaited > 0) this.opens.failAll(restate(error, error.message, { phase: 'channel' }));
-    else this.opens.failAll(error);
+    if (this.#opens.awaited > 0) this.#opens.failAll(restate(error, error.message, { phase: 'channel' }));
+    else this.#opens.failAll(error);
   }
 
   #endIfDrained(): void {
     const state = this.#state;
-    if (state.name === 'retired' && this.#channels.size === 0 && this.opens.awaited === 0) {
+    if (state.name === 'retired' && this.#channels.size === 0 && this.#opens.awaited === 0) {
       this.#end(this.#closedError());
     } else if (state.name === 'draining') {
       for (const channel of this.#channels) if (channel.holdsDrain) return;
@@ -163,13 +190,8 @@ export class SshTunnel {
   }
 
   #lose({ kind, message, cause }: Failure, phase: 'stream' | 'keepalive'): void {
-    const { label, name } = this.settings;
     const reason = kind === 'protocol' ? 'protocol' : 'lost';
-    const error = new TunnelError(reason, `${label}: the tunnel was lost: ${message}`, {
-      phase,
-      host: name,
-      cause,
-    });
+    const error = hostError(this.settings, reason, `the tunnel was lost: ${message}`, { phase, cause });
     this.#connection.destroy();
     this.#end(error, this.stopped ? undefined : error);
   }

@@ -3,7 +3,7 @@ import { lstatSync, unlinkSync } from 'node:fs';
 import type { Listener } from '../../index.js';
 import { isOn, settingOf, type Destination } from '../destinations.js';
 import { formatEndpoint, type Bind, type Endpoint } from '../args/forward-spec.js';
-import { messageOf } from '../output/report.js';
+import { causeCodeOf, messageOf } from '../output/report.js';
 import { UsageError } from '../args/usage-error.js';
 
 type Listen = (at: Endpoint) => Promise<Listener>;
@@ -15,7 +15,7 @@ function systemCodeOf(error: unknown): string | undefined {
 }
 
 function explain(label: string, at: Endpoint, error: unknown): Error {
-  if (messageOf(error).includes('insecureOpenProxy')) return openProxyError(label, formatEndpoint(at));
+  if (causeCodeOf(error) === 'ERR_OPEN_PROXY') return openProxyError(label, formatEndpoint(at));
   const problem =
     systemCodeOf(error) === 'EADDRINUSE'
       ? `${formatEndpoint(at)} is already in use. Stop what holds it, or choose another`

@@ -5,7 +5,7 @@ import { formatMs, report } from './report.js';
 export function logPool(pool: TunnelPool): void {
   pool.on('state', ({ host, to, error, retryInMs }) => {
     const wait = retryInMs === undefined ? '' : `, next attempt in ${formatMs(retryInMs)}`;
-    const cause = error && error.reason !== 'closed' ? `: ${withoutName(error.message, host)}` : '';
+    const cause = error && error.reason !== 'closed' ? `: ${error.withoutHostName}` : '';
     report.info(`${host}: ${to}${wait}${cause}`);
   });
   pool.on('attempt', ({ host, phasesMs }) => {
@@ -18,9 +18,4 @@ export function logPool(pool: TunnelPool): void {
     // A signal's reason: nobody wants the socket any more.
     else report.detail(`dial to ${target} was given up: ${error.message}`);
   });
-}
-
-function withoutName(message: string, host: string): string {
-  const rest = message.startsWith(host) ? message.slice(host.length) : '';
-  return /^:? /.test(rest) ? rest.replace(/^:? (?:\((\S+)\)(: ))?/, '$1$2') : message;
 }

@@ -16,6 +16,10 @@ export function messageOf(thrown: unknown): string {
   return thrown instanceof Error ? thrown.message : String(thrown);
 }
 
+export function causeCodeOf(thrown: unknown): unknown {
+  return thrown instanceof Error ? (thrown.cause as { code?: unknown } | undefined)?.code : undefined;
+}
+
 export function formatMs(ms: number): string {
   return ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`;
 }

@@ -4,9 +4,8 @@ import { logger } from '../../core/log.js';
 import { formatMs } from '../../core/text.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import type { ChannelRequest } from '../../ssh/connection.js';
-import { describeRequest } from '../../ssh/channels/pending-opens.js';
-import { unansweredOpen } from '../../ssh/remote.js';
-import { Dial } from './race.js';
+import { describeRequest, unansweredOpen } from '../../ssh/channels/pending-opens.js';
+import { Race } from './race.js';
 import { deadEnd, noHost } from './no-host.js';
 import type { Entry, HostSet } from '../hosts/host-set.js';
 import type { Route } from './routing.js';
@@ -15,7 +14,7 @@ import { Supervisor } from '../hosts/supervisor.js';
 const log = logger('pool');
 
 /** A racing dial excludes hosts of its own, so it waits in a queue of its own. */
-type QueueKey = string | Dial;
+type QueueKey = string | Race;
 
 /** Gives each dial a tunnel, and keeps those in queue that have to wait for one. */
 export class Dispatcher {
@@ -23,10 +22,10 @@ export class Dispatcher {
   readonly #hosts: HostSet;
   readonly #maxWaiting: number;
   /** Dials whose opens are in flight, by the hosts that they have tried. */
-  readonly #opening = new Map<Supervisor, Set<Dial>>();
-  readonly #active = new Map<Dial, Supervisor[]>();
-  readonly #queues = new Map<QueueKey, Set<Dial>>();
-  readonly #waiting = new Map<Dial, QueueKey>();
+  readonly #opening = new Map<Supervisor, Set<Race>>();
+  readonly #active = new Map<Race, Supervisor[]>();
+  readonly #queues = new Map<QueueKey, Set<Race>>();
+  readonly #waiting = new Map<Race, QueueKey>();
   #woken = false;
 
   constructor(hosts: HostSet, maxWaiting: number) {
@@ -40,14 +39,14 @@ export class Dispatcher {
     limits: CallerLimits & { defaultMs: number },
     use: (channel: Channel) => T,
   ): Promise<T> {
-    let dial: Dial;
+    let dial: Race;
     return boundedWait({
       signal: limits.signal,
       timeoutMs: limits.timeoutMs,
       defaultMs: limits.defaultMs,
       late: (ms) => this.#explainLate(dial, ms),
       start: (resolve, reject) => {
-        dial = new Dial(request, route, {
+        dial = new Race(request, route, {
           opened: (channel) => resolve(use(channel)),
           failed: (error) => {
             this.#forget(dial);
@@ -87,7 +86,7 @@ export class Dispatcher {
     for (const dial of [...this.#active.keys()]) dial.fail(error);
   }
 
-  #admit(dial: Dial): void {
+  #admit(dial: Race): void {
     // Those who were woken come first, and may leave the queue empty.
     if (this.#woken) this.#advance();
     this.#active.set(dial, []);
@@ -100,7 +99,7 @@ export class Dispatcher {
     dial.fail(new TunnelError('overloaded', message, { phase: 'wait' }));
   }
 
-  #review(dial: Dial): void {
+  #review(dial: Race): void {
     if (!this.#active.has(dial)) return;
     if (dial.stuck) this.#enqueue(dial);
     else this.#dequeue(dial);
@@ -114,7 +113,7 @@ export class Dispatcher {
   }
 
   /** Starts an open, or fails the dial. False if it has to wait. */
-  #place(dial: Dial): boolean {
+  #place(dial: Race): boolean {
     try {
       const choice = dial.route.choose(dial.isNewHost);
       const host = choice.host ?? dial.renewedHost();
@@ -128,7 +127,7 @@ export class Dispatcher {
           log(`${describeRequest(dial.request)}: its tunnel is silent, so the dial races on ${host.name}`);
         }
         tried.push(host);
-        this.#opening.set(host, (this.#opening.get(host) ?? new Set<Dial>()).add(dial));
+        this.#opening.set(host, (this.#opening.get(host) ?? new Set<Race>()).add(dial));
         dial.openOn(host, host.tunnel);
         return true;
       }
@@ -150,7 +149,7 @@ export class Dispatcher {
     return candidates.every((entry) => entry.failedPermanently);
   }
 
-  #explainLate(dial: Dial, ms: number): Error {
+  #explainLate(dial: Race, ms: number): Error {
     if (dial.opening && dial.host) return unansweredOpen(dial.host.settings, dial.request, ms);
     const target = describeRequest(dial.request);
     try {
@@ -166,21 +165,21 @@ export class Dispatcher {
     }
   }
 
-  #enqueue(dial: Dial): void {
+  #enqueue(dial: Race): void {
     this.#dequeue(dial);
     const key = dial.opening ? dial : dial.route.key();
     this.#waiting.set(dial, key);
-    this.#queues.set(key, (this.#queues.get(key) ?? new Set<Dial>()).add(dial));
+    this.#queues.set(key, (this.#queues.get(key) ?? new Set<Race>()).add(dial));
   }
 
-  #dequeue(dial: Dial): void {
+  #dequeue(dial: Race): void {
     const key = this.#waiting.get(dial);
     if (key === undefined) return;
     this.#waiting.delete(dial);
     removeFrom(this.#queues, key, dial);
   }
 
-  #forget(dial: Dial): void {
+  #forget(dial: Race): void {
     const tried = this.#active.get(dial);
     if (!tried) return;
     this.#active.delete(dial);
@@ -190,7 +189,7 @@ export class Dispatcher {
   }
 }
 
-function removeFrom<Key>(sets: Map<Key, Set<Dial>>, key: Key, dial: Dial): void {
+function removeFrom<Key>(sets: Map<Key, Set<Race>>, key: Key, dial: Race): void {
   const set = sets.get(key);
   if (set?.delete(dial) && set.size === 0) sets.delete(key);
 }

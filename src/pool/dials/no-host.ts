@@ -1,4 +1,4 @@
-import { type Candidate, TunnelError } from '../../core/errors.js';
+import { type Candidate, hostError, TunnelError } from '../../core/errors.js';
 import type { Entry, HostSet } from '../hosts/host-set.js';
 import { Supervisor } from '../hosts/supervisor.js';
 
@@ -7,9 +7,9 @@ const NAMED_HOSTS = 20;
 
 function errorOf(entry: Entry): TunnelError | undefined {
   if (!(entry instanceof Supervisor) || entry.state !== 'ready') return entry.lastError;
-  if (!entry.tunnel?.opens.silent) return undefined;
-  const message = `${entry.settings.label}: its tunnel has gone silent, and a new one is not up`;
-  return new TunnelError('lost', message, { phase: 'channel', host: entry.name, cause: entry.lastError });
+  if (!entry.tunnel?.silent) return undefined;
+  const message = 'its tunnel has gone silent, and a new one is not up';
+  return hostError(entry.settings, 'lost', message, { phase: 'channel', cause: entry.lastError });
 }
 
 function describe(entry: Entry): string {

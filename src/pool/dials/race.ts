@@ -11,7 +11,7 @@ import type { Supervisor } from '../hosts/supervisor.js';
 /** A slow DNS lookup on the host freezes whichever tunnel asks, so more would only freeze more. */
 const OPENS_PER_HOST = 2;
 
-export interface DialEvents {
+export interface RaceEvents {
   opened(channel: Channel): void;
   failed(error: Error): void;
   /** One of its tunnels died or was closed before it answered. */
@@ -25,15 +25,15 @@ interface Claim {
 }
 
 /** One request for a channel, and the opens that race for it. */
-export class Dial {
+export class Race {
   readonly request: ChannelRequest;
   readonly route: Route;
   /** The host that it last tried. */
   host: Supervisor | undefined;
-  readonly #events: DialEvents;
+  readonly #events: RaceEvents;
   readonly #claims = new Map<Supervisor, Claim>();
 
-  constructor(request: ChannelRequest, route: Route, events: DialEvents) {
+  constructor(request: ChannelRequest, route: Route, events: RaceEvents) {
     this.request = request;
     this.route = route;
     this.#events = events;
@@ -46,7 +46,7 @@ export class Dial {
   /** Whether it needs a tunnel: it has none, or only silent ones. */
   get stuck(): boolean {
     for (const { opens } of this.#claims.values()) {
-      for (const tunnel of opens.keys()) if (!tunnel.opens.silent) return false;
+      for (const tunnel of opens.keys()) if (!tunnel.silent) return false;
     }
     return true;
   }
@@ -57,7 +57,7 @@ export class Dial {
   renewedHost(): Supervisor | undefined {
     for (const [host, { opens }] of this.#claims) {
       const { tunnel } = host;
-      if (tunnel?.opens.usable && !opens.has(tunnel) && opens.size < OPENS_PER_HOST) return host;
+      if (tunnel?.usable && !opens.has(tunnel) && opens.size < OPENS_PER_HOST) return host;
     }
     return undefined;
   }

@@ -1,7 +1,7 @@
 import { onAbort } from '../../core/abort.js';
 import { sleep, within } from '../../core/time/deadline.js';
 import { checkDialOptions, type Dialer, dialStream } from '../../core/dialer.js';
-import { messageOf, TunnelError } from '../../core/errors.js';
+import { hostError, messageOf, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import { formatMs } from '../../core/text.js';
 import { remoteOf } from '../../ssh/remote.js';
@@ -59,8 +59,7 @@ export async function probe(tunnel: SshTunnel, check: HealthCheck, signal: Abort
 }
 
 export function unhealthy({ settings }: SshTunnel, what: string, cause: unknown): TunnelError {
-  const message = `${settings.label}: ${what}: ${messageOf(cause)}`;
-  return new TunnelError('unhealthy', message, { phase: 'probe', host: settings.name, cause });
+  return hostError(settings, 'unhealthy', `${what}: ${messageOf(cause)}`, { phase: 'probe', cause });
 }
 
 /** What outlasts a tunnel that is replaced. */
@@ -88,7 +87,7 @@ export async function untilUnhealthy(
     record.cutOff++;
     const verdict = await probe(tunnel, check, signal);
     if (verdict.name === 'passed') record.cutOff = 0;
-    else if (!tunnel.opens.silent) record.cutOff--;
+    else if (!tunnel.silent) record.cutOff--;
     if (verdict.name === 'passed') failures = 0;
     else if (verdict.name === 'failed' && ++failures >= check.failures) {
       return unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause);

@@ -7,7 +7,7 @@ export type Entry = Supervisor | BadEntry;
 
 /** Whether it can take one more dial now. */
 export function isFree(entry: Entry): entry is Supervisor {
-  return entry instanceof Supervisor && entry.tunnel?.opens.usable === true && !entry.slots.full;
+  return entry instanceof Supervisor && entry.tunnel?.usable === true && !entry.slots.full;
 }
 
 /** The hosts of a pool, indexed so that no question of a dial needs a walk over all of them. */

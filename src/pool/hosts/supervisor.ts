@@ -2,7 +2,7 @@ import { canonicalHost } from '../../core/address.js';
 import { delayAfter } from '../../core/time/backoff.js';
 import { ignore } from '../../core/callback.js';
 import { boundedWait, sleep } from '../../core/time/deadline.js';
-import { type HostState, TunnelError } from '../../core/errors.js';
+import { hostError, type HostState, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import type { OpenTunnel } from '../../ssh/attempt/attempt.js';
 import type { Channel } from '../../ssh/channels/channel.js';
@@ -111,8 +111,7 @@ export class Supervisor {
 
   /** Ends the host for good. A second call may shorten the drain. */
   async stop(drainMs: number, why: string): Promise<void> {
-    const { label, name } = this.settings;
-    const error = new TunnelError('closed', `${label}: ${why}`, { phase: 'stream', host: name });
+    const error = hostError(this.settings, 'closed', why, { phase: 'stream' });
     this.#life.abort(error);
     const carrying = this.#state.name === 'ready' || this.#state.name === 'draining' || this.#sockets > 0;
     this.#move({ name: carrying ? 'draining' : 'closed' });
@@ -170,8 +169,8 @@ export class Supervisor {
           resolve(error);
           this.#context.changed(this);
         });
-        tunnel.opens.watch(hedgeMs, () => {
-          if (tunnel.opens.needsReplacement && !replacing && !watching.signal.aborted) {
+        tunnel.watch(hedgeMs, () => {
+          if (tunnel.needsReplacement && !replacing && !watching.signal.aborted) {
             replacing = true;
             this.#replace(tunnel, watching.signal, (fresh) => {
               replacing = false;
@@ -192,7 +191,7 @@ export class Supervisor {
    */
   async #replace(old: SshTunnel, signal: AbortSignal, done: (fresh?: SshTunnel) => void): Promise<void> {
     log(`${this.settings.label}: the tunnel does not answer, so another is opened beside it`);
-    const needed = (): boolean => old.opens.needsReplacement && !signal.aborted;
+    const needed = (): boolean => old.needsReplacement && !signal.aborted;
     for (let failures = 1; needed(); failures++) {
       const result = await this.#attempt(signal);
       if (result instanceof TunnelError) {

@@ -3,7 +3,7 @@ import { onAbort } from '../../core/abort.js';
 import { MAX_TIMER_MS } from '../../core/check.js';
 import { within } from '../../core/time/deadline.js';
 import { type Dialer, dialScoped } from '../../core/dialer.js';
-import { codeOf, messageOf, type Reason, restate, TunnelError } from '../../core/errors.js';
+import { codeOf, hostError, messageOf, type Reason, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import { formatMs } from '../../core/text.js';
 import type { HostKeyContext } from '../../trust/host-keys/policy.js';
@@ -194,8 +194,13 @@ class Attempt {
       this.#jump = await openTunnel(jump, { resources, signal: this.#signal, phasesMs: {} });
     } catch (error) {
       if (this.#signal.aborted || !(error instanceof TunnelError)) throw error;
-      const { label, name } = this.#settings;
-      throw restate(error, `${label}: jump host ${error.message}`, { host: name });
+      const { reason, phase, code, retryable } = error;
+      throw hostError(this.#settings, reason, `jump host ${error.message}`, {
+        phase,
+        code,
+        retryable,
+        cause: error,
+      });
     }
     return remoteOf(this.#jump);
   }
@@ -265,10 +270,10 @@ class Attempt {
     throw this.#error('unreachable', `${PHASES[this.#phase][1]} failed: ${messageOf(cause)}${cure}`, cause);
   };
 
-  #explain({ kind, message, cause }: Failure): TunnelError {
+  #explain({ kind, message, description = '', cause }: Failure): TunnelError {
     // A host that has heard enough wrong credentials hangs up: OpenSSH with a word, and Dropbear without.
     const login = kind === 'hangup' ? this.#login : undefined;
-    if (login && (/too many|no supported auth/i.test(message) || login.refusals >= MANY_REFUSALS)) {
+    if (login && (/too many|no supported auth/i.test(description) || login.refusals >= MANY_REFUSALS)) {
       return this.#error('auth', `login as ${this.#settings.username} refused: ${message}. ${login.summary}`);
     }
     const reason = kind === 'hangup' ? 'unreachable' : 'protocol';
@@ -276,10 +281,9 @@ class Attempt {
   }
 
   #error(reason: Reason, message: string, cause?: unknown): TunnelError {
-    const { label, name } = this.#settings;
     const said = reason === 'timeout' || reason === 'protocol' ? this.#carrier?.diagnostics : undefined;
-    if (typeof said === 'string' && !message.includes(said)) message += ` (${said})`;
+    if (typeof said === 'string') message += ` (${said})`;
     const code = reason === 'unreachable' ? codeOf(cause) : undefined;
-    return new TunnelError(reason, `${label}: ${message}`, { phase: this.#phase, host: name, cause, code });
+    return hostError(this.#settings, reason, message, { phase: this.#phase, cause, code });
   }
 }

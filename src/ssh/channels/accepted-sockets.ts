@@ -30,7 +30,7 @@ export class AcceptedSockets {
     const held = [...this.#channels].filter((channel) => channel.holdsDrain);
     let timer: NodeJS.Timeout | undefined;
     await Promise.race([
-      Promise.all(held.map((channel) => new Promise<void>((resolve) => channel.onEnd(resolve)))),
+      Promise.all(held.map((channel) => new Promise<void>((resolve) => channel.onEnd(() => resolve())))),
       new Promise((resolve) => (timer = setTimeout(resolve, drainMs))),
     ]);
     clearTimeout(timer);

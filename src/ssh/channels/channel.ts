@@ -1,8 +1,7 @@
 import { ignore } from '../../core/callback.js';
-import { TunnelError } from '../../core/errors.js';
-
+import { hostError, type TunnelError } from '../../core/errors.js';
 import type { ByteStream, ByteSink } from '../../socket/byte-stream.js';
-import type { RawChannel } from '../connection.js';
+import type { RawChannel, SessionRequests } from '../connection.js';
 import type { SendScheduler, Upload } from '../flow/send-scheduler.js';
 import type { HostSettings } from '../settings.js';
 import type { PoolResources } from '../resources.js';
@@ -19,15 +18,6 @@ export interface ChannelContext {
   /** Its `gone` or `holdsDrain` may have changed. */
   changed(channel: Channel): void;
   violated(message: string): void;
-}
-
-export interface CommandEvents {
-  started(): void;
-  refused(): void;
-  stderr(chunk: Buffer): void;
-  exit(code: number | null, signal: string | null): void;
-  /** The host closed the channel, with all output delivered. */
-  done(): void;
 }
 
 type State =
@@ -48,11 +38,11 @@ export const NO_SINK: ByteSink = {
 export class Channel implements ByteStream, Upload {
   readonly #raw: RawChannel;
   readonly #context: ChannelContext;
-  readonly #window: ReceiveWindow | undefined;
+  readonly #window: ReceiveWindow;
   readonly #unread = new ReceiveBuffer();
   #state: State = { name: 'open' };
   #sink = NO_SINK;
-  #command: CommandEvents | undefined;
+  #onExtendedData: ((chunk: Buffer) => void) | undefined;
   #wanted = true;
   #delivering = false;
   #eof: 'no' | 'received' | 'delivered' = 'no';
@@ -61,28 +51,26 @@ export class Channel implements ByteStream, Upload {
   /** It has written since the host's EOF, and has not ended. */
   #uploadingHalfOpen = false;
   #ref = true;
-  #onEnd: (() => void)[] = [];
+  #onEnd: ((error?: TunnelError) => void)[] = [];
 
   constructor(raw: RawChannel, context: ChannelContext) {
     this.#raw = raw;
     this.#context = context;
-    this.#window = raw.grant && new ReceiveWindow(raw.grant, context.resources.windows);
+    this.#window = new ReceiveWindow((bytes) => raw.grant(bytes), context.resources.windows);
     raw.listen({
       data: (chunk) => this.#receive(chunk),
-      stderr: (chunk) => {
-        if (!this.#admit(chunk)) return true;
-        this.#command?.stderr(chunk);
-        this.#window?.consumed(chunk.length);
-        return true;
+      extendedData: (chunk) => {
+        if (!this.#admit(chunk)) return;
+        this.#onExtendedData?.(chunk);
+        this.#window.consumed(chunk.length);
       },
       eof: () => {
         if (this.#state.name !== 'open') return;
         this.#eof = 'received';
-        // A command's stderr is not bound to end with its stdout.
-        if (!this.#command) this.#window?.release();
+        // Extended data is not bound to end with the main stream.
+        if (!this.#onExtendedData) this.#window.release();
         this.#deliver();
       },
-      exit: (code, signal) => this.#command?.exit(code, signal),
       room: () => context.scheduler.enqueue(this),
       close: () => this.cut(),
     });
@@ -96,6 +84,10 @@ export class Channel implements ByteStream, Upload {
     return this.#context.settings.name;
   }
 
+  get requests(): SessionRequests {
+    return this.#raw;
+  }
+
   get gone(): boolean {
     return this.#state.name === 'gone';
   }
@@ -104,8 +96,8 @@ export class Channel implements ByteStream, Upload {
     return this.#ref && !this.gone;
   }
 
-  /** Calls back when the channel is no longer open, whichever side ends it. */
-  onEnd(callback: () => void): void {
+  /** Calls back when the channel is no longer open, whichever side ends it. An error means that it was cut. */
+  onEnd(callback: (error?: TunnelError) => void): void {
     if (this.#state.name === 'open') this.#onEnd.push(callback);
     else callback();
   }
@@ -114,14 +106,9 @@ export class Channel implements ByteStream, Upload {
     this.#sink = sink;
   }
 
-  /** Starts a command on a session's channel. */
-  run(command: string, events: CommandEvents): void {
-    this.#command = events;
-    this.#raw.run(command, (refused) => {
-      if (this.#state.name !== 'open') return;
-      if (refused) events.refused();
-      else events.started();
-    });
+  /** The callback cannot hold the host back. */
+  onExtendedData(callback: (chunk: Buffer) => void): void {
+    this.#onExtendedData = callback;
   }
 
   write(chunk: Buffer, done: () => void): void {
@@ -167,7 +154,6 @@ export class Channel implements ByteStream, Upload {
   resume(): void {
     this.#wanted = true;
     this.#deliver();
-    if (!this.#window && this.#unread.empty && this.#state.name === 'open') this.#raw.resume();
   }
 
   setRef(ref: boolean): void {
@@ -176,14 +162,12 @@ export class Channel implements ByteStream, Upload {
   }
 
   close(): void {
-    this.#sink = NO_SINK;
-    while (this.#unread.shift());
-    if (this.#state.name !== 'open') return;
-    const flushes = this.#sent === 'data and eof' && !this.#command;
-    if (this.#command) this.#raw.terminate();
-    this.#command = undefined;
-    this.#raw.close();
-    this.#leave(flushes ? { name: 'flushing' } : { name: 'gone' });
+    this.#close(this.#sent === 'data and eof' ? { name: 'flushing' } : { name: 'gone' });
+  }
+
+  /** Closes it with no regard for what was written. */
+  abort(): void {
+    this.#close({ name: 'gone' });
   }
 
   /** Closes it under its owner, who is told why. */
@@ -200,31 +184,36 @@ export class Channel implements ByteStream, Upload {
     this.#leave({ name: 'gone', error });
     if (before === 'flushing') return;
 
-    if (error && (this.#eof === 'no' || this.#command)) this.#sink.fail(error);
-    // A command may end without reading its input.
-    else if (this.#command) this.#command.done();
+    if (error && this.#eof === 'no') this.#sink.fail(error);
     else if (writing) this.#failWrite();
     else if (error && this.#uploadingHalfOpen) this.#sink.failAfterEnd(error);
+  }
+
+  #close(state: State): void {
+    this.#sink = NO_SINK;
+    while (this.#unread.shift());
+    if (this.#state.name !== 'open') return;
+    this.#raw.close();
+    this.#leave(state);
   }
 
   #leave(state: State): void {
     this.#state = state;
     this.#write = undefined;
-    this.#window?.release();
-    for (const callback of this.#onEnd.splice(0)) callback();
+    this.#window.release();
+    for (const callback of this.#onEnd.splice(0)) callback('error' in state ? state.error : undefined);
     this.#context.changed(this);
   }
 
   #failWrite(): void {
-    const { label, name } = this.#context.settings;
-    const message = `${label}: the target closed the stream before it took all that was written`;
+    const message = 'the target closed the stream before it took all that was written';
     const error = this.#state.name === 'gone' ? this.#state.error : undefined;
-    this.#sink.fail(error ?? new TunnelError('lost', message, { phase: 'stream', host: name }));
+    this.#sink.fail(error ?? hostError(this.settings, 'lost', message, { phase: 'stream' }));
   }
 
   #admit(chunk: Buffer): boolean {
     if (this.#state.name !== 'open') return false;
-    if (this.#window?.received(chunk.length) === false) {
+    if (!this.#window.received(chunk.length)) {
       this.#context.violated('the host sent more than its window allows');
       return false;
     }
@@ -233,11 +222,10 @@ export class Channel implements ByteStream, Upload {
     return true;
   }
 
-  #receive(chunk: Buffer): boolean {
-    if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return true;
+  #receive(chunk: Buffer): void {
+    if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return;
     this.#unread.push(chunk, this.#context.tuner.receivedBytes);
     this.#deliver();
-    return this.#unread.empty;
   }
 
   #deliver(): void {
@@ -249,7 +237,7 @@ export class Channel implements ByteStream, Upload {
       // Cleared first, since the sink may call `resume` before it returns.
       this.#wanted = false;
       if (this.#sink.data(chunk)) this.#wanted = true;
-      this.#window?.consumed(chunk.length);
+      this.#window.consumed(chunk.length);
     }
     this.#delivering = false;
     if (this.#eof === 'received' && this.#unread.empty) {

@@ -11,7 +11,7 @@ import {
 } from '../../core/check.js';
 import { afterRunTime } from '../../core/time/clock.js';
 import { boundedWait, type CallerLimits } from '../../core/time/deadline.js';
-import { type Reason, restate, TunnelError } from '../../core/errors.js';
+import { hostError, type Reason, restate, type TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import { type Channel, NO_SINK } from './channel.js';
 import type { ExecResult } from '../types.js';
@@ -25,6 +25,8 @@ export interface Command extends CallerLimits {
   line: string;
   stdin: Buffer;
   maxBuffer: number;
+  /** When it was asked for. `timeoutMs` counts from here. */
+  askedAt: number;
 }
 
 export function checkCommand(command: unknown, options: unknown): Command {
@@ -39,6 +41,7 @@ export function checkCommand(command: unknown, options: unknown): Command {
     throw wrongValue('stdin', 'a string or a Buffer', stdin);
   return {
     line,
+    askedAt: performance.now(),
     stdin: typeof stdin === 'string' ? Buffer.from(stdin) : stdin,
     maxBuffer: checkInteger('maxBuffer', maxBuffer, 0, MAX_BUFFER_BYTES),
     signal: optional('signal', given.signal, checkSignal),
@@ -47,15 +50,16 @@ export function checkCommand(command: unknown, options: unknown): Command {
 }
 
 /** Runs a command on a session's channel, and closes that. It may have run, so no error is retryable. */
-export function runCommand(channel: Channel, command: Command, spentMs: number): Promise<ExecResult> {
-  const { label, name, deadlines } = channel.settings;
+export function runCommand(channel: Channel, command: Command): Promise<ExecResult> {
+  const { settings } = channel;
+  const { deadlines } = settings;
   const { timeoutMs, maxBuffer } = command;
   const error = (reason: Reason, message: string, phase: 'channel' | 'stream' = 'stream'): TunnelError =>
-    new TunnelError(reason, `${label}: ${message}`, { phase, host: name, retryable: false });
+    hostError(settings, reason, message, { phase, retryable: false });
 
   return boundedWait({
     signal: command.signal,
-    timeoutMs: timeoutMs && Math.max(1, timeoutMs - spentMs),
+    timeoutMs: timeoutMs && Math.max(1, command.askedAt + timeoutMs - performance.now()),
     late: (ms) => error('timeout', `the command did not end within ${formatMs(timeoutMs ?? ms)}`),
     start(resolve, reject) {
       const collector = (stream: string): { add(chunk: Buffer): boolean; text(): string } => {
@@ -78,34 +82,33 @@ export function runCommand(channel: Channel, command: Command, spentMs: number):
       const unanswered = (): void =>
         reject(error('timeout', `the command did not start within ${formatMs(deadlines.dialMs)}`, 'channel'));
       const cancelStart = timeoutMs === undefined ? afterRunTime(deadlines.dialMs, unanswered) : ignore;
-      const finish = (): void => {
-        if (exit) resolve({ stdout: stdout.text(), stderr: stderr.text(), ...exit });
+      let ended = false;
+
+      channel.attach({ ...NO_SINK, data: (chunk) => stdout.add(chunk) });
+      channel.onExtendedData((chunk) => stderr.add(chunk));
+      channel.requests.onExit((exitCode, signal) => (exit = { exitCode, signal }));
+      // A command may end without reading its input, so a write that fails is no error.
+      channel.onEnd((cause) => {
+        if (ended) return;
+        ended = true;
+        if (cause) reject(restate(cause, cause.message, { retryable: false }));
+        else if (exit) resolve({ stdout: stdout.text(), stderr: stderr.text(), ...exit });
         else
           reject(
             error('lost', 'the host closed the channel and gave no exit status, so the output may be cut'),
           );
-      };
-
-      channel.attach({
-        ...NO_SINK,
-        data: (chunk) => stdout.add(chunk),
-
-        fail: (cause) =>
-          reject(cause instanceof TunnelError ? restate(cause, cause.message, { retryable: false }) : cause),
       });
-      channel.run(command.line, {
-        started() {
-          cancelStart();
-          channel.write(command.stdin, () => channel.end(ignore));
-        },
-        refused: () => reject(error('target-prohibited', 'it refused to run the command', 'channel')),
-        stderr: (chunk) => void stderr.add(chunk),
-        exit: (exitCode, signal) => (exit = { exitCode, signal }),
-        done: finish,
+      channel.requests.exec(command.line, (refused) => {
+        if (ended) return;
+        cancelStart();
+        if (refused) reject(error('target-prohibited', 'it refused to run the command', 'channel'));
+        else channel.write(command.stdin, () => channel.end(ignore));
       });
       return () => {
         cancelStart();
-        channel.close();
+        if (!ended) channel.requests.terminate();
+        ended = true;
+        channel.abort();
       };
     },
   });

@@ -2,7 +2,7 @@ import { type Endpoint, formatAddress } from '../../core/address.js';
 import { ignore } from '../../core/callback.js';
 import type { Cancel } from '../../core/time/clock.js';
 import { boundedWait } from '../../core/time/deadline.js';
-import { TunnelError } from '../../core/errors.js';
+import { hostError, type TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import type { Channel } from './channel.js';
 import type { Connection, RawChannel } from '../connection.js';
@@ -43,7 +43,7 @@ export class RemoteForwards {
   request(at: Endpoint, onIncoming: OnIncoming, signal?: AbortSignal): Promise<Forward> {
     const { connection, settings } = this.#context;
     const error = (reason: 'timeout' | 'target-prohibited', message: string): TunnelError =>
-      new TunnelError(reason, `${settings.label}: ${message}`, { phase: 'channel', host: settings.name });
+      hostError(settings, reason, message, { phase: 'channel' });
     const address = formatAddress(at);
 
     return boundedWait({

@@ -36,10 +36,9 @@ export class WindowTuner {
     this.#scheduler = scheduler;
   }
 
-  received(window: ReceiveWindow | undefined, bytes: number): void {
+  received(window: ReceiveWindow, bytes: number): void {
     this.receivedBytes += bytes;
     this.#liveness.trafficBytes += bytes;
-    if (!window) return;
     this.#bytesSinceSample += bytes;
     if (this.#sample) this.#sample.set(window, (this.#sample.get(window) ?? 0) + bytes);
     else if (this.#bytesSinceSample >= BULK_BYTES) this.#startSample();

@@ -17,12 +17,16 @@ export const DEFAULT_ALGORITHMS: Algorithms = {
   mac: SSH2_ALGORITHMS.mac.usual,
 };
 
+export function supportedAlgorithms(kind: keyof Algorithms): readonly string[] {
+  return SSH2_ALGORITHMS[kind].supported;
+}
+
 export function checkAlgorithms(value: unknown, defaults: Algorithms): Algorithms {
   if (value === undefined) return defaults;
   const given = checkObject('algorithms', value, KINDS);
   const algorithms = { ...defaults };
   for (const kind of KINDS.filter((each) => given[each] !== undefined)) {
-    const { supported } = SSH2_ALGORITHMS[kind];
+    const supported = supportedAlgorithms(kind);
     const names = checkArray(`algorithms.${kind}`, given[kind], checkString);
     const unknown = names.find((name) => !supported.includes(name));
     if (unknown !== undefined || names.length === 0) {
@@ -52,10 +56,13 @@ export function describeMismatch(ours: Algorithms, firstPacket: Buffer): string 
   } catch {
     return undefined;
   }
-  const mismatch = lists.find(([kind, theirs]) => !ours[kind].some((name) => theirs.includes(name)));
+  const chosen = lists.map(([kind, theirs]) => ours[kind].find((name) => theirs.includes(name)));
+  // Each direction's MAC stands two lists after its cipher, and an authenticated cipher needs none.
+  const needed = (index: number): boolean => index < 4 || !/gcm|poly1305/.test(chosen[index - 2] ?? '');
+  const mismatch = lists.find((_, index) => chosen[index] === undefined && needed(index));
   if (!mismatch) return undefined;
   const [kind, theirs] = mismatch;
-  const usable = theirs.find((name) => SSH2_ALGORITHMS[kind].supported.includes(name));
+  const usable = theirs.find((name) => supportedAlgorithms(kind).includes(name));
   return (
     `no common ${kind} algorithm. We offer ${ours[kind].join(', ')}. ` +
     `The host offers ${clip(theirs.join(', '), 1000)}. ` +

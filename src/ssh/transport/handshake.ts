@@ -37,6 +37,7 @@ export class Handshake {
   readonly #signatureAlgorithms = milestone<string[]>();
   #stage: Stage = { name: 'version', reader: new VersionLineReader() };
   #hostKey: Buffer | undefined;
+  #hostKeyChanged = false;
   #onLoginReply: ((reply: LoginReply) => void) | undefined;
 
   constructor(algorithms: Algorithms, transport: HandshakeTransport) {
@@ -94,7 +95,8 @@ export class Handshake {
    */
   noteHostKey(key: Buffer): boolean {
     this.#hostKey ??= Buffer.from(key);
-    return this.#hostKey.equals(key);
+    this.#hostKeyChanged = !this.#hostKey.equals(key);
+    return !this.#hostKeyChanged;
   }
 
   keysExchanged(): void {
@@ -125,9 +127,9 @@ export class Handshake {
 
   explainError(cause: Error): Failure {
     const stage = this.#stage;
-    const unmatched = stage.name === 'handshake' && cause.message.includes('no matching');
-    const mismatch = unmatched ? describeMismatch(this.#algorithms, stage.firstBytes) : undefined;
-    const swapped = cause.message.startsWith('Host denied') ? 'its host key changed in a rekey' : undefined;
+    const mismatch =
+      stage.name === 'handshake' ? describeMismatch(this.#algorithms, stage.firstBytes) : undefined;
+    const swapped = this.#hostKeyChanged ? 'its host key changed in a rekey' : undefined;
     return { kind: 'protocol', message: mismatch ?? swapped ?? messageOf(cause), cause };
   }
 }

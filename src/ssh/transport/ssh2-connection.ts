@@ -17,7 +17,7 @@ import type {
 import { TransportReader } from './reader.js';
 import { Handshake } from './handshake.js';
 import { TransportWriter } from './writer.js';
-import { Ssh2Internals } from './ssh2-internals.js';
+import { refusalOf, Ssh2Internals } from './ssh2-internals.js';
 
 const IGNORE = encodeMessage(2, '');
 
@@ -119,7 +119,7 @@ export class Ssh2Connection implements Connection {
         notice: this.#acknowledge,
         disconnect: (description) => {
           const said = description ? `, saying "${clip(description)}"` : '';
-          this.#fail({ kind: 'hangup', message: `the host disconnected${said}` });
+          this.#fail({ kind: 'hangup', message: `the host disconnected${said}`, description });
         },
       },
       () => writer.flushed,
@@ -142,12 +142,7 @@ export class Ssh2Connection implements Connection {
   open(request: ChannelRequest, answered: (result: RawChannel | Refusal) => void): void {
     if (!this.#events) return;
     const opened = this.#onAnswer((error: Error | undefined, channel: ClientChannel) => {
-      if (!error) {
-        answered(this.#internals.adopt(channel, this.#acknowledge));
-        return;
-      }
-      const description = error.message.replace('(SSH) Channel open failure: ', '');
-      answered({ code: Number((error as { reason?: unknown }).reason), description });
+      answered(error ? refusalOf(error) : this.#internals.adopt(channel, this.#acknowledge));
     });
     if (request === 'session') this.#internals.openSession(opened);
     else if ('path' in request) this.#client.openssh_forwardOutStreamLocal(request.path, opened);

@@ -1,11 +1,11 @@
-// All use of ssh2's private parts. ssh2 is pinned to one version, and a contract test holds each of them.
+// All use of ssh2's private parts. ssh2 is pinned to one version, and ssh2-contract.ts lists each of them.
 import type { Client, ClientChannel } from 'ssh2';
 import constants from 'ssh2/lib/protocol/constants.js';
 import utils from 'ssh2/lib/protocol/utils.js';
-import { configError } from '../../core/check.js';
-import type { ChannelEvents, RawChannel } from '../connection.js';
+import type { ChannelEvents, RawChannel, Refusal } from '../connection.js';
 import { type PacketMaker, PacketRecycler } from './packet-recycler.js';
 import { INITIAL_WINDOW_BYTES } from '../flow/window-policy.js';
+import { checkContract } from './ssh2-contract.js';
 
 const PACKET_BYTES = 32 * 1024;
 const CHANNEL_DATA = 94;
@@ -46,7 +46,7 @@ interface Protocol {
   exec(id: number, command: string, wantReply: boolean): void;
   signal(id: number, name: string): void;
   channelData(id: number, data: Buffer): void;
-  channelWindowAdjust?(id: number, bytes: number): void;
+  channelWindowAdjust(id: number, bytes: number): void;
 }
 
 type Opened = (error: Error | undefined, channel: ClientChannel) => void;
@@ -58,25 +58,18 @@ interface PrivateClient {
 }
 
 interface PrivateChannel {
-  incoming: { window?: number };
+  incoming: { window: number };
   outgoing: { state: string; id: number; window: number; packetSize: number };
   _callbacks: ((refused: boolean) => void)[];
   _waitWindow: boolean;
   _chunkcb?: () => void;
 }
 
-const REQUIRED = [
-  '_callbacks.push',
-  '_chanMgr.add',
-  '_protocol._handlers.USERAUTH_FAILURE',
-  '_protocol._packetRW.write.alloc',
-  '_protocol._authsQueue.push',
-  '_protocol._cipher.allocPacket',
-  '_protocol._cipher.encrypt',
-  ...['ping', 'requestFailure', 'session', 'exec', 'signal', 'channelData'].map(
-    (name) => `_protocol.${name}`,
-  ),
-];
+/** ssh2 has the host's words only in its message. */
+export function refusalOf(error: Error): Refusal {
+  const description = error.message.replace('(SSH) Channel open failure: ', '');
+  return { code: Number((error as { reason?: unknown }).reason), description };
+}
 
 /** The private side of a client on which `connect` has been called. */
 export class Ssh2Internals {
@@ -88,14 +81,7 @@ export class Ssh2Internals {
   /** `flushed` tells whether nothing refers to the packets that were written any more. */
   constructor(client: Client, messages: Messages, flushed: () => boolean) {
     this.#flushed = flushed;
-    const find = (path: string): unknown =>
-      path
-        .split('.')
-        .reduce<unknown>((at, key) => (at as Record<string, unknown> | undefined)?.[key], client);
-    const missing = REQUIRED.filter((path) => typeof find(path) !== 'function');
-    if (missing.length > 0) {
-      throw configError(`this ssh2 lacks ${missing.join(', ')}. Install the version that tunnelpool pins`);
-    }
+    checkContract(client);
     this.#client = client as unknown as PrivateClient;
     this.#protocol = this.#client._protocol;
 
@@ -183,9 +169,8 @@ export class Ssh2Internals {
     const packetBytes = Math.min(outgoing.packetSize, PACKET_BYTES);
     if (packetBytes === 0) throw new Error('the host opened a channel whose packets may hold 0 bytes');
 
-    const tunable = typeof incoming.window === 'number' && protocol.channelWindowAdjust !== undefined;
     // ssh2 refills a window only when it has run low.
-    if (tunable) incoming.window = Infinity;
+    incoming.window = Infinity;
 
     // A packet after our CLOSE is fatal to the connection, and ssh2 sends that CLOSE before it tells us.
     const open = (): boolean => !outgoing.state.startsWith('clos');
@@ -194,13 +179,18 @@ export class Ssh2Internals {
       listen(events: ChannelEvents): void {
         channel.push = (chunk: Buffer | null): boolean => {
           onTraffic();
-          if (chunk) return events.data(chunk);
-          channel.readable = false;
-          events.eof();
-          return false;
+          if (chunk) {
+            events.data(chunk);
+          } else {
+            channel.readable = false;
+            events.eof();
+          }
+          return true;
         };
-        channel.stderr.push = (chunk: Buffer | null): boolean => chunk !== null && events.stderr(chunk);
-        channel.on('exit', (code: number | null, signal?: string) => events.exit(code, signal ?? null));
+        channel.stderr.push = (chunk: Buffer | null): boolean => {
+          if (chunk) events.extendedData(chunk);
+          return true;
+        };
         channel.on('close', () => events.close());
         inside._chunkcb = () => events.room();
       },
@@ -213,9 +203,10 @@ export class Ssh2Internals {
         if (taken < chunk.length) inside._waitWindow = true;
         return taken;
       },
-      grant: tunable ? (bytes) => open() && protocol.channelWindowAdjust?.(outgoing.id, bytes) : undefined,
-      resume: () => channel._read(0),
-      run(command: string, answered: (refused: boolean) => void): void {
+      grant: (bytes) => open() && protocol.channelWindowAdjust(outgoing.id, bytes),
+      onExit: (exited) =>
+        channel.on('exit', (code: number | null, signal?: string) => exited(code, signal ?? null)),
+      exec(command: string, answered: (refused: boolean) => void): void {
         inside._callbacks.push((refused) => open() && answered(refused));
         protocol.exec(outgoing.id, command, true);
       },

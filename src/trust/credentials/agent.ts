@@ -16,6 +16,8 @@ const RSA_FLAGS = { 'ssh-rsa': 0, 'rsa-sha2-256': 2, 'rsa-sha2-512': 4 } as cons
 const MAX_REPLY_BYTES = 256 * 1024;
 const BUSY_RETRY_MS = 25;
 
+export class EmptyAgent extends Error {}
+
 function exchange(path: string, request: Buffer, signal: AbortSignal): Promise<Buffer> {
   return new Promise((resolve, reject) => {
     signal.throwIfAborted();
@@ -105,7 +107,7 @@ export async function agentSigners(path: string, signal: AbortSignal, only?: Ide
     return found;
   });
   if (signers.length === 0)
-    throw new Error(`the agent at ${path} holds no keys, or is locked. Add one with ssh-add`);
+    throw new EmptyAgent(`the agent at ${path} holds no keys, or is locked. Add one with ssh-add`);
   if (!only) return signers;
   const chosen = only.flatMap(({ blob, keyBlob }) => {
     const held = [blob, keyBlob].find((each) => signers.some(({ publicBlob }) => publicBlob.equals(each)));

@@ -1,11 +1,21 @@
-// Holds the private parts of ssh2 that src/ssh/transport/ssh2-internals.ts stands on. Run it before any upgrade of ssh2.
-import { readFileSync } from 'node:fs';
+// Holds the private parts of ssh2 that src/ssh/transport stands on. Run it before any upgrade of ssh2.
+import { readdirSync, readFileSync } from 'node:fs';
 import { createRequire } from 'node:module';
+import { PassThrough } from 'node:stream';
 import t from 'tap';
 import { connect } from 'tunnelpool';
+import { CHANNEL_PARTS, checkContract, CLIENT_PARTS } from '../../../dist/ssh/transport/ssh2-contract.js';
+import { freePort } from '../../fixtures/listen.js';
+import { own } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
-import { digestOf, seededDigest, startSource } from '../../fixtures/targets.js';
-import { until } from '../../fixtures/waits.js';
+import {
+  digestOf,
+  readText,
+  seededDigest,
+  seededStream,
+  startSink,
+  startSource,
+} from '../../fixtures/targets.js';
 
 const require = createRequire(import.meta.url);
 const protocol = require('ssh2/lib/protocol/Protocol.js').prototype;
@@ -36,28 +46,62 @@ t.test('the window is ours: it is refilled early and in small steps, and never b
     grants.push(bytes);
     original.call(this, id, bytes);
   });
-  await using tunnel = await connect(sshd.address, sshd.options);
+  // A window that has grown is refilled by the clock, in bursts.
+  await using tunnel = await connect(sshd.address, { ...sshd.options, limits: { windowBytes: 2 * MIB } });
   t.same(await digestOf(await tunnel.dial(source.address)), seededDigest(12 * MIB));
   t.ok(grants.length > 0);
   t.ok(Math.max(...grants) < MIB / 2, "ssh2's own refill is 1 MiB or more");
 });
 
-t.test("where a channel's window cannot be reached, ssh2's fixed window carries every byte", async (t) => {
-  const channels = [];
-  const original = replace(t, Client.prototype, 'forwardOut', function (...args) {
-    const opened = args.pop();
-    return original.call(this, ...args, (error, channel) => {
-      const { incoming } = channel;
-      channels.push(channel);
-      channel.incoming = {};
-      opened(error, channel);
-      channel.incoming = incoming;
-    });
-  });
+t.test("an upload goes on past the host's window, and across rekeys", async (t) => {
+  const server = await own(t, startSshd({ config: ['RekeyLimit 1M'] }));
+  const sink = await own(t, startSink());
+  await using tunnel = await connect(server.address, server.options);
+  const socket = seededStream(12 * MIB).pipe(await tunnel.dial(sink.address));
+  t.same(JSON.parse(await readText(socket)), seededDigest(12 * MIB));
+});
+
+t.test("a refusal has the host's words, and none of ssh2's", async (t) => {
   await using tunnel = await connect(sshd.address, sshd.options);
-  const socket = await tunnel.dial(source.address);
-  await until(() => channels[0].incoming.window === 0, 'the fixed window to fill');
-  t.same(await digestOf(socket), seededDigest(12 * MIB));
+  await t.rejects(tunnel.dial(`127.0.0.1:${await freePort()}`), { message: /\d \(Connection refused\)$/ });
+});
+
+t.test('the start-up check lists every private name that the folder uses', async (t) => {
+  const folder = new URL('../../../src/ssh/transport/', import.meta.url);
+  const source = readdirSync(folder).map((name) => readFileSync(new URL(name, folder), 'utf8'));
+  const used = new Set(source.join().match(/(?<=\.)_[a-z]\w*/gi));
+  const listed = [CLIENT_PARTS, CHANNEL_PARTS].flatMap(Object.keys).flatMap((path) => path.split('.'));
+  t.ok(used.has('_waitWindow'), 'the search finds them');
+  t.same(
+    [...used].filter((name) => !listed.includes(name)),
+    [],
+  );
+});
+
+function remove(root, path) {
+  const keys = path.split('.');
+  const last = keys.pop();
+  const owner = keys.reduce((at, key) => at[key], root);
+  if (Object.hasOwn(owner, last)) delete owner[last];
+  else owner[last] = undefined;
+}
+
+t.test('each part is missed by name', async (t) => {
+  const start = () =>
+    new Client().connect({ sock: new PassThrough(), username: '', readyTimeout: 0 }).on('error', () => {});
+  t.doesNotThrow(() => checkContract(start()));
+  for (const path of Object.keys(CLIENT_PARTS)) {
+    const client = start();
+    remove(client, path);
+    t.throws(() => checkContract(client), { reason: 'config', message: `lacks ${path}.` });
+  }
+  for (const path of Object.keys(CHANNEL_PARTS)) {
+    const client = start();
+    const add = client._chanMgr.add.bind(client._chanMgr);
+    client._chanMgr.add = (opened) =>
+      add((error, channel) => (remove(channel, path), opened(error, channel)));
+    t.throws(() => checkContract(client), { reason: 'config', message: `lacks channel.${path}.` });
+  }
 });
 
 t.test('an ssh2 that lacks a part which the login needs is refused by name', async (t) => {

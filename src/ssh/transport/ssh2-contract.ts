@@ -1,0 +1,80 @@
+// The private parts of ssh2 that this folder touches. A package manager's override can install another version
+// than the pinned one, so each connection looks for them before it sends a credential.
+import { configError } from '../../core/check.js';
+
+/** `field` is one that must be there, and may still be undefined. */
+type Kind = 'function' | 'number' | 'string' | 'boolean' | 'field';
+type Parts = Record<string, Kind>;
+
+const functions = (owner: string, ...names: string[]): Parts =>
+  Object.fromEntries(names.map((name) => [`${owner}.${name}`, 'function']));
+
+export const CLIENT_PARTS: Parts = {
+  ...functions('_callbacks', 'push'),
+  ...functions('_chanMgr', 'add', 'remove'),
+  ...functions('_protocol', 'ping', 'requestFailure', 'session', 'exec', 'signal'),
+  ...functions('_protocol', 'channelData', 'channelWindowAdjust'),
+  ...functions('_protocol._handlers', 'SERVICE_ACCEPT', 'DISCONNECT', 'GLOBAL_REQUEST', 'EXT_INFO'),
+  ...functions('_protocol._handlers', 'USERAUTH_SUCCESS', 'USERAUTH_FAILURE', 'USERAUTH_PK_OK'),
+  ...functions('_protocol._handlers', 'USERAUTH_PASSWD_CHANGEREQ', 'USERAUTH_INFO_REQUEST'),
+  ...functions('_protocol._handlers', 'CHANNEL_OPEN_CONFIRMATION'),
+  ...functions('_protocol._packetRW.write', 'alloc', 'finalize'),
+  ...functions('_protocol._authsQueue', 'push'),
+  ...functions('_protocol._cipher', 'allocPacket', 'encrypt'),
+  '_protocol._packetRW.write.allocStart': 'number',
+  '_protocol._handlers.DEBUG': 'field',
+  '_protocol._kex': 'field',
+  '_protocol._kexinit': 'field',
+};
+
+export const CHANNEL_PARTS: Parts = {
+  ...functions('_callbacks', 'push'),
+  _chunkcb: 'field',
+  _waitWindow: 'boolean',
+  'incoming.window': 'number',
+  'outgoing.id': 'number',
+  'outgoing.packetSize': 'number',
+  'outgoing.state': 'string',
+  'outgoing.window': 'number',
+};
+
+function lacking(root: unknown, parts: Parts): string[] {
+  const has = (path: string, kind: Kind): boolean => {
+    const keys = path.split('.');
+    const last = keys.pop() ?? '';
+    const inside = (at: unknown): Record<string, unknown> => Object(at) as Record<string, unknown>;
+    const owner = inside(keys.reduce((at, key) => inside(at)[key], root));
+    return kind === 'field' ? last in owner : typeof owner[last] === kind;
+  };
+  return Object.entries(parts).flatMap(([path, kind]) => (has(path, kind) ? [] : path));
+}
+
+interface ChannelMaker {
+  _chanMgr: { add(opened: (error: unknown, channel: unknown) => void): number; remove(id: number): void };
+  _protocol: { _handlers: { CHANNEL_OPEN_CONFIRMATION(protocol: unknown, info: object): void } };
+}
+
+/** Has ssh2 build a channel as if the host had confirmed an open. Nothing is sent. */
+function sampleChannel({ _chanMgr, _protocol }: ChannelMaker): unknown {
+  let sample: unknown;
+  const recipient = _chanMgr.add((_, channel) => (sample = channel));
+  _protocol._handlers.CHANNEL_OPEN_CONFIRMATION(_protocol, {
+    recipient,
+    sender: 0,
+    window: 0,
+    packetSize: 0,
+  });
+  _chanMgr.remove(recipient);
+  return sample;
+}
+
+/** Throws a `config` error that names what a client lacks. `connect` must have been called on it. */
+export function checkContract(client: object): void {
+  let missing = lacking(client, CLIENT_PARTS);
+  if (missing.length === 0) {
+    missing = lacking(sampleChannel(client as ChannelMaker), CHANNEL_PARTS).map((path) => `channel.${path}`);
+  }
+  if (missing.length > 0) {
+    throw configError(`this ssh2 lacks ${missing.join(', ')}. Install the version that tunnelpool pins`);
+  }
+}
