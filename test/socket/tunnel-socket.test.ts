@@ -6,6 +6,7 @@ import tls from 'node:tls';
 import t from 'tap';
 import { createSocket } from 'tunnelpool';
 import { freePort, listen } from '../fixtures/listen.js';
+import { startRelay } from '../fixtures/relay.js';
 import { MiB, NEVER_MS, own, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { startSynDropper } from '../fixtures/stalls.js';
@@ -185,4 +186,58 @@ t.test("with allowHalfOpen, a caller's own TLS gives a late reader every byte", 
   await until(() => socket.readableEnded);
   await sleep(100);
   t.equal((await readText(secure)).length, 5000);
+});
+
+t.test('a large write that makes progress holds off the idle timeout', async (t) => {
+  const sink = await own(
+    t,
+    startTarget((socket) => socket.resume()),
+  );
+  const refreshes = t.capture(Object.getPrototypeOf(setTimeout(() => {}, 0)), 'refresh', function () {
+    return this;
+  });
+  for (const socket of [
+    await tunnel.dial(sink.address),
+    createSocket(tunnel).connect(sink.port, sink.host),
+  ]) {
+    refreshes();
+    await new Promise((resolve) => socket.setTimeout(60_000).write(Buffer.alloc(64 * 65_536), resolve));
+    t.ok(refreshes().length >= 64, 'its timer restarts with each part');
+    socket.destroy();
+  }
+});
+
+t.test('an EOF that comes with the open is not lost', async (t) => {
+  const curt = await own(
+    t,
+    startTarget((socket) => socket.end()),
+  );
+  const relay = await own(t, startRelay(sshd));
+  const tunnel = await tunnelTo(t, sshd, { address: relay.address });
+  relay.link.delayMs = 5;
+  const sockets = Array.from({ length: 20 }, async (_, index) => {
+    const socket =
+      index % 2 ? await tunnel.dial(curt.address) : createSocket(tunnel).connect(curt.port, curt.host);
+    await once(socket, 'end');
+    return socket.bytesRead;
+  });
+  t.same(await Promise.all(sockets), Array(20).fill(0));
+});
+
+t.test('createSocket gives a finished download whole before it reports a cut upload', async (t) => {
+  const relay = await own(t, startRelay(sshd));
+  const source = await own(
+    t,
+    startTarget((socket) => socket.end(Buffer.alloc(5000)).resume()),
+  );
+  const tunnel = await tunnelTo(t, sshd, { address: relay.address });
+  let inner;
+  const dial = async (...args) => (inner = await tunnel.dial(...args));
+  const socket = createSocket({ dial }).connect(source.port, source.host);
+  await until(() => inner?.readableEnded);
+  await new Promise((resolve) => socket.write('more', resolve));
+  relay.reset();
+  await until(() => inner.closed);
+  t.equal(socket.read().length, 5000);
+  t.match(await once(socket, 'error'), [{ reason: 'lost' }]);
 });

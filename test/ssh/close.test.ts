@@ -1,5 +1,8 @@
+import { rmSync } from 'node:fs';
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { connect } from 'tunnelpool';
 import { startRelay } from '../fixtures/relay.js';
 import { fails, MiB, NEVER_MS, own, poolOf, tunnelTo } from '../fixtures/scene.js';
 import { runScript } from '../fixtures/script.js';
@@ -131,4 +134,13 @@ t.test('closed gives no error after a close by the caller', async (t) => {
   const tunnel = await tunnelTo(t, sshd);
   await tunnel.close();
   t.equal(await tunnel.closed, undefined);
+});
+
+t.test('a command that was given up does not hold up a drain', async (t) => {
+  const tunnel = await connect(sshd.address, sshd.options);
+  const flag = join(sshd.dir, 'running');
+  t.teardown(() => rmSync(flag));
+  const stubborn = `trap "" TERM; touch ${flag}; echo more than ten bytes; while [ -e ${flag} ]; do sleep 0.1; done`;
+  await t.rejects(tunnel.exec(stubborn, { stdin: 'x', maxBuffer: 10 }), { reason: 'overloaded' });
+  await t.resolves(tunnel.close({ drainMs: 2 ** 31 - 1 }));
 });

@@ -139,3 +139,23 @@ t.test('an idle pool runs no timer between pings', async (t) => {
   const { stdout } = await script.ended();
   t.ok(parseInt(stdout) <= 4, `callbacks in 1.5 s, the script's own sleep included: ${stdout}`);
 });
+
+t.test('a tunnel with too many abandoned opens fails no dial of the pool', async (t) => {
+  const pool = poolOf(t, sshd);
+  await pool.ready();
+  const giveUp = new AbortController();
+  const abandoned = Array.from({ length: 800 }, () =>
+    rejection(pool.dial('127.0.0.1:1', { signal: giveUp.signal })),
+  );
+  giveUp.abort();
+  t.equal(await roundTrip(await pool.dial(echo.address)), 'hello');
+  await Promise.all(abandoned);
+});
+
+t.test('a slot is free in the instant in which its socket is destroyed', async (t) => {
+  const limits = { socketsPerHost: 1, waitingDials: 0 };
+  const pool = poolOf(t, sshd, { limits });
+  await pool.ready();
+  (await pool.dial(echo.address)).destroy();
+  t.equal(await roundTrip(await pool.dial(echo.address)), 'hello');
+});

@@ -195,3 +195,14 @@ t.test('keepalive finds a dead tunnel, and the host comes back', async (t) => {
   });
   t.equal(await roundTrip(await pool.dial(echo.address)), 'hello');
 });
+
+t.test('dials that wait for a stuck host are not routed again for each dial to a good one', async (t) => {
+  const stuck = await own(t, startRelay(sshd, { stallAt: 'version' }));
+  let calls = 0;
+  const route = (to) => (calls++, [to.port === echo.port ? sshd.address : stuck.address]);
+  const pool = poolOf(t, sshd, { hosts: [sshd.address, stuck.address], route });
+  await pool.ready();
+  for (let port = 1; port <= 20; port++) pool.dial({ host: '127.0.0.1', port }).catch(() => {});
+  await roundTrip(await pool.dial(echo.address));
+  t.equal(calls, 21);
+});

@@ -168,3 +168,11 @@ t.test('probes of many hosts are staggered', async (t) => {
   const delays = hosts.map(({ name }) => Math.round(probedAt.get(name) - readyAt.get(name)));
   t.ok(Math.max(...delays) - Math.min(...delays) > 400, `first probes came after ${delays} ms`);
 });
+
+t.test('a host whose every tunnel freezes under the probe is evicted', async (t) => {
+  const relay = await own(t, startRelay(sshd));
+  const probe = ({ dialer }) => (relay.forget(), dialer.dial(echo.address));
+  const healthCheck = { probe, intervalMs: 20, timeoutMs: 60_000, failures: 1 };
+  const pool = poolOf(t, sshd, { hosts: [relay.address], hedgeMs: 30, healthCheck });
+  t.match(await nextEvent(pool, 'state', { to: 'draining' }), { error: { reason: 'unhealthy' } });
+});

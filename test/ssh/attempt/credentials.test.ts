@@ -2,10 +2,12 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { inspect } from 'node:util';
 import bcrypt from 'bcrypt-pbkdf';
 import t from 'tap';
-import { createPool } from 'tunnelpool';
+import { connect, createPool } from 'tunnelpool';
 import { PASSPHRASE, rewrite } from '../../fixtures/key-forms.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { logIn, refusal, sshdFor } from '../../fixtures/logins.js';
+import { startRelay } from '../../fixtures/relay.js';
+import { own } from '../../fixtures/scene.js';
 import { defaultFlavour } from '../../fixtures/sshd.js';
 import { nextEvent } from '../../fixtures/waits.js';
 
@@ -145,4 +147,13 @@ t.test('reports an auth function that throws, gives a bad key or hangs', async (
   const auth = (context) => new Promise(() => ({ signal } = context));
   t.match(await refusal(sshd, { auth, deadlines: { authMs: 100 } }), { reason: 'timeout', phase: 'auth' });
   t.ok(signal.aborted);
+});
+
+t.test('a reset after one refused key is an outage, not a refused login', async (t) => {
+  const relay = await own(t, startRelay(prompting));
+  const auth = [wrongKey, { keyboardInteractive: () => new Promise(() => relay.reset()) }];
+  await t.rejects(connect(relay.address, { ...prompting.options, auth }), {
+    reason: 'unreachable',
+    retryable: true,
+  });
 });

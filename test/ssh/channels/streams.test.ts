@@ -181,3 +181,18 @@ t.test('a target that does not read holds back the writer', async (t) => {
   t.ok(socket.bytesWritten < 48 * MiB, `it took ${socket.bytesWritten} bytes`);
   socket.destroy();
 });
+
+t.test('a half-open upload fails when its tunnel is lost', async (t) => {
+  const relay = await own(t, startRelay(sshd));
+  const quiet = await own(
+    t,
+    startTarget((socket) => socket.end('ready').resume()),
+  );
+  const tunnel = await tunnelTo(t, sshd, { address: relay.address });
+  const socket = await tunnel.dial(quiet.address, { allowHalfOpen: true });
+  await once(socket.resume(), 'end');
+  relay.blackHole();
+  await new Promise((resolve) => socket.write('never arrives', resolve));
+  relay.reset();
+  t.match(await once(socket, 'error'), [{ reason: 'lost' }]);
+});
