@@ -2,10 +2,9 @@
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { startRaceScene } from '../../fixtures/pools.js';
 import { tempDir } from '../../fixtures/processes.js';
-import { startRelay } from '../../fixtures/relay.js';
-import { fails, MiB, named, NEVER_MS, own, poolOf } from '../../fixtures/scene.js';
-import { startSshd } from '../../fixtures/sshd.js';
+import { fails, MiB, NEVER_MS, own } from '../../fixtures/scene.js';
 import {
   digestOf,
   readText,
@@ -16,21 +15,7 @@ import {
 } from '../../fixtures/targets.js';
 import { nextEvent, record, until, within } from '../../fixtures/waits.js';
 
-const sshd = await own(t, startSshd());
-const echo = await own(t, startEcho());
-const patient = { keepalive: { intervalMs: NEVER_MS, timeoutMs: NEVER_MS }, deadlines: { dialMs: NEVER_MS } };
-const relayed = (t, link?) => own(t, startRelay(sshd, link));
-const ask = async (dialer) => {
-  const socket = await within(dialer.dial(echo.address), 'a dial');
-  await roundTrip(socket);
-  return socket.via;
-};
-
-async function readyPool(t, hosts, options = {}) {
-  const pool = poolOf(t, sshd, { hosts: named(hosts), ...patient, ...options });
-  await pool.ready({ count: Object.keys(hosts).length });
-  return pool;
-}
+const { echo, relayed, ask, readyPool } = await startRaceScene(t);
 
 t.test('dials on a silent tunnel race onto another host, and later ones avoid it', async (t) => {
   const [silent, good] = [await relayed(t), await relayed(t)];

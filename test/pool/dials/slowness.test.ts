@@ -1,28 +1,13 @@
 // What is only slow must not be taken for silent.
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
-import { startRelay } from '../../fixtures/relay.js';
-import { named, NEVER_MS, own, poolOf } from '../../fixtures/scene.js';
-import { startSshd } from '../../fixtures/sshd.js';
+import { startRaceScene } from '../../fixtures/pools.js';
+import { own } from '../../fixtures/scene.js';
 import { startSynDropper } from '../../fixtures/stalls.js';
-import { roundTrip, seededStream, startEcho, startSink, startSource } from '../../fixtures/targets.js';
+import { seededStream, startSink, startSource } from '../../fixtures/targets.js';
 import { within } from '../../fixtures/waits.js';
 
-const sshd = await own(t, startSshd());
-const echo = await own(t, startEcho());
-const patient = { keepalive: { intervalMs: NEVER_MS, timeoutMs: NEVER_MS }, deadlines: { dialMs: NEVER_MS } };
-const relayed = (t, link?) => own(t, startRelay(sshd, link));
-const ask = async (dialer) => {
-  const socket = await within(dialer.dial(echo.address), 'a dial');
-  await roundTrip(socket);
-  return socket.via;
-};
-
-async function readyPool(t, hosts, options = {}) {
-  const pool = poolOf(t, sshd, { hosts: named(hosts), ...patient, ...options });
-  await pool.ready({ count: Object.keys(hosts).length });
-  return pool;
-}
+const { sshd, echo, relayed, ask, readyPool } = await startRaceScene(t);
 
 // A longer hedgeMs keeps a busy machine from looking like a silent host.
 const calm = { hedgeMs: 600, route: () => ['first', 'second'] };
