@@ -1,10 +1,10 @@
 // Callers who put TLS on a socket themselves, in the ways that docs/recipes.md gives.
 import { once } from 'node:events';
 import { connect, createSecureServer, createServer } from 'node:http2';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { connect as connectTls, createServer as createTlsServer } from 'node:tls';
 import t from 'tap';
 import { createSocket } from 'tunnelpool';
+import { caughtUp } from '../fixtures/barriers.js';
 import { startBastion } from '../fixtures/bastion.js';
 import { makeCertificates } from '../fixtures/certificates.js';
 import { listen } from '../fixtures/listen.js';
@@ -27,7 +27,7 @@ t.test('with allowHalfOpen on the lower socket, a late reader gets every byte', 
   secure.allowHalfOpen = false;
   const errors = record(secure, 'error');
   await once(socket, 'end');
-  await sleep(50);
+  await caughtUp(bastion);
   t.same(await digestOf(secure), seededDigest(5000));
   await until(() => secure.closed);
   await bastion.noOpenSockets();

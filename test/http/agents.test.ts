@@ -2,10 +2,10 @@ import { once } from 'node:events';
 import http from 'node:http';
 import https from 'node:https';
 import { join } from 'node:path';
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { httpAgent, httpsAgent } from 'tunnelpool/http';
 import WebSocket, { WebSocketServer } from 'ws';
+import { caughtUp } from '../fixtures/barriers.js';
 import { startBastion } from '../fixtures/bastion.js';
 import { makeCertificates } from '../fixtures/certificates.js';
 import { freePort } from '../fixtures/listen.js';
@@ -92,7 +92,7 @@ for (const [scheme, { client, makeAgent, tls }] of Object.entries(kinds)) {
       for (const bytes of [5000, 20_000, 40_000, 70_000, 100_000, 140_000, 1_000_000]) {
         const response = await get(`/bytes/${bytes}`, { headers: { connection: 'close' } });
         await until(() => web.sockets.size === 0);
-        await sleep(60);
+        await caughtUp(bastion);
         t.same(await digestOf(response), seededDigest(bytes));
       }
     });
@@ -114,9 +114,9 @@ for (const [scheme, { client, makeAgent, tls }] of Object.entries(kinds)) {
         const errors = record(socket, 'error');
         server.end(Buffer.concat([...seededChunks(5000)]), () => server.destroy());
         await until(() => socket.readableLength === 5000);
-        await sleep(100);
+        await caughtUp(bastion);
         finish(socket);
-        await sleep(50);
+        await caughtUp(bastion);
         t.same(await digestOf(socket), seededDigest(5000));
         await until(() => socket.closed);
         t.same(errors, []);

@@ -1,10 +1,10 @@
 import { once } from 'node:events';
 import { createSecureServer } from 'node:http2';
 import { Readable } from 'node:stream';
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { undiciConnector } from 'tunnelpool/http';
 import { Agent, fetch as undiciFetch, request, RetryAgent } from 'undici';
+import { caughtUp } from '../fixtures/barriers.js';
 import { startBastion } from '../fixtures/bastion.js';
 import { makeCertificates } from '../fixtures/certificates.js';
 import { freePort, listen } from '../fixtures/listen.js';
@@ -73,7 +73,7 @@ for (const [scheme, tls] of [['http'], ['https', { key, cert }]]) {
         // undici cancels the body of a Response that is collected, so keep all of it.
         const response = await get(`/bytes/${bytes}`);
         await until(() => web.sockets.size === 0);
-        await sleep(60);
+        await caughtUp(bastion);
         t.same(await digestOf(Readable.fromWeb(response.body)), seededDigest(bytes));
       }
     });

@@ -1,7 +1,7 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { inspect } from 'node:util';
 import t from 'tap';
 import { connect, createPool, createSocket, TunnelError } from 'tunnelpool';
+import { logIn } from '../fixtures/logins.js';
 import { fails, isError, named, NEVER_MS, own, poolOf, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { startStall } from '../fixtures/stalls.js';
@@ -73,7 +73,8 @@ t.test('createPool throws on a bad option, names it, and connects to nothing', a
     refusedByName(t, error, name, options);
   }
   t.throws(() => createPool(), { reason: 'config' });
-  await sleep(50);
+  // A connect that had begun would arrive before a whole login ends.
+  await logIn(sshd);
   t.equal(peer.accepted, 0);
 });
 

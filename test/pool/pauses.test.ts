@@ -1,4 +1,5 @@
 // Every deadline here is shorter than the pause, and long enough for a busy machine.
+import { readFileSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { connect } from 'tunnelpool';
@@ -23,6 +24,8 @@ const options = {
   keepalive: { intervalMs: 100, timeoutMs: DEADLINE_MS },
   hedgeMs: DEADLINE_MS / 2,
 };
+
+const isStopped = (pid) => /\) T /.test(readFileSync(`/proc/${pid}/stat`, 'utf8'));
 
 /** Hosts that wait at each point of a tunnel's life when the pause begins, and are answered during it. */
 async function pauseEverywhere(t, how) {
@@ -95,6 +98,7 @@ async function pauseEverywhere(t, how) {
   await within(Promise.all(held.map((point) => relays[point].connections[0].stalled)), 'each to wait');
   script.child.stdin.write('\n');
   await script.printed('pausing');
+  if (how === 'SIGSTOP') await until(() => isStopped(script.child.pid));
   for (const point of points) relays[point].resume();
   await sleep(PAUSE_MS);
   script.child.kill('SIGCONT');

@@ -1,6 +1,6 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { freePort } from '../fixtures/listen.js';
+import { logIn } from '../fixtures/logins.js';
 import { startRelay } from '../fixtures/relay.js';
 import { fails, isError, named, NEVER_MS, own, poolOf } from '../fixtures/scene.js';
 import { runScript } from '../fixtures/script.js';
@@ -71,7 +71,8 @@ t.test('a closed pool takes no new host', async (t) => {
     isError(t, error, { reason: 'closed' });
   }
   await fails(t, pool.ready(), { reason: 'closed' });
-  await sleep(100);
+  // A connect that had begun would arrive before a whole login ends.
+  await logIn(sshd);
   t.equal(peer.accepted, 0);
 });
 

@@ -1,10 +1,10 @@
 // What every kind of listener does with a stream, through a real sshd.
 import { once } from 'node:events';
 import { connect } from 'node:net';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { connect as connectTls } from 'node:tls';
 import t from 'tap';
 import { forwardLocal, forwardRemote, serveHttpConnect, serveSocks5 } from 'tunnelpool/proxy';
+import { standstill } from '../fixtures/barriers.js';
 import { startBastion } from '../fixtures/bastion.js';
 import { makeCertificates } from '../fixtures/certificates.js';
 import { clientOf, connectRequest, socksRequest } from '../fixtures/proxy-clients.js';
@@ -49,12 +49,6 @@ const kinds = {
     replyBytes: established,
   },
 };
-
-/** Waits until a count has stood still for a while. */
-async function plateau(count) {
-  for (let last = -1; last !== count(); await sleep(200)) last = count();
-  return count();
-}
 
 for (const [name, kind] of Object.entries(kinds)) {
   async function setUp(t, starting) {
@@ -124,7 +118,10 @@ for (const [name, kind] of Object.entries(kinds)) {
         there.write(value, () => there.writable && send());
       };
       send();
-      t.ok((await plateau(() => Math.min(sent, 100 * MIB))) < 100 * MIB, `it stopped at ${sent} bytes`);
+      t.ok(
+        (await standstill(bastion, () => Math.min(sent, 100 * MIB))) < 100 * MIB,
+        `it stopped at ${sent} bytes`,
+      );
       there.end();
       t.same(await digestOf(here), seededDigest(sent));
       here.end();

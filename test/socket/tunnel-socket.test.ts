@@ -5,6 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import tls from 'node:tls';
 import t from 'tap';
 import { createSocket } from 'tunnelpool';
+import { caughtUp } from '../fixtures/barriers.js';
 import { freePort, listen } from '../fixtures/listen.js';
 import { startRelay } from '../fixtures/relay.js';
 import { MiB, NEVER_MS, own, tunnelTo } from '../fixtures/scene.js';
@@ -135,6 +136,7 @@ t.test('setTimeout reports idleness, and leaves the socket open', async (t) => {
     .setTimeout(20)
     .setTimeout(0)
     .on('timeout', () => t.fail('0 turns it off'));
+  // Timers fire in order, so the one of 20 ms would have come first.
   await sleep(100);
   t.equal(await roundTrip(socket, 'b'), 'ab');
 });
@@ -184,7 +186,7 @@ t.test("with allowHalfOpen, a caller's own TLS gives a late reader every byte", 
   });
   await once(secure, 'secureConnect');
   await until(() => socket.readableEnded);
-  await sleep(100);
+  await caughtUp(tunnel);
   t.equal((await readText(secure)).length, 5000);
 });
 

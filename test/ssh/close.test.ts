@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -70,7 +71,8 @@ for (const [kind, open] of Object.entries(kinds)) {
     for (const socket of [early, late]) socket.on('error', () => {});
     early.unref();
     const closing = dialer.close({ drainMs: NEVER_MS });
-    await sleep(20);
+    late.write('the drain has begun');
+    await once(late, 'data');
     late.unref();
     await within(closing, 'close');
     await until(() => early.destroyed && late.destroyed);

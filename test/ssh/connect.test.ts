@@ -1,6 +1,6 @@
 import { once, getEventListeners } from 'node:events';
 import net from 'node:net';
-import { setTimeout as sleep } from 'node:timers/promises';
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import t from 'tap';
 import { connect, pinnedHostKeys, insecureAcceptAnyHostKey } from 'tunnelpool';
 import { makeKey } from '../fixtures/keys.js';
@@ -108,8 +108,10 @@ t.test('lines before the version line, and a version line in pieces, are fine', 
       client.on('close', () => server.destroy()).write('Welcome.\r\nAuthorised use only.\r\n');
       await once(server, 'readable');
       for (const piece of [2, 3, 5]) {
-        client.write(server.read(piece));
-        await sleep(20);
+        await new Promise((written) => client.write(server.read(piece), written));
+        // The reader is in this process, and a whole turn of the event loop lies between these two.
+        await nextTurn();
+        await nextTurn();
       }
       client.pipe(server).pipe(client);
     }),

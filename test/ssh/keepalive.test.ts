@@ -1,8 +1,8 @@
 import { pipeline } from 'node:stream/promises';
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { deliveries } from '../fixtures/barriers.js';
 import { startRelay } from '../fixtures/relay.js';
-import { fails, isError, own, tunnelTo } from '../fixtures/scene.js';
+import { fails, isError, NEVER_MS, own, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
 import {
   digestOf,
@@ -14,7 +14,7 @@ import {
   startSink,
   startSource,
 } from '../fixtures/targets.js';
-import { until, within } from '../fixtures/waits.js';
+import { within } from '../fixtures/waits.js';
 
 const sshd = await own(t, startSshd());
 const echo = await own(t, startEcho());
@@ -49,18 +49,18 @@ t.test('pings an idle tunnel, and keeps it', async (t) => {
     address: relay.address,
     keepalive: { intervalMs: 50, timeoutMs: 1000 },
   });
-  const { down } = relay.connections[0];
-  for (let pings = 0; pings < 5; pings++) {
-    const before = down.delivered;
-    await until(() => down.delivered > before);
-  }
+  await deliveries(relay.connections[0].down, 5);
   t.equal(await roundTrip(await tunnel.dial(echo.address)), 'hello');
 });
 
 t.test("answers the server's own keepalive", async (t) => {
   const server = await own(t, startSshd({ config: ['ClientAliveInterval 1', 'ClientAliveCountMax 1'] }));
-  const socket = await (await tunnelTo(t, server)).dial(echo.address);
-  await sleep(3500);
+  const relay = await own(t, startRelay(server));
+  const tunnel = await tunnelTo(t, server, { address: relay.address, keepalive: { intervalMs: NEVER_MS } });
+  const socket = await tunnel.dial(echo.address);
+  await tunnel.ping();
+  // Had the first gone unanswered, the server would have hung up in place of the second.
+  await deliveries(relay.connections[0].down, 3);
   t.equal(await roundTrip(socket), 'hello');
 });
 

@@ -35,7 +35,11 @@ t.test('under a steady load no dial fails when one of two hosts goes silent', as
   const dials = [];
   for (let i = 0; i < 100; i++) {
     dials.push(pool.dial(echo.address).then((socket) => socket.on('error', () => {}).via));
-    if (i === 20) a.blackHole();
+    if (i === 20) {
+      // The later dials may still be on their way when the host goes silent.
+      await Promise.all(dials.slice(0, 10));
+      a.blackHole();
+    }
     await sleep(10);
   }
   const vias = await within(Promise.all(dials), 'the dials');
@@ -70,6 +74,7 @@ t.test('a replaced tunnel that speaks again loses nothing, and closes with its l
   seededStream(3 * MiB).pipe(old);
   const echoed = digestOf(old);
   t.equal(await roundTrip(await within(pool.dial(target.address), 'a dial')), 'hello');
+  // Timers fire in order, so a drain would have ended first.
   await sleep(100);
   relay.resume();
   t.strictSame(await echoed, seededDigest(3 * MiB));

@@ -1,11 +1,11 @@
 // What is only slow must not be taken for silent.
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { deliveries } from '../../fixtures/barriers.js';
 import { startRaceScene } from '../../fixtures/pools.js';
 import { own } from '../../fixtures/scene.js';
 import { startSynDropper } from '../../fixtures/stalls.js';
 import { seededStream, startSink, startSource } from '../../fixtures/targets.js';
-import { within } from '../../fixtures/waits.js';
+import { until, within } from '../../fixtures/waits.js';
 
 const { sshd, echo, relayed, ask, readyPool } = await startRaceScene(t);
 
@@ -16,7 +16,8 @@ t.test('a slow target starts no race', async (t) => {
   const [first, slow] = [await relayed(t), await own(t, startSynDropper())];
   const pool = await readyPool(t, { first, second: sshd }, calm);
   const dial = pool.dial(slow.address);
-  await sleep(2000);
+  await until(() => slow.connecting());
+  await deliveries(first.connections[0].down, 3);
   t.equal(slow.connecting(), 1);
   slow.accept();
   t.strictSame([(await dial).destroy().via, first.connections.length], ['first', 1]);
@@ -26,7 +27,8 @@ t.test('a tunnel that goes silent while a slow target is awaited is still found'
   const [first, slow] = [await relayed(t), await own(t, startSynDropper())];
   const pool = await readyPool(t, { first, second: sshd }, calm);
   const dial = pool.dial(slow.address);
-  await sleep(1400);
+  await until(() => slow.connecting());
+  await deliveries(first.connections[0].down, 2);
   first.blackHole();
   slow.accept();
   t.equal((await within(dial, 'the dial')).destroy().via, 'second');
@@ -47,7 +49,8 @@ for (const direction of ['download', 'upload']) {
     );
     if (direction === 'upload') seededStream(Infinity).pipe(bulk);
     bulk.resume();
-    await sleep(300);
+    const lane = first.connections[0][direction === 'upload' ? 'up' : 'down'];
+    await until(() => lane.delivered > 200_000 && lane.received - lane.delivered > 50_000, 'a queue');
     const socket = await within(pool.dial(echo.address), 'the dial');
     t.strictSame([socket.destroy().via, first.connections.length], ['first', 1]);
     bulk.destroy();

@@ -1,5 +1,5 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { retriesElsewhere } from '../../fixtures/barriers.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, isError, named, NEVER_MS, own, poolOf } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
@@ -118,7 +118,7 @@ for (const verdict of ['pass', 'fail']) {
     await until(() => pool.status().length === 0);
     t.equal(stale.signal.aborted, true);
     stale[verdict](new Error('late'));
-    await sleep(300);
+    await retriesElsewhere(t, sshd);
     t.strictSame([pool.status(), relay.connections.length, manual.calls], [[], 1, []]);
   });
 }
@@ -136,7 +136,7 @@ t.test("a stale probe's failure does not harm a newer tunnel", async (t) => {
   await nextEvent(pool, 'state', { from: 'ready' });
   await passUntilReady(pool, manual);
   stale.fail(new Error('late'));
-  await sleep(200);
+  for (let probes = 0; probes < 3; probes++) (await manual.next()).pass();
   t.strictSame([pool.status()[0].state, relay.connections.length], ['ready', 2]);
 });
 

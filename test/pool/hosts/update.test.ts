@@ -1,6 +1,6 @@
 import net from 'node:net';
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { retriesElsewhere } from '../../fixtures/barriers.js';
 import { freePort } from '../../fixtures/listen.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, isError, named, NEVER_MS, own, poolOf, statesOf } from '../../fixtures/scene.js';
@@ -46,7 +46,7 @@ t.test('removing a host ends its attempt, and it never comes back', async (t) =>
   pool.update([]);
   relay.resume();
   await within(connection.clientClosed, 'the close');
-  await sleep(300);
+  await retriesElsewhere(t, sshd);
   t.strictSame([pool.status(), relay.connections.length], [[], 1]);
 });
 

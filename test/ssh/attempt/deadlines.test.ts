@@ -1,7 +1,7 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { connect } from 'tunnelpool';
 import { freePort } from '../../fixtures/listen.js';
+import { logIn } from '../../fixtures/logins.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, NEVER_MS, own, tunnelTo } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
@@ -46,7 +46,8 @@ t.test('a lookup that never answers times out, and a late answer connects to not
   };
   await timesOut(t, `node.test:${peer.port}`, 'resolve', { lookup });
   answer();
-  await sleep(100);
+  // A connect that had begun would arrive before a whole login ends.
+  await logIn(sshd);
   t.equal(peer.accepted, 0);
 });
 

@@ -1,7 +1,7 @@
 // Holds on every server: CI runs it on each flavour.
 import { once } from 'node:events';
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { standstill } from '../../fixtures/barriers.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, isError, MiB, own, tunnelTo } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
@@ -155,11 +155,7 @@ t.test('a reader that stops holds back the target and no other socket', async (t
   const [source, echo] = [await own(t, startSource(Infinity)), await own(t, startEcho())];
   const socket = await tunnel.dial(source.address);
   const sender = await until(() => [...source.sockets][0]);
-  await until(async () => {
-    const before = sender.bytesWritten;
-    await sleep(200);
-    return sender.bytesWritten === before;
-  }, 'the target to block');
+  await standstill(tunnel, () => sender.bytesWritten);
   t.ok(sender.bytesWritten < 48 * MiB, `the target got rid of ${sender.bytesWritten} bytes`);
   t.equal(await roundTrip(await tunnel.dial(echo.address)), 'hello');
   socket.destroy();
@@ -171,13 +167,10 @@ t.test('a target that does not read holds back the writer', async (t) => {
     t,
     startTarget((socket) => socket.pause()),
   );
-  const socket = await (await tunnelTo(t, sshd)).dial(deaf.address);
+  const tunnel = await tunnelTo(t, sshd);
+  const socket = await tunnel.dial(deaf.address);
   seededStream(Infinity).pipe(socket);
-  await until(async () => {
-    const before = socket.bytesWritten;
-    await sleep(200);
-    return socket.bytesWritten === before;
-  }, 'the writer to block');
+  await standstill(tunnel, () => socket.bytesWritten);
   t.ok(socket.bytesWritten < 48 * MiB, `it took ${socket.bytesWritten} bytes`);
   socket.destroy();
 });
