@@ -1,6 +1,7 @@
 // What each proxy says to each kind of request. No dial here leaves its dialer.
 import { once } from 'node:events';
 import { PassThrough } from 'node:stream';
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import t from 'tap';
 import { TunnelError } from 'tunnelpool';
 import { serveHttpConnect, serveSocks5 } from 'tunnelpool/proxy';
@@ -161,8 +162,14 @@ t.test('a cut right behind some bytes reaches a Node client as a reset', async (
   const target = new PassThrough();
   (await until(() => dialer.dials[0])).open(target);
   await once(client, 'data');
+  const reading = t.rejects(readText(client), { code: 'ECONNRESET' });
+  // The proxy allows a reader 10 ms, which a busy machine can spend between the bytes and the cut.
+  const now = performance.now();
+  const clock = t.capture(performance, 'now', () => now);
   target.once('data', () => target.destroy(new Error('cut'))).write('part');
-  await t.rejects(readText(client), { code: 'ECONNRESET' });
+  await nextTurn();
+  clock.restore();
+  await reading;
 });
 
 t.test('a request that still waits at the end of a drain is answered', async (t) => {
