@@ -1,7 +1,9 @@
 // Compares the public API of each entry point with its report in .ci/api/. With --write it refreshes the reports.
+// Then it checks that nothing in .ci/api/released/, the reports of version 0.1.0, is gone or narrowed.
 import { Extractor, ExtractorConfig } from '@microsoft/api-extractor';
-import { mkdirSync, readFileSync } from 'node:fs';
+import { mkdirSync, readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { breaksIn } from './compatibility.js';
 
 const root = join(import.meta.dirname, '..');
 const write = process.argv.includes('--write');
@@ -9,6 +11,7 @@ const packageJsonFullPath = join(root, 'package.json');
 const { name, exports } = JSON.parse(readFileSync(packageJsonFullPath, 'utf8'));
 mkdirSync(join(root, '.ci/api'), { recursive: true });
 
+const reports = new Map();
 for (const [subpath, file] of Object.entries(exports)) {
   if (!file.endsWith('.js')) continue;
   const types = join(root, file.replace(/\.js$/, '.d.ts'));
@@ -36,10 +39,26 @@ for (const [subpath, file] of Object.entries(exports)) {
     printApiReportDiff: !write,
     messageCallback: (message) => (message.handled = message.logLevel === 'info'),
   });
+  reports.set(`${report}.api.md`, readFileSync(config.reportTempFilePath, 'utf8'));
   if (!succeeded) {
     console.error(
       `.ci/api/${report}.api.md is not the API of the build. If the change is meant: npm run api`,
     );
     process.exitCode = 1;
   }
+}
+
+const releasedFolder = join(root, '.ci/api/released');
+const released = readdirSync(releasedFolder);
+const NO_EXPORTS = '```ts\n```';
+const pairs = released.map((file) => [
+  readFileSync(join(releasedFolder, file), 'utf8'),
+  reports.get(file) ?? NO_EXPORTS,
+]);
+for (const [index, breaks] of breaksIn(pairs).entries()) {
+  if (breaks.length === 0) continue;
+  // One change shows on every path that leads to it.
+  const lines = [...breaks.slice(0, 20), ...(breaks.length > 20 ? [`and ${breaks.length - 20} more`] : [])];
+  console.error(`This breaks the released API in ${released[index]}:\n  ${lines.join('\n  ')}`);
+  process.exitCode = 1;
 }
