@@ -1,23 +1,34 @@
 import t from 'tap';
 import { checkout, copyOfSources, fetchPage, hasNativeBinding, install, run } from '../fixtures/consumer.js';
+import { need, needs, NO_BINDING } from '../fixtures/needs.js';
 
 // npm installs the development tools, builds, and compiles ssh2's binding twice on the way.
 t.setTimeout(900_000);
+// The optimiser would take much of that time, and speed is not what is tested.
+process.env.CFLAGS = process.env.CXXFLAGS = '-O0';
 
-const repository = copyOfSources();
-const git = (...args) =>
-  run(repository, 'git', '-c', 'user.name=test', '-c', 'user.email=test@localhost', ...args);
-await git('init');
-await git('add', '.');
-await git('commit', '--no-gpg-sign', '--no-verify', '-m', 'Sources');
-const project = await install(`git+file://${repository}`);
+async function installFromGit() {
+  const repository = copyOfSources();
+  const git = (...args) =>
+    run(repository, 'git', '-c', 'user.name=test', '-c', 'user.email=test@localhost', ...args);
+  await git('init');
+  await git('add', '.');
+  await git('commit', '--no-gpg-sign', '--no-verify', '-m', 'Sources');
+  return install(`git+file://${repository}`);
+}
 
-t.test('installed from a git URL, it builds itself and fetches a page through a real sshd', async (t) => {
-  t.equal(await fetchPage(project, 'import'), 'hello from /page');
-  t.equal(await fetchPage(project, 'require'), 'hello from /page');
-});
+const project = needs.git.skip ? undefined : await installFromGit();
 
-const skip = !(await hasNativeBinding(checkout)) && "this machine did not build ssh2's binding for this Node";
-t.test("it did so with ssh2's native binding", { skip }, async (t) => {
+t.test(
+  'installed from a git URL, it builds itself and fetches a page through a real sshd',
+  needs.git,
+  async (t) => {
+    t.equal(await fetchPage(project, 'import'), 'hello from /page');
+    t.equal(await fetchPage(project, 'require'), 'hello from /page');
+  },
+);
+
+const needsBinding = project ? need(await hasNativeBinding(checkout), NO_BINDING) : needs.git;
+t.test("it did so with ssh2's native binding", needsBinding, async (t) => {
   t.equal(await hasNativeBinding(project), true);
 });

@@ -5,15 +5,17 @@ import { forwardLocal, serveHttpConnect, serveSocks5 } from 'tunnelpool/proxy';
 import { startBastion } from '../fixtures/bastion.js';
 import { makeCertificates } from '../fixtures/certificates.js';
 import { freePort } from '../fixtures/listen.js';
+import { needs } from '../fixtures/needs.js';
 import { tempDir } from '../fixtures/processes.js';
 import { ask, connectRequest, curl, portOf } from '../fixtures/proxy-clients.js';
+import { own } from '../fixtures/scene.js';
 import { startHttp, startTarget } from '../fixtures/targets.js';
 import { record, until } from '../fixtures/waits.js';
 
 const bastion = await startBastion();
 const { pool } = bastion;
-const [web, web6] = [await startHttp(), await startHttp(undefined, { host: '::1' })];
-t.teardown(() => Promise.all([bastion.close(), web.close(), web6.close()]));
+const web = await startHttp();
+t.teardown(() => Promise.all([bastion.close(), web.close()]));
 
 const url = `http://${web.address}/a`;
 const hello = { code: 0, stdout: /^hello from \/a$/ };
@@ -26,7 +28,8 @@ async function proxyAt(t, starting) {
   return `127.0.0.1:${portOf(listener)}`;
 }
 
-t.test('SOCKS5 takes names, IPv4 and IPv6, across a reconnect', async (t) => {
+t.test('SOCKS5 takes names, IPv4 and IPv6, across a reconnect', needs.ipv6, async (t) => {
+  const web6 = await own(t, startHttp(undefined, { host: '::1' }));
   const at = await proxyAt(t, serveSocks5(pool, { listen: 0 }));
   const dials = record(pool, 'dial');
   t.match(await curl('-x', `socks5h://${at}`, `http://localhost:${web.port}/a`), hello);
@@ -51,7 +54,8 @@ t.test('SOCKS5 checks the user and password', async (t) => {
   t.match(await curl(...proxy, url), { code: 97, stderr: /No authentication method/ });
 });
 
-t.test('HTTP CONNECT checks the user and password, across a reconnect', async (t) => {
+t.test('HTTP CONNECT checks the user and password, across a reconnect', needs.ipv6, async (t) => {
+  const web6 = await own(t, startHttp(undefined, { host: '::1' }));
   const credentials = { username: 'me', password: 'pä:ss' };
   const proxy = ['-px', `http://${await proxyAt(t, serveHttpConnect(pool, { listen: 0, credentials }))}`];
   t.match(await curl(...proxy, '-U', 'me:pä:ss', url), hello);

@@ -6,6 +6,7 @@ import t from 'tap';
 import { forwardLocal, forwardRemote, serveHttpConnect, serveSocks5 } from 'tunnelpool/proxy';
 import { makeCertificates } from '../fixtures/certificates.js';
 import { failingDialer } from '../fixtures/dialers.js';
+import { needs } from '../fixtures/needs.js';
 import { killTree, spawnOwned, tempDir } from '../fixtures/processes.js';
 import { ask, connectRequest, portOf } from '../fixtures/proxy-clients.js';
 
@@ -38,7 +39,7 @@ t.test('a proxy off loopback refuses to start while anyone could use it', async 
   }
 });
 
-t.test('it starts on any loopback address, and off it with a login or by name', async (t) => {
+t.test('it starts on any loopback address, and off it with a login or by name', needs.ipv6, async (t) => {
   const cases = [
     [serveSocks5, { listen: 'localhost:0' }],
     [serveSocks5, { listen: '127.0.0.2:0' }],

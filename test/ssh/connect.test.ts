@@ -5,6 +5,7 @@ import t from 'tap';
 import { connect, pinnedHostKeys, insecureAcceptAnyHostKey } from 'tunnelpool';
 import { makeKey } from '../fixtures/keys.js';
 import { freePort } from '../fixtures/listen.js';
+import { needs } from '../fixtures/needs.js';
 import { startRelay } from '../fixtures/relay.js';
 import { fails, isError, own, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
@@ -30,7 +31,7 @@ t.test('logs in as the OS user by default, and by password', async (t) => {
   t.equal((await tunnel.exec('echo in')).stdout, 'in\n');
 });
 
-t.test('reaches a host at an IPv6 address', async (t) => {
+t.test('reaches a host at an IPv6 address', needs.ipv6, async (t) => {
   const server = await own(t, startSshd({ host: '::1' }));
   t.ok((await (await tunnelTo(t, server)).ping()) >= 0);
 });

@@ -3,7 +3,9 @@ import { join } from 'node:path';
 import t from 'tap';
 import { curl, echoThrough, tunnelpool } from '../../fixtures/command.js';
 import { freePort } from '../../fixtures/listen.js';
+import { hasIpv6, needs } from '../../fixtures/needs.js';
 import { tempDir } from '../../fixtures/processes.js';
+import { own } from '../../fixtures/scene.js';
 import { fileWith, loginBlock, sshConfig } from '../../fixtures/ssh-client.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startEcho, startHttp } from '../../fixtures/targets.js';
@@ -11,19 +13,18 @@ import { until } from '../../fixtures/waits.js';
 
 const sshd = await startSshd({ flavour: 'openssh' });
 const folder = tempDir();
-const [echo, echo6, echoPath, web] = await Promise.all([
+const [echo, echoPath, web] = await Promise.all([
   startEcho(),
-  startEcho({ host: '::1' }),
   startEcho({ path: join(folder, 'echo') }),
   startHttp(),
 ]);
-t.teardown(() => Promise.all([sshd, echo, echo6, echoPath, web].map((server) => server.close())));
+t.teardown(() => Promise.all([sshd, echo, echoPath, web].map((server) => server.close())));
 
 const node = (...extra) => ['-F', sshConfig(...loginBlock('node', sshd, ...extra)), 'node'];
 const ports = (count) => Promise.all(Array.from({ length: count }, () => freePort()));
 const url = `http://${web.address}/x`;
 
-t.test('an autossh line works as it stands, and again after the host restarts', async (t) => {
+t.test('an autossh line works as it stands, and again after the host restarts', needs.ipv6, async (t) => {
   const [local, remote, socks] = await ports(3);
   const line = `-M 0 -NT -F ${sshConfig()} -o ExitOnForwardFailure=yes -o ServerAliveInterval=30 -oServerAliveCountMax=3
     -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o BatchMode=yes -o TCPKeepAlive=yes -o ControlPath=none
@@ -43,37 +44,42 @@ t.test('an autossh line works as it stands, and again after the host restarts', 
   t.match(await command.stop(), { exitCode: 0, stdout: /^$/ });
 });
 
-t.test('forwards unix sockets, IPv6 and a port that the host picks, and serves HTTP CONNECT', async (t) => {
-  const [toPath, six, proxy] = await ports(3);
-  const [here, there] = [join(folder, 'here'), join(folder, 'there')];
-  const command = tunnelpool(t, [
-    ...[
-      '-L',
-      `${here}:${echo.address}`,
-      '-L',
-      `${toPath}:${echoPath.address}`,
-      '-L',
-      `[::1]:${six}:${echo6.address}`,
-    ],
-    ...[
-      '-R',
-      `${there}:${echoPath.address}`,
-      '-R',
-      `0:${echo6.address}`,
-      `--http-connect=${proxy}`,
-      ...node(),
-    ],
-  ]);
-  const [, picked] = await command.waitFor(/node: listening on localhost:(\d+)/);
-  await command.waitFor(/node: listening on \//);
-  for (const at of [here, toPath, { host: '::1', port: six }, there, Number(picked)]) {
-    t.equal(await echoThrough(at), 'hello', JSON.stringify(at));
-  }
-  t.equal(statSync(here).mode & 0o777, 0o600, 'as in ssh, only its owner may use the socket');
-  t.equal(await curl('-p', '-x', `http://127.0.0.1:${proxy}`, url), 'hello from /x');
-  await command.stop();
-  t.notOk(statSync(here, { throwIfNoEntry: false }), 'the socket is removed');
-});
+t.test(
+  'forwards unix sockets, IPv6 and a port that the host picks, and serves HTTP CONNECT',
+  needs.ipv6,
+  async (t) => {
+    const echo6 = await own(t, startEcho({ host: '::1' }));
+    const [toPath, six, proxy] = await ports(3);
+    const [here, there] = [join(folder, 'here'), join(folder, 'there')];
+    const command = tunnelpool(t, [
+      ...[
+        '-L',
+        `${here}:${echo.address}`,
+        '-L',
+        `${toPath}:${echoPath.address}`,
+        '-L',
+        `[::1]:${six}:${echo6.address}`,
+      ],
+      ...[
+        '-R',
+        `${there}:${echoPath.address}`,
+        '-R',
+        `0:${echo6.address}`,
+        `--http-connect=${proxy}`,
+        ...node(),
+      ],
+    ]);
+    const [, picked] = await command.waitFor(/node: listening on localhost:(\d+)/);
+    await command.waitFor(/node: listening on \//);
+    for (const at of [here, toPath, { host: '::1', port: six }, there, Number(picked)]) {
+      t.equal(await echoThrough(at), 'hello', JSON.stringify(at));
+    }
+    t.equal(statSync(here).mode & 0o777, 0o600, 'as in ssh, only its owner may use the socket');
+    t.equal(await curl('-p', '-x', `http://127.0.0.1:${proxy}`, url), 'hello from /x');
+    await command.stop();
+    t.notOk(statSync(here, { throwIfNoEntry: false }), 'the socket is removed');
+  },
+);
 
 t.test('-R with only a port is a SOCKS proxy on the host, limited by PermitRemoteOpen', async (t) => {
   const [port] = await ports(1);
@@ -121,14 +127,14 @@ t.test('a busy port is a clear error, before anything logs in', async (t) => {
 t.test('a busy port on the host is asked for again, or ends the command if so told', async (t) => {
   const squatter = await startEcho({ port: await freePort() });
   const args = ['-R', `127.0.0.1:${squatter.port}:${web.address}`, ...node()];
-  const squatter6 = await startEcho({ host: '::1', port: squatter.port });
+  const squatter6 = hasIpv6 ? await startEcho({ host: '::1', port: squatter.port }) : undefined;
   t.match(await tunnelpool(t, ['-o', 'ExitOnForwardFailure=yes', ...args]).ended(), {
     exitCode: 1,
     stderr: /tunnelpool: -R 127/,
   });
   const command = tunnelpool(t, args);
   await command.waitFor(/will be asked for again/);
-  await Promise.all([squatter.close(), squatter6.close()]);
+  await Promise.all([squatter.close(), squatter6?.close()]);
   await command.waitFor(/node: listening/);
   t.equal(await curl(`http://${squatter.address}/y`), 'hello from /y');
 });

@@ -1,8 +1,8 @@
-import { execFileSync } from 'node:child_process';
 import t from 'tap';
 import { echoThrough, tunnelpool, tunnelpoolOnTerminal } from '../../fixtures/command.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { freePort } from '../../fixtures/listen.js';
+import { childrenOf } from '../../fixtures/processes.js';
 import { hostBlock, loginBlock, sshConfig } from '../../fixtures/ssh-client.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startEcho } from '../../fixtures/targets.js';
@@ -83,8 +83,7 @@ t.test('SIGHUP on a terminal drains, and then ends it', async (t) => {
   const login = ['-F', sshConfig(...loginBlock('node', sshd)), 'node'];
   const command = await tunnelpoolOnTerminal(t, ['-L', `0:${echo.address}`, ...login]);
   await command.waitFor(/node: ready/);
-  const pid = execFileSync('pgrep', ['-P', String(command.child.pid)], { encoding: 'utf8' });
-  process.kill(Number(pid), 'SIGHUP');
+  process.kill(childrenOf(command.child)[0], 'SIGHUP');
   t.match(await command.ended(), { exitCode: 129, stdout: /SIGHUP: open connections have[^]*node: closed/ });
 });
 

@@ -5,12 +5,13 @@ import t from 'tap';
 import { connect, knownHosts } from 'tunnelpool';
 import { freePort } from '../../fixtures/listen.js';
 import { logIn, refusal, sshdFor } from '../../fixtures/logins.js';
+import { hasIpv6, needs } from '../../fixtures/needs.js';
 import { readText, roundTrip, startEcho } from '../../fixtures/targets.js';
 
-const sshd = await sshdFor(t, { host: '::1' });
-const { port } = sshd;
+const sshd = hasIpv6 ? await sshdFor(t, { host: '::1' }) : undefined;
+const port = sshd?.port;
 
-t.test('takes an IPv6 host or jump host in each spelling', async (t) => {
+t.test('takes an IPv6 host or jump host in each spelling', needs.ipv6, async (t) => {
   const hosts = [
     `[::1]:${port}`,
     `${sshd.username}@[::1]:${port}`,
@@ -21,7 +22,7 @@ t.test('takes an IPv6 host or jump host in each spelling', async (t) => {
   await t.resolves(logIn(sshd, { port }, '::1'));
 });
 
-t.test('dials and listens on IPv6', async (t) => {
+t.test('dials and listens on IPv6', needs.ipv6, async (t) => {
   const echo = await startEcho({ host: '::1' });
   const tunnel = await connect(sshd.address, sshd.options);
   t.teardown(() => Promise.all([tunnel.close(), echo.close()]));
@@ -34,7 +35,7 @@ t.test('dials and listens on IPv6', async (t) => {
   t.equal(await readText(connectTcp(address.port, '::1')), 'from afar');
 });
 
-t.test('records an IPv6 host as ssh does', async (t) => {
+t.test('records an IPv6 host as ssh does', needs.ipv6, async (t) => {
   const path = join(sshd.dir, 'own_known_hosts');
   await logIn(
     sshd,
@@ -45,7 +46,7 @@ t.test('records an IPv6 host as ssh does', async (t) => {
   await t.resolves(logIn(sshd, { hostKeys: knownHosts({ files: [path] }) }));
 });
 
-t.test('an error shows the address in brackets', async (t) => {
+t.test('an error shows the address in brackets', needs.ipv6, async (t) => {
   const closed = await freePort('::1');
   t.match(await refusal(sshd, {}, { host: '::1', port: closed }), { host: `[::1]:${closed}` });
 });

@@ -2,6 +2,7 @@ import t from 'tap';
 import { KEY_KINDS, keyForms, PASTES } from '../../fixtures/key-forms.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { logIn, refusal, sshdFor } from '../../fixtures/logins.js';
+import { needs } from '../../fixtures/needs.js';
 
 const sshd = await sshdFor(t);
 
@@ -20,7 +21,7 @@ t.test('logs in with a key however it was pasted', async (t) => {
   }
 });
 
-t.test('signs with whichever SHA-2 hash the host takes for RSA', async (t) => {
+t.test('signs with whichever SHA-2 hash the host takes for RSA', needs.openssh10, async (t) => {
   const key = makeKey({ type: 'rsa' });
   for (const algorithm of ['rsa-sha2-256', 'rsa-sha2-512']) {
     const config = [`PubkeyAcceptedAlgorithms ${algorithm}`];

@@ -2,6 +2,7 @@
 import { getEventListeners } from 'node:events';
 import t from 'tap';
 import { freePort } from '../../fixtures/listen.js';
+import { needs } from '../../fixtures/needs.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, NEVER_MS, own, poolOf, tunnelTo } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
@@ -12,7 +13,7 @@ import { rejection, until } from '../../fixtures/waits.js';
 const sshd = await own(t, startSshd());
 const echo = await own(t, startEcho());
 
-t.test('reaches a target by each form of address', async (t) => {
+t.test('reaches a target by each form of address', needs.ipv6, async (t) => {
   const tunnel = await tunnelTo(t, sshd);
   const echo6 = await own(t, startEcho({ host: '::1' }));
   const forms = [

@@ -3,6 +3,7 @@ import { once } from 'node:events';
 import net from 'node:net';
 import t from 'tap';
 import { freePort } from '../../fixtures/listen.js';
+import { hasIpv6 } from '../../fixtures/needs.js';
 import { fails, isError, named, NEVER_MS, own, poolOf, tunnelTo } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { readText, roundTrip, startEcho } from '../../fixtures/targets.js';
@@ -49,7 +50,7 @@ t.test('each listener gets its own connections', async (t) => {
 t.test('a port that is taken is refused by name, and the tunnel lives on', async (t) => {
   const [tunnel, taken] = [await tunnelTo(t, sshd), await own(t, startEcho())];
   // Dropbear binds ::1 in its place, so both must be taken.
-  await own(t, startEcho({ host: '::1', port: taken.port }));
+  if (hasIpv6) await own(t, startEcho({ host: '::1', port: taken.port }));
   await fails(t, tunnel.listen(taken.address, echoBack), { host: sshd.address }, new RegExp(taken.address));
   t.equal(await roundTrip(await tunnel.dial(taken.address)), 'hello');
 });

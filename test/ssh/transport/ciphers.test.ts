@@ -1,7 +1,9 @@
 // Reused upload packets and shared reads must be right under each way in which ssh2 lays out a packet.
 import { execFile } from 'node:child_process';
 import { promisify } from 'node:util';
+import ssh2Crypto from 'ssh2/lib/protocol/crypto.js';
 import t from 'tap';
+import { need, NO_BINDING } from '../../fixtures/needs.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startEcho } from '../../fixtures/targets.js';
 
@@ -35,6 +37,7 @@ const client = `
 for (const flags of [[], ['--no-addons']]) {
   t.test(
     `two bulk streams come back whole ${flags.length ? 'without' : 'with'} the native binding`,
+    need(flags.length || ssh2Crypto.bindingAvailable, NO_BINDING),
     async (t) => {
       const JOB = JSON.stringify({
         ...sshd.options,
