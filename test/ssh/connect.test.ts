@@ -1,10 +1,11 @@
 import { once, getEventListeners } from 'node:events';
 import net from 'node:net';
-import { setTimeout as sleep } from 'node:timers/promises';
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import t from 'tap';
 import { connect, pinnedHostKeys, insecureAcceptAnyHostKey } from 'tunnelpool';
 import { makeKey } from '../fixtures/keys.js';
 import { freePort } from '../fixtures/listen.js';
+import { needs } from '../fixtures/needs.js';
 import { startRelay } from '../fixtures/relay.js';
 import { fails, isError, own, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
@@ -30,7 +31,7 @@ t.test('logs in as the OS user by default, and by password', async (t) => {
   t.equal((await tunnel.exec('echo in')).stdout, 'in\n');
 });
 
-t.test('reaches a host at an IPv6 address', async (t) => {
+t.test('reaches a host at an IPv6 address', needs.ipv6, async (t) => {
   const server = await own(t, startSshd({ host: '::1' }));
   t.ok((await (await tunnelTo(t, server)).ping()) >= 0);
 });
@@ -108,8 +109,10 @@ t.test('lines before the version line, and a version line in pieces, are fine', 
       client.on('close', () => server.destroy()).write('Welcome.\r\nAuthorised use only.\r\n');
       await once(server, 'readable');
       for (const piece of [2, 3, 5]) {
-        client.write(server.read(piece));
-        await sleep(20);
+        await new Promise((written) => client.write(server.read(piece), written));
+        // The reader is in this process, and a whole turn of the event loop lies between these two.
+        await nextTurn();
+        await nextTurn();
       }
       client.pipe(server).pipe(client);
     }),
@@ -139,4 +142,12 @@ t.test('a lost tunnel stays lost, and says why to every later call', async (t) =
   ];
   for (const call of calls) await fails(t, call(), { reason: 'lost' });
   t.equal(relay.connections.length, 1);
+});
+
+t.test('a lookup that rejects fails the attempt, and a password in a target is not shown', async (t) => {
+  const lookup = async () => Promise.reject(new Error('no DNS today'));
+  const failed = { reason: 'unreachable', phase: 'resolve', message: /no DNS today/ };
+  await t.rejects(connect('node.test', { ...sshd.options, lookup }), failed);
+  const tunnel = await tunnelTo(t, sshd);
+  t.notMatch((await rejection(tunnel.dial('app:hunter2@db:5432'))).message, /hunter2/);
 });

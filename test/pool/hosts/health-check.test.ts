@@ -1,5 +1,5 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { retriesElsewhere } from '../../fixtures/barriers.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, isError, named, NEVER_MS, own, poolOf } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
@@ -118,7 +118,7 @@ for (const verdict of ['pass', 'fail']) {
     await until(() => pool.status().length === 0);
     t.equal(stale.signal.aborted, true);
     stale[verdict](new Error('late'));
-    await sleep(300);
+    await retriesElsewhere(t, sshd);
     t.strictSame([pool.status(), relay.connections.length, manual.calls], [[], 1, []]);
   });
 }
@@ -136,7 +136,7 @@ t.test("a stale probe's failure does not harm a newer tunnel", async (t) => {
   await nextEvent(pool, 'state', { from: 'ready' });
   await passUntilReady(pool, manual);
   stale.fail(new Error('late'));
-  await sleep(200);
+  for (let probes = 0; probes < 3; probes++) (await manual.next()).pass();
   t.strictSame([pool.status()[0].state, relay.connections.length], ['ready', 2]);
 });
 
@@ -167,4 +167,12 @@ t.test('probes of many hosts are staggered', async (t) => {
   await until(() => probedAt.size === hosts.length);
   const delays = hosts.map(({ name }) => Math.round(probedAt.get(name) - readyAt.get(name)));
   t.ok(Math.max(...delays) - Math.min(...delays) > 400, `first probes came after ${delays} ms`);
+});
+
+t.test('a host whose every tunnel freezes under the probe is evicted', async (t) => {
+  const relay = await own(t, startRelay(sshd));
+  const probe = ({ dialer }) => (relay.forget(), dialer.dial(echo.address));
+  const healthCheck = { probe, intervalMs: 20, timeoutMs: 60_000, failures: 1 };
+  const pool = poolOf(t, sshd, { hosts: [relay.address], hedgeMs: 30, healthCheck });
+  t.match(await nextEvent(pool, 'state', { to: 'draining' }), { error: { reason: 'unhealthy' } });
 });
