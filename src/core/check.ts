@@ -93,15 +93,14 @@ export function optional<T>(
 }
 
 /** An object of durations, each of which falls back on its value in `defaults`. */
-export function checkDurations<Key extends string>(
+export function checkDurations<Durations extends Record<string, number | undefined>>(
   name: string,
   value: unknown,
-  defaults: Record<Key, number>,
-): Record<Key, number> {
+  defaults: Durations,
+): Durations {
   if (value === undefined) return defaults;
-  const keys = Object.keys(defaults) as Key[];
+  const keys = Object.keys(defaults);
   const given = checkObject(name, value, keys);
-  const result = { ...defaults };
-  for (const key of keys) result[key] = optional(`${name}.${key}`, given[key], checkMs) ?? defaults[key];
-  return result;
+  const entries = keys.map((key) => [key, optional(`${name}.${key}`, given[key], checkMs) ?? defaults[key]]);
+  return Object.fromEntries(entries) as Durations;
 }

@@ -51,7 +51,9 @@ export interface RawChannel extends SessionRequests {
 
 export interface ConnectionEvents {
   /** Bytes arrived, whatever they hold. */
-  heard(): void;
+  heard(bytes: number): void;
+  /** The host has made room for more of an upload, which shows that our bytes reach it. */
+  acknowledged(): void;
   /** `congested` may have turned false. */
   drained(): void;
   failed(failure: Failure): void;

@@ -21,6 +21,7 @@ import {
 } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { type NamedHost, restate, TunnelError } from '../core/errors.js';
+import { digestOfAuth } from '../trust/credentials/auth-digest.js';
 import type { HostKeyPolicy } from '../trust/host-keys/policy.js';
 import { Keyring } from '../trust/credentials/keyring.js';
 import { knownHosts } from '../trust/host-keys/known-hosts.js';
@@ -51,7 +52,7 @@ const DEADLINES = {
   promptMs: 120_000,
   dialMs: 30_000,
 };
-const KEEPALIVE = { intervalMs: 15_000, timeoutMs: 10_000 };
+const KEEPALIVE = { intervalMs: 15_000, timeoutMs: 10_000, replacedMs: undefined as number | undefined };
 const MAX_JUMPS = 16;
 
 /** What a host takes where its own entry is silent. */
@@ -60,6 +61,8 @@ export interface Defaults {
   port: number;
   username: string | undefined;
   logins: LoginSource;
+  /** Equal for equal `auth` options. */
+  authDigest: string;
   hostKeys: HostKeyPolicy;
   jumps: unknown[];
   via: Dialer | undefined;
@@ -89,6 +92,7 @@ function override(base: Defaults, given: GivenOptions): Defaults {
     port: optional('port', given.port, checkPort) ?? base.port,
     username: optional('username', given.username, checkUsername) ?? base.username,
     logins: given.auth === undefined ? base.logins : base.keyring.source('auth', given.auth),
+    authDigest: given.auth === undefined ? base.authDigest : digestOfAuth(given.auth),
     hostKeys: optional('hostKeys', given.hostKeys, checkPolicy) ?? base.hostKeys,
     jumps: given.jump === undefined ? base.jumps : checkArray('jump', given.jump, (_, entry) => entry),
     via: optional('via', given.via, checkDialer) ?? base.via,
@@ -107,6 +111,7 @@ export function checkDefaults(given: GivenOptions): Defaults {
     port: 22,
     username: undefined,
     logins: keyring.source('auth', undefined),
+    authDigest: '',
     hostKeys: knownHosts(),
     jumps: [],
     via: undefined,
@@ -197,4 +202,9 @@ export function hostSettings(entry: unknown, defaults: Defaults): HostSettings {
 export function identityOf(settings: HostSettings): string {
   const { username, hostname, port, jump } = settings;
   return JSON.stringify([username, canonicalHost(hostname), port]) + (jump ? identityOf(jump) : '');
+}
+
+/** Equal for two settings that log in with the same credentials, at each jump host too. */
+export function credentialsOf({ authDigest, jump }: HostSettings): string {
+  return jump ? `${authDigest} ${credentialsOf(jump)}` : authDigest;
 }

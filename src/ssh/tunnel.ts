@@ -99,6 +99,7 @@ export class SshTunnel {
     });
     connection.attach({
       heard: () => liveness.heard(),
+      acknowledged: () => undefined,
       drained: () => scheduler.pump(),
       failed: (failure) => this.#lose(failure, 'stream'),
       incoming: (at, from, accept) => this.forwards.incoming(at, from, accept),

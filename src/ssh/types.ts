@@ -52,7 +52,12 @@ export interface TunnelOptions {
     dialMs?: number;
   };
   /** A ping follows `intervalMs` of silence (15 s). The tunnel is lost after `timeoutMs` more (10 s). */
-  keepalive?: { intervalMs?: number; timeoutMs?: number };
+  keepalive?: {
+    intervalMs?: number;
+    timeoutMs?: number;
+    /** In a pool, how long after its ping a silent tunnel is lost, once a fresh one is up. Default: `timeoutMs`. */
+    replacedMs?: number;
+  };
 }
 
 export interface WindowLimits {

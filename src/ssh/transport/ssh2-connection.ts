@@ -48,6 +48,7 @@ export class Ssh2Connection implements Connection {
     this.#jump = jump;
     this.#events = {
       heard: ignore,
+      acknowledged: ignore,
       drained: ignore,
       incoming: ignore,
       failed: (failure) => failed(failure, handshake.pastVersion),
@@ -60,7 +61,7 @@ export class Ssh2Connection implements Connection {
 
     this.#reader = new TransportReader(transport, pacer, {
       data: (chunk) => {
-        this.#events?.heard();
+        this.#events?.heard(chunk.length);
         const packets = this.#events && handshake.read(chunk);
         if (packets) this.#sock.push(packets);
       },
@@ -116,6 +117,7 @@ export class Ssh2Connection implements Connection {
           handshake.noteSignatureAlgorithms(names);
         },
         loginReply: (reply) => handshake.noteLoginReply(reply),
+        windowAdjusted: () => this.#events?.acknowledged(),
         notice: this.#acknowledge,
         disconnect: (description) => {
           const said = description ? `, saying "${clip(description)}"` : '';

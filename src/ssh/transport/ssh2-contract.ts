@@ -17,7 +17,7 @@ export const CLIENT_PARTS: Parts = {
   ...functions('_protocol._handlers', 'SERVICE_ACCEPT', 'DISCONNECT', 'GLOBAL_REQUEST', 'EXT_INFO'),
   ...functions('_protocol._handlers', 'USERAUTH_SUCCESS', 'USERAUTH_FAILURE', 'USERAUTH_PK_OK'),
   ...functions('_protocol._handlers', 'USERAUTH_PASSWD_CHANGEREQ', 'USERAUTH_INFO_REQUEST'),
-  ...functions('_protocol._handlers', 'CHANNEL_OPEN_CONFIRMATION'),
+  ...functions('_protocol._handlers', 'CHANNEL_OPEN_CONFIRMATION', 'CHANNEL_WINDOW_ADJUST'),
   ...functions('_protocol._packetRW.write', 'alloc', 'finalize'),
   ...functions('_protocol._authsQueue', 'push'),
   ...functions('_protocol._cipher', 'allocPacket', 'encrypt'),

@@ -29,6 +29,7 @@ export interface Messages {
   signatureAlgorithms(names: string[]): void;
   loginReply(reply: LoginReply): void;
   disconnect(description: string): void;
+  windowAdjusted(): void;
   /** Any other message that we leave unanswered. */
   notice(): void;
 }
@@ -85,6 +86,7 @@ export class Ssh2Internals {
     this.#client = client as unknown as PrivateClient;
     this.#protocol = this.#client._protocol;
 
+    const { CHANNEL_WINDOW_ADJUST: adjustWindow } = this.#protocol._handlers;
     // ssh2's own login cannot present a certificate, loses an agent key's partial success, and spends a
     // round trip on asking whether it may sign.
     Object.assign(this.#protocol._handlers, {
@@ -99,6 +101,10 @@ export class Ssh2Internals {
       USERAUTH_INFO_REQUEST: (_: unknown, _name: string, _text: string, prompts?: []) =>
         messages.loginReply({ type: 'prompts', prompts: prompts ?? [] }),
       DISCONNECT: (_: unknown, _reason: number, description: string) => messages.disconnect(description),
+      CHANNEL_WINDOW_ADJUST: (...args: never[]) => {
+        messages.windowAdjusted();
+        adjustWindow?.(...args);
+      },
       DEBUG: () => messages.notice(),
       // ssh2 would have sshd sign with each of its host keys, for a result that nobody reads.
       GLOBAL_REQUEST: (_: unknown, _name: string, wantReply: boolean) => {
