@@ -142,3 +142,13 @@ export function codeOf(thrown: unknown): string | undefined {
 export function asError(thrown: unknown): Error {
   return thrown instanceof Error ? thrown : new Error(messageOf(thrown), { cause: thrown });
 }
+
+const NETWORK_CODES =
+  /^(?:ECONN(?:RESET|REFUSED|ABORTED)|ETIMEDOUT|EPIPE|ENOTFOUND|EAI_AGAIN|E(?:HOST|NET)(?:UNREACH|DOWN)|UND_ERR_(?:SOCKET|\w+_TIMEOUT))$/;
+
+/** Whether what a caller's function threw may pass by itself: it says so, or it is a failure of the network. */
+export function isTransient(thrown: unknown): boolean {
+  const { retryable, cause } = Object(thrown) as { retryable?: unknown; cause?: unknown };
+  if (typeof retryable === 'boolean') return retryable;
+  return [thrown, cause].some((each) => NETWORK_CODES.test(codeOf(each) ?? ''));
+}

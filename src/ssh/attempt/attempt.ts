@@ -1,37 +1,28 @@
 import type { Duplex } from 'node:stream';
 import { onAbort } from '../../core/abort.js';
-import { MAX_TIMER_MS } from '../../core/check.js';
-import { within } from '../../core/time/deadline.js';
-import { type Dialer, dialScoped } from '../../core/dialer.js';
-import { codeOf, hostError, messageOf, type Reason, TunnelError } from '../../core/errors.js';
+import { detached } from '../../core/context.js';
+import { type Dialer } from '../../core/dialer.js';
+import { hostError, isTransient, messageOf, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
-import { formatMs } from '../../core/text.js';
 import type { HostKeyContext } from '../../trust/host-keys/policy.js';
 import type { Login } from '../../trust/credentials/logins.js';
 import { hostKeyOf } from '../../trust/keys/public-key.js';
-import { preferKeyTypes } from '../transport/algorithms.js';
+import { type Algorithms, preferKeyTypes } from '../transport/algorithms.js';
 import type { Failure } from '../connection.js';
 import { objectionTo, policyFailure } from '../../trust/host-keys/verdict.js';
-import { resolveName } from './dns.js';
+import { Addresses } from './addresses.js';
 import { LoginExchange } from './login.js';
 import { remoteOf } from '../remote.js';
 import { Ssh2Connection } from '../transport/ssh2-connection.js';
 import type { HostSettings } from '../settings.js';
 import { type PoolResources, resourcesForJumps } from '../resources.js';
-import { connectTcp } from './tcp.js';
+import { Phases } from './phases.js';
+import { reachByTcp, reachThrough, resolveHostname } from './reach.js';
 import { SshTunnel } from '../tunnel.js';
 import type { PhasesMs } from '../types.js';
 
 const log = logger('ssh');
 
-const PHASES = {
-  resolve: ['resolveMs', 'the DNS lookup'],
-  connect: ['connectMs', 'the TCP connect'],
-  version: ['versionMs', 'the version exchange'],
-  handshake: ['handshakeMs', 'the handshake'],
-  auth: ['authMs', 'the login'],
-} as const;
-type AttemptPhase = keyof typeof PHASES;
 /** OpenSSH's default MaxAuthTries. A hang-up after fewer refusals is more likely the network's doing. */
 const MANY_REFUSALS = 6;
 
@@ -40,29 +31,56 @@ export interface AttemptOptions {
   signal?: AbortSignal;
   /** Gains each phase's time as it is completed. */
   phasesMs: PhasesMs;
+  /** The host's addresses that have failed in earlier attempts. It gains those that fail in this one. */
+  failedAddresses?: Set<string>;
 }
 
 /** Opens a tunnel. It rejects with a TunnelError, or with the reason of the signal, and leaves nothing behind. */
 export type OpenTunnel = (settings: HostSettings, options: AttemptOptions) => Promise<SshTunnel>;
 
-export const openTunnel: OpenTunnel = (settings, options) => new Attempt(settings, options).run();
+/** What an attempt has fetched, and keeps when it moves on to another address. */
+interface Fetched {
+  logins?: Login[];
+  algorithms?: Algorithms;
+  addresses?: Addresses;
+}
 
+export const openTunnel: OpenTunnel = async (settings, options) => {
+  const fetched: Fetched = {};
+  for (let firstError: unknown; ;) {
+    const attempt = new Attempt(settings, options, fetched);
+    try {
+      return await attempt.run();
+    } catch (error) {
+      if (options.signal?.aborted || attempt.metServer) throw error;
+      firstError ??= error;
+      if (!attempt.mayMoveOn) throw firstError;
+    }
+  }
+};
+
+/** The way to a tunnel, through one of the host's addresses. */
 class Attempt {
+  /** An SSH server has proved its key, so a failure is that server's word. */
+  metServer = false;
+  /** The address took the connection and failed before a deadline, and there is another. */
+  mayMoveOn = false;
+  readonly #fetched: Fetched;
   readonly #settings: HostSettings;
   readonly #options: AttemptOptions;
   /** Aborts if the attempt fails, for whatever cause. Whatever the attempt has made is destroyed by then. */
   readonly #failure = new AbortController();
   readonly #signal = this.#failure.signal;
-  #phase: AttemptPhase = 'resolve';
-  #phaseStartedAt = 0;
+  readonly #phases: Phases;
+  #address: string | undefined;
   #jump: SshTunnel | undefined;
   #login: LoginExchange | undefined;
-  /** The stream of a `via` may know why it is stuck: a proxy command has its stderr here. */
-  #carrier: { diagnostics?: unknown } | undefined;
 
-  constructor(settings: HostSettings, options: AttemptOptions) {
+  constructor(settings: HostSettings, options: AttemptOptions, fetched: Fetched) {
+    this.#fetched = fetched;
     this.#settings = settings;
     this.#options = options;
+    this.#phases = new Phases(settings, this.#signal, options.phasesMs);
   }
 
   async run(): Promise<SshTunnel> {
@@ -72,12 +90,13 @@ class Attempt {
     try {
       const create = await this.#open();
       this.#signal.throwIfAborted();
-      return create();
+      return detached(create);
     } catch (thrown) {
       const known = thrown instanceof TunnelError || this.#signal.aborted;
-      this.#failure.abort(known ? thrown : this.#error('protocol', messageOf(thrown), thrown));
+      this.#failure.abort(known ? thrown : this.#phases.error('protocol', messageOf(thrown), thrown));
       log(signal?.aborted ? `${this.#settings.label}: attempt cancelled` : messageOf(this.#signal.reason));
       void this.#jump?.close(0);
+      this.#blameAddress(this.#signal.reason);
       throw this.#signal.reason;
     } finally {
       unlink();
@@ -91,100 +110,98 @@ class Attempt {
     const context: HostKeyContext = { host: name, hostname, port, signal: this.#signal };
 
     // Our own side comes first: sshd penalises a connection that is held open and then dropped.
-    const logins = await this.#fetchLogins();
-    const algorithms = preferKeyTypes(this.#settings.algorithms, await this.#fetchKeyTypes(context));
-    const transport = await this.#reach();
+    const fetched = this.#fetched;
+    const logins = (fetched.logins ??= await this.#fetchLogins());
+    const algorithms = (fetched.algorithms ??= preferKeyTypes(
+      this.#settings.algorithms,
+      await this.#fetchKeyTypes(context),
+    ));
+    // The connection will serve other callers, and outlive this one.
+    const transport = await detached(() => this.#reach());
 
-    this.#enter('version');
-    const connection = new Ssh2Connection({
-      transport,
-      algorithms,
-      pacer: resources.pacer,
-      failed: (failure, pastVersion) => {
-        // The version line and a fatal packet may come in one read, before this function has moved on.
-        if (this.#phase === 'version' && pastVersion) this.#phase = 'handshake';
-        this.#failure.abort(this.#explain(failure));
-      },
-      jump: this.#jump,
-    });
+    this.#phases.enter('version');
+    const failed = (failure: Failure, pastVersion: boolean): void => {
+      // The version line and a fatal packet may come in one read, before this function has moved on.
+      if (this.#phases.current === 'version' && pastVersion) this.#phases.current = 'handshake';
+      this.#failure.abort(this.#explain(failure));
+    };
+    const connection = detached(
+      () => new Ssh2Connection({ transport, algorithms, pacer: resources.pacer, failed, jump: this.#jump }),
+    );
     onAbort(this.#signal, () => connection.destroy());
-    const serverVersion = await this.#wait(
+    const serverVersion = await this.#phases.wait(
       connection.handshake.version,
       (time) =>
         `no SSH version line within ${time} of the TCP connect. Is sshd hung, or is this another service?`,
     );
-    this.#complete(serverVersion);
+    this.#phases.complete(serverVersion);
 
-    this.#enter('handshake');
+    this.#phases.enter('handshake');
     let stalled = 'the key exchange did not finish';
     const verified = connection.handshake.hostKey.then(async (blob) => {
       const key = hostKeyOf(blob);
+      this.metServer = true;
       stalled = 'the hostKeys policy gave no verdict';
       return { key, objection: await objectionTo(key, hostKeys, context) };
     });
-    const { key, objection } = await this.#wait(
+    const { key, objection } = await this.#phases.wait(
       verified,
       (time) => `in the handshake, ${stalled} within ${time}`,
     );
-    if (objection) throw this.#error(objection.reason, objection.message, objection.cause);
-    this.#complete(`${key.type} ${key.fingerprint}`);
+    if (objection)
+      throw this.#phases.error(objection.reason, objection.message, objection.cause, objection.retryable);
+    this.#phases.complete(`${key.type} ${key.fingerprint}`);
 
-    this.#enter('auth');
+    this.#phases.enter('auth');
     await this.#logIn(new LoginExchange(connection.handshake, this.#settings.username, logins, this.#signal));
-    this.#complete(`as ${this.#settings.username}`);
+    this.#phases.complete(`as ${this.#settings.username}`);
 
     const info = { serverVersion, fingerprint: key.fingerprint, phasesMs: { ...phasesMs } };
     return () => new SshTunnel(connection, this.#settings, resources, info);
   }
 
   #fetchLogins(): Promise<Login[]> {
-    this.#phase = 'auth';
+    this.#phases.current = 'auth';
     const { logins, name } = this.#settings;
     const fetched = logins({ host: name, signal: this.#signal }).catch((cause: unknown) => {
       const bad = cause instanceof TunnelError && cause.reason === 'config';
-      throw this.#error(bad ? 'config' : 'auth', `the auth function failed: ${messageOf(cause)}`, cause);
+      const message = `the auth function failed: ${messageOf(cause)}`;
+      throw this.#phases.error(bad ? 'config' : 'auth', message, cause, isTransient(cause));
     });
-    return this.#wait(fetched, (time) => `the auth function gave no credentials within ${time}`);
+    return this.#phases.wait(fetched, (time) => `the auth function gave no credentials within ${time}`);
   }
 
   #fetchKeyTypes(context: HostKeyContext): Promise<string[]> {
-    this.#phase = 'handshake';
+    this.#phases.current = 'handshake';
     const fetch = async (): Promise<string[]> => [
       ...((await this.#settings.hostKeys.keyTypes?.(context)) ?? []),
     ];
     const fetched = fetch().catch((cause: unknown) => {
-      const { reason, message } = policyFailure(cause);
-      throw this.#error(reason, message, cause);
+      const { reason, message, retryable } = policyFailure(cause);
+      throw this.#phases.error(reason, message, cause, retryable);
     });
-    return this.#wait(fetched, (time) => `the hostKeys policy gave no key types within ${time}`);
+    return this.#phases.wait(fetched, (time) => `the hostKeys policy gave no key types within ${time}`);
   }
 
   async #reach(): Promise<Duplex> {
-    const { hostname, port, lookup, jump, via } = this.#settings;
-    if (jump) {
-      this.#enter('connect');
-      return this.#reachThrough(await this.#openJump(jump), `jump host ${jump.name}`);
-    }
-    if (via) {
-      this.#enter('connect');
-      return this.#reachThrough(via, 'via');
-    }
-
-    this.#enter('resolve');
-    const addresses = await this.#wait(
-      resolveName(hostname, lookup, this.#signal).catch(this.#unreachable),
-      (time) => `could not resolve ${hostname}: no DNS answer within ${time}`,
-    );
-    this.#complete(addresses.join(', '));
-
-    this.#enter('connect');
-    const socket = await this.#wait(
-      connectTcp(addresses, port, this.#signal).catch(this.#unreachable),
-      (time) =>
-        `no answer to the TCP connect within ${time}. Is the host down, or does a firewall drop the port?`,
-    );
-    this.#complete(`from port ${socket.localPort ?? 'unknown'}`);
+    const { jump, via } = this.#settings;
+    const phases = this.#phases;
+    if (jump ?? via) phases.enter('connect');
+    if (jump) return reachThrough(phases, await this.#openJump(jump), `jump host ${jump.name}`);
+    if (via) return reachThrough(phases, via, 'via');
+    this.#fetched.addresses ??= new Addresses(await resolveHostname(phases), this.#options.failedAddresses);
+    const { socket, address } = await reachByTcp(phases, this.#fetched.addresses.untried);
+    this.#address = address;
     return socket;
+  }
+
+  /** After a timeout the next address waits for the next attempt, so that no deadline counts twice in one. */
+  #blameAddress(error: unknown): void {
+    const { addresses } = this.#fetched;
+    if (!addresses || this.#address === undefined || !(error instanceof TunnelError) || !error.retryable)
+      return;
+    addresses.failed(this.#address);
+    this.mayMoveOn = error.reason !== 'timeout' && addresses.untried.length > 0;
   }
 
   /** A jump host has phases and deadlines of its own. */
@@ -205,41 +222,36 @@ class Attempt {
     return remoteOf(this.#jump);
   }
 
-  async #reachThrough(dialer: Dialer, way: string): Promise<Duplex> {
-    const { hostname: host, port } = this.#settings;
-    // The deadline is ours, by the signal, and not the dialer's default.
-    const dialed = dialScoped(
-      dialer,
-      { host, port },
-      { signal: this.#signal, timeoutMs: MAX_TIMER_MS },
-    ).catch((cause: unknown) => {
-      const final = cause instanceof TunnelError && !cause.retryable;
-      const message = `could not connect through ${way}: ${messageOf(cause)}`;
-      throw this.#error(final ? cause.reason : 'unreachable', message, cause);
-    });
-    const stream = await this.#wait(dialed, (time) => `could not connect through ${way} within ${time}`);
-    this.#carrier = stream as { diagnostics?: unknown };
-    this.#complete(`through ${way}`);
-    return stream;
-  }
-
   async #logIn(login: LoginExchange): Promise<void> {
     this.#login = login;
     const exchange = login.run();
+    // sshd charges for each refused credential, so after one the next attempt must not come soon.
+    const passing = (cause: unknown): boolean => isTransient(cause) && login.refusals === 0;
     for (let answers: unknown; ;) {
-      const step = await this.#wait(
+      const step = await this.#phases.wait(
         exchange.next(answers),
         (time) => `the login did not finish within ${time}`,
       );
       if (step.done && step.value) return;
-      if (step.done)
-        throw this.#error('auth', `login as ${this.#settings.username} refused. ${login.summary}`);
+      if (step.done) {
+        throw this.#phases.error(
+          'auth',
+          `login as ${this.#settings.username} refused. ${login.summary}`,
+          login.passwordFailure,
+          passing(login.passwordFailure),
+        );
+      }
       const asked = Promise.resolve()
         .then(step.value)
         .catch((cause: unknown) => {
-          throw this.#error('auth', `keyboardInteractive failed: ${messageOf(cause)}`, cause);
+          throw this.#phases.error(
+            'auth',
+            `keyboardInteractive failed: ${messageOf(cause)}`,
+            cause,
+            passing(cause),
+          );
         });
-      answers = await this.#wait(
+      answers = await this.#phases.wait(
         asked,
         (time) => `the login's prompt got no answer within ${time}`,
         'promptMs',
@@ -247,43 +259,16 @@ class Attempt {
     }
   }
 
-  #enter(phase: AttemptPhase): void {
-    this.#signal.throwIfAborted();
-    this.#phase = phase;
-    this.#phaseStartedAt = performance.now();
-    log(`${this.#settings.label}: ${phase} begins`);
-  }
-
-  #complete(detail: string): void {
-    const ms = performance.now() - this.#phaseStartedAt;
-    this.#options.phasesMs[this.#phase] = ms;
-    log(`${this.#settings.label}: ${this.#phase} done in ${formatMs(ms)}: ${detail}`);
-  }
-
-  #wait<T>(step: Promise<T>, late: (time: string) => string, deadline?: 'promptMs'): Promise<T> {
-    const ms = this.#settings.deadlines[deadline ?? PHASES[this.#phase][0]];
-    return within(ms, this.#signal, step, () => this.#error('timeout', late(formatMs(ms))));
-  }
-
-  readonly #unreachable = (cause: unknown): never => {
-    const cure = codeOf(cause) === 'ECONNREFUSED' ? '. Is sshd running, and on this port?' : '';
-    throw this.#error('unreachable', `${PHASES[this.#phase][1]} failed: ${messageOf(cause)}${cure}`, cause);
-  };
-
   #explain({ kind, message, description = '', cause }: Failure): TunnelError {
     // A host that has heard enough wrong credentials hangs up: OpenSSH with a word, and Dropbear without.
     const login = kind === 'hangup' ? this.#login : undefined;
     if (login && (/too many|no supported auth/i.test(description) || login.refusals >= MANY_REFUSALS)) {
-      return this.#error('auth', `login as ${this.#settings.username} refused: ${message}. ${login.summary}`);
+      return this.#phases.error(
+        'auth',
+        `login as ${this.#settings.username} refused: ${message}. ${login.summary}`,
+      );
     }
     const reason = kind === 'hangup' ? 'unreachable' : 'protocol';
-    return this.#error(reason, `${PHASES[this.#phase][1]} failed: ${message}`, cause);
-  }
-
-  #error(reason: Reason, message: string, cause?: unknown): TunnelError {
-    const said = reason === 'timeout' || reason === 'protocol' ? this.#carrier?.diagnostics : undefined;
-    if (typeof said === 'string') message += ` (${said})`;
-    const code = reason === 'unreachable' ? codeOf(cause) : undefined;
-    return hostError(this.#settings, reason, message, { phase: this.#phase, cause, code });
+    return this.#phases.failure(reason, message, cause);
   }
 }

@@ -24,6 +24,8 @@ interface Outcome {
 }
 
 export class LoginExchange {
+  /** What a password function threw. */
+  passwordFailure: unknown;
   readonly #handshake: Handshake;
   readonly #username: string;
   readonly #signal: AbortSignal;
@@ -131,6 +133,7 @@ export class LoginExchange {
     const given = offer.password;
     const password = typeof given === 'string' ? given : yield () => outcomeOf(given);
     if (typeof password !== 'string') {
+      if (password instanceof Error) this.passwordFailure = password.cause;
       const problem = password instanceof Error ? `failed: ${password.message}` : 'gave no string';
       return { label: `password (its function ${problem})` };
     }
@@ -205,7 +208,7 @@ async function outcomeOf(call: () => unknown): Promise<unknown> {
   try {
     return await call();
   } catch (cause) {
-    return new Error(messageOf(cause));
+    return new Error(messageOf(cause), { cause });
   }
 }
 

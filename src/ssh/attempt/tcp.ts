@@ -12,7 +12,11 @@ const NEXT_ADDRESS_MS = 250;
  * Connects to the first address that answers. Node's own selection gives up on an address after 250 ms,
  * which on a long link can be the only one that works. The socket is paused, and destroyed when `signal` aborts.
  */
-export function connectTcp(addresses: string[], port: number, signal: AbortSignal): Promise<Socket> {
+export function connectTcp(
+  addresses: readonly string[],
+  port: number,
+  signal: AbortSignal,
+): Promise<{ socket: Socket; address: string }> {
   const untried = [...addresses];
   const racing = new Set<Socket>();
   let timer: NodeJS.Timeout | undefined;
@@ -39,7 +43,7 @@ export function connectTcp(addresses: string[], port: number, signal: AbortSigna
           racing.delete(socket);
           socket.off('error', failed).on('error', ignore);
           onAbort(signal, () => socket.destroy());
-          resolve(socket);
+          resolve({ socket, address: host });
         });
       };
       tryNext();

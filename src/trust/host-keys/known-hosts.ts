@@ -7,6 +7,7 @@ import {
   configError,
   optional,
 } from '../../core/check.js';
+import { detached } from '../../core/context.js';
 import { codeOf, messageOf } from '../../core/errors.js';
 import type { HostKey, HostKeyContext, HostKeyPolicy, HostKeyRefusal } from './policy.js';
 import { KnownHostsFile, type Snapshot } from './known-hosts-file.js';
@@ -102,13 +103,17 @@ class KnownHosts implements HostKeyPolicy {
     this.#acceptNew = acceptNew;
   }
 
-  // Fields and not methods, so that `{ ...knownHosts(), verify }` keeps working.
-  readonly keyTypes = async ({ hostname, port, signal }: HostKeyContext): Promise<string[]> => {
+  // Fields and not methods, so that `{ ...knownHosts(), verify }` keeps working. The files outlive each call.
+  readonly keyTypes = (context: HostKeyContext): Promise<string[]> => detached(() => this.#keyTypes(context));
+  readonly verify = (key: HostKey, context: HostKeyContext): Promise<true | HostKeyRefusal> =>
+    detached(() => this.#verify(key, context));
+
+  async #keyTypes({ hostname, port, signal }: HostKeyContext): Promise<string[]> {
     const name = recordName(hostname, port);
     return typesOnRecord(await search(await this.#read(), (index) => index.lookUp(name, signal)));
-  };
+  }
 
-  readonly verify = async (key: HostKey, context: HostKeyContext): Promise<true | HostKeyRefusal> => {
+  async #verify(key: HostKey, context: HostKeyContext): Promise<true | HostKeyRefusal> {
     const name = recordName(context.hostname, context.port);
     const [first] = this.#files;
     const decide = async (): Promise<true | HostKeyRefusal> => {
@@ -127,7 +132,7 @@ class KnownHosts implements HostKeyPolicy {
     };
     // Of parallel attempts at a new host, the first records its key and the rest are held to that.
     return first && this.#acceptNew ? first.inTurn(name, decide) : decide();
-  };
+  }
 
   #read(): Promise<Snapshot[]> {
     return Promise.all(this.#files.map((file) => file.read()));

@@ -1,4 +1,4 @@
-import { messageOf, type Reason, TunnelError } from '../../core/errors.js';
+import { isTransient, messageOf, type Reason, TunnelError } from '../../core/errors.js';
 import type { HostKey, HostKeyContext, HostKeyPolicy, HostKeyRefusal } from './policy.js';
 
 const VERDICTS = new Map<unknown, string>([
@@ -11,12 +11,18 @@ export interface Objection {
   reason: Reason;
   message: string;
   cause?: unknown;
+  retryable?: boolean;
 }
 
 /** The policy's own failure refuses the host too. */
 export function policyFailure(cause: unknown): Objection {
   const reason = cause instanceof TunnelError ? cause.reason : 'host-key-unknown';
-  return { reason, message: `the hostKeys policy failed: ${messageOf(cause)}`, cause };
+  return {
+    reason,
+    message: `the hostKeys policy failed: ${messageOf(cause)}`,
+    cause,
+    retryable: isTransient(cause),
+  };
 }
 
 /** Why the policy refuses this key, or nothing after an explicit yes. */
