@@ -83,8 +83,9 @@ export function checkDialer(name: string, value: unknown): Dialer {
   throw wrongValue(name, 'a pool, a tunnel or another object with a dial method', value);
 }
 
-export function checkDialOptions(value: unknown): DialOptions {
-  const given = checkObject('the options of dial', value, ['signal', 'timeoutMs', 'allowHalfOpen']);
+/** `more` are further options, which the caller checks. */
+export function checkDialOptions(value: unknown, ...more: string[]): DialOptions {
+  const given = checkObject('the options of dial', value, ['signal', 'timeoutMs', 'allowHalfOpen', ...more]);
   return {
     signal: optional('signal', given.signal, checkSignal),
     timeoutMs: optional('timeoutMs', given.timeoutMs, checkMs),
@@ -93,8 +94,12 @@ export function checkDialOptions(value: unknown): DialOptions {
 }
 
 /** The arguments of a `dial`, checked. */
-export function checkDial(to: unknown, options: unknown): DialOptions & { target: Endpoint } {
-  return { target: parseAddress('the target', to), ...checkDialOptions(options) };
+export function checkDial(
+  to: unknown,
+  options: unknown,
+  ...more: string[]
+): DialOptions & { target: Endpoint } {
+  return { target: parseAddress('the target', to), ...checkDialOptions(options, ...more) };
 }
 
 /** The `drainMs` in the options of a `close`. */

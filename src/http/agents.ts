@@ -5,6 +5,7 @@ import type { TLSSocket } from 'node:tls';
 import { parseAddress, type Endpoint } from '../core/address.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { checkNodeOptions, openPlain, openSecure } from './connection.js';
+import { checkKeptSockets } from './kept-sockets.js';
 
 function targetOf({ socketPath, host, port }: http.ClientRequestArgs): Endpoint {
   return parseAddress('the target', socketPath ? { path: socketPath } : { host, port: Number(port) });
@@ -46,7 +47,7 @@ export function httpAgent(dialer: Dialer, options?: http.AgentOptions): http.Age
   const agent = new http.Agent({ ...given, keepAlive: given?.keepAlive ?? true });
   agent.createConnection = (request, created) =>
     create(() => withTimeout(openPlain(dialer, targetOf(request), fail), request), created);
-  return agent;
+  return checkKeptSockets(agent);
 }
 
 /** The same for node:https. TLS runs from here to the target, and checks the target's own name. */
@@ -63,5 +64,5 @@ export function httpsAgent(dialer: Dialer, options?: https.AgentOptions): https.
       );
       return withTimeout(secure, request);
     }, created);
-  return agent;
+  return checkKeptSockets(agent);
 }

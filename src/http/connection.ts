@@ -71,6 +71,7 @@ export function openSecure(
   secure.ref = () => (lower.ref(), secure);
   secure.unref = () => (lower.unref(), secure);
   Object.defineProperty(secure, 'via', { get: () => lower.via });
+  Object.defineProperty(secure, 'confirmAlive', { value: () => lower.confirmAlive() });
   limitHandshake(secure, lower, to);
   return secure;
 }

@@ -13,6 +13,7 @@ export class Events {
     ['state', []],
     ['attempt', []],
     ['dial', []],
+    ['listener', []],
   ]);
 
   add(name: unknown, listener: unknown, once: boolean): void {
@@ -42,7 +43,7 @@ export class Events {
   #of(name: unknown): Subscription[] {
     const subscriptions = this.#subscriptions.get(name);
     if (!subscriptions)
-      throw configError(`a pool has no event "${String(name)}". It has state, attempt and dial`);
+      throw configError(`a pool has no event "${String(name)}". It has state, attempt, dial and listener`);
     return subscriptions;
   }
 }

@@ -11,6 +11,7 @@ export interface HealthCheck {
   intervalMs: number;
   timeoutMs: number;
   failures: number;
+  minReady: number;
 }
 
 export interface PoolSettings {
@@ -26,13 +27,14 @@ export interface PoolSettings {
 }
 
 function checkHealthCheck(name: string, value: unknown): HealthCheck {
-  const given = checkObject(name, value, ['probe', 'intervalMs', 'timeoutMs', 'failures']);
-  const { intervalMs = 60_000, timeoutMs = 5000, failures = 3 } = given;
+  const given = checkObject(name, value, ['probe', 'intervalMs', 'timeoutMs', 'failures', 'minReady']);
+  const { intervalMs = 60_000, timeoutMs = 5000, failures = 3, minReady = 0 } = given;
   return {
     probe: checkFunction(`${name}.probe`, given.probe) as Probe,
     intervalMs: checkMs(`${name}.intervalMs`, intervalMs),
     timeoutMs: checkMs(`${name}.timeoutMs`, timeoutMs),
     failures: checkInteger(`${name}.failures`, failures, 1),
+    minReady: checkInteger(`${name}.minReady`, minReady, 0),
   };
 }
 

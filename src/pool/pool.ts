@@ -1,6 +1,7 @@
 import { type Address, type Endpoint, formatAddress } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import {
+  checkArray,
   checkInteger,
   checkMs,
   checkObject,
@@ -9,6 +10,7 @@ import {
   MAX_TIMER_MS,
   optional,
 } from '../core/check.js';
+import { detached } from '../core/context.js';
 import { checkDial, type CloseOptions, type DialOptions, drainMsOf } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
@@ -46,7 +48,7 @@ export class Pool implements TunnelPool {
   constructor(options: unknown, open: OpenTunnel) {
     const { hosts: entries, settings } = checkPoolOptions(options);
     this.#settings = settings;
-    this.#dispatcher = new Dispatcher(this.#hosts, settings.waitingDials);
+    this.#dispatcher = new Dispatcher(this.#hosts, settings);
     this.#context = {
       settings,
       events: this.#events,
@@ -57,15 +59,17 @@ export class Pool implements TunnelPool {
         this.#waiters.notify();
       },
       loadChanged: (host) => {
-        if (this.#hosts.refreshLoad(host)) this.#dispatcher.wake();
+        if (this.#hosts.refreshLoad(host)) this.#dispatcher.offer(host);
       },
+      isAwaited: (host) => this.#dispatcher.isAwaited(host),
+      readyCount: () => this.#hosts.readyCount,
     };
     this.update(entries as Host[]);
-    this.#keepProcess = setInterval(ignore, MAX_TIMER_MS);
+    this.#keepProcess = detached(() => setInterval(ignore, MAX_TIMER_MS));
     keepCounters(this, () => ({ races: this.#dispatcher.races, ...settings.resources.traffic }));
   }
 
-  dial(to: Address, options?: DialOptions): Promise<TunnelSocket> {
+  dial(to: Address, options?: DialOptions & { hosts?: string[] }): Promise<TunnelSocket> {
     return this.#dial(undefined, to, options);
   }
 
@@ -75,6 +79,7 @@ export class Pool implements TunnelPool {
       settings: this.#settings,
       hosts: this.#hosts,
       waiters: this.#waiters,
+      events: this.#events,
       closing: this.#closing.signal,
     };
     return {
@@ -92,7 +97,7 @@ export class Pool implements TunnelPool {
     for (const [name, wanted] of checkHosts(hosts, this.#settings.defaults)) {
       const entry = this.#hosts.named(name);
       if (entry && canStay(entry, wanted)) {
-        if (entry instanceof Supervisor && !(wanted instanceof BadEntry)) entry.settings = wanted;
+        if (entry instanceof Supervisor && !(wanted instanceof BadEntry)) entry.update(wanted);
         after.set(name, entry);
       } else if (wanted instanceof BadEntry) {
         this.#events.emit('state', { host: name, from: 'connecting', to: 'closed', error: wanted.lastError });
@@ -144,7 +149,7 @@ export class Pool implements TunnelPool {
     const drainMs = drainMsOf(options, this.#settings.drainMs);
     const error = new TunnelError('closed', 'the pool was closed', { phase: 'wait' });
     this.#closing.abort(error);
-    this.#dispatcher.failAll(error);
+    this.#dispatcher.close(error);
     this.#waiters.notify();
     const supervisors = [...this.#hosts.all.filter((entry) => entry instanceof Supervisor), ...this.#leaving];
     await Promise.all(supervisors.map((host) => host.stop(drainMs, error.message)));
@@ -172,9 +177,13 @@ export class Pool implements TunnelPool {
 
   /** On the host of this name, or on whichever the routing picks. */
   async #dial(name: string | undefined, to: unknown, options: unknown): Promise<TunnelSocket> {
-    const { target, allowHalfOpen, signal, timeoutMs } = checkDial(to, options);
+    const { target, allowHalfOpen, signal, timeoutMs } = checkDial(
+      to,
+      options,
+      ...(name === undefined ? ['hosts'] : []),
+    );
     this.#closing.signal.throwIfAborted();
-    const route = name === undefined ? this.#routeTo(target) : pinnedRoute(this.#hosts, name);
+    const route = name === undefined ? this.#routeTo(target, options) : pinnedRoute(this.#hosts, name);
     const startedAt = performance.now();
     const report = (host: string | undefined, error?: Error): void => {
       const ms = performance.now() - startedAt;
@@ -206,9 +215,11 @@ export class Pool implements TunnelPool {
     );
   }
 
-  #routeTo(target: Endpoint): Route {
+  #routeTo(target: Endpoint, options: unknown): Route {
     const { route } = this.#settings;
-    return route ? customRoute(this.#hosts, target, route) : defaultRoute(this.#hosts, target);
+    const names = (options as { hosts?: unknown } | undefined)?.hosts;
+    const only = names === undefined ? undefined : new Set(checkArray('hosts', names, checkString));
+    return route ? customRoute(this.#hosts, target, route, only) : defaultRoute(this.#hosts, target, only);
   }
 
   #dialMs(name: string | undefined): number {

@@ -1,4 +1,4 @@
-import type { Address } from '../core/address.js';
+import type { Address, Endpoint } from '../core/address.js';
 import type { CloseOptions, Dialer, DialOptions, Probe } from '../core/dialer.js';
 import type { HostState, TunnelError } from '../core/errors.js';
 import type { TunnelSocket } from '../socket/tunnel-socket.js';
@@ -10,7 +10,14 @@ export interface PoolOptions extends TunnelOptions {
   /** Defaults: 250 ms, 30 s, 2, 0.2 and 10 s. */
   backoff?: { initialMs?: number; maxMs?: number; factor?: number; jitter?: number; resetAfterMs?: number };
   /** Defaults: 60 s, 5 s and 3 failures in a row. */
-  healthCheck?: { probe: Probe; intervalMs?: number; timeoutMs?: number; failures?: number };
+  healthCheck?: {
+    probe: Probe;
+    intervalMs?: number;
+    timeoutMs?: number;
+    failures?: number;
+    /** No host is evicted while this many or fewer are ready. Default: 0. */
+    minReady?: number;
+  };
   /** The names of the hosts that may carry a dial, best first. */
   route?: (to: { host: string; port: number } | { path: string }, hosts: readonly HostStatus[]) => string[];
   /** How long an open, and then a ping, may go unanswered before a dial races. 250 ms, or three round trips. */
@@ -43,11 +50,14 @@ export interface PoolEvents {
   attempt: { host: string; phasesMs: PhasesMs; error?: TunnelError };
   /** A dial has ended. */
   dial: { target: string; host?: string; ms: number; error?: Error };
+  /** A remote listener was granted, lost or refused. */
+  listener: { host: string; address: Endpoint; listening: boolean; error?: TunnelError };
 }
 
 /** A set of hosts, each kept connected. It has no `error` event. */
 export interface TunnelPool extends Dialer, AsyncDisposable {
-  dial(to: Address, options?: DialOptions): Promise<TunnelSocket>;
+  /** With `hosts`, only the hosts of these names may carry it. */
+  dial(to: Address, options?: DialOptions & { hosts?: string[] }): Promise<TunnelSocket>;
   /** One host by its name. This outlives reconnects, and so do its listeners. */
   host(name: string): Remote;
   /** Adds the new, drains the gone, and leaves the rest alone. */

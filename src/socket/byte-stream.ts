@@ -21,7 +21,29 @@ export interface ByteStream {
   write(chunk: Buffer, done: () => void): void;
   end(done: () => void): void;
   resume(): void;
+  /** Whether what carries it still answers. It may have to ask first. */
+  confirmAlive(): boolean | Promise<boolean>;
   /** Whether a drain waits for it. */
   setRef(ref: boolean): void;
   close(): void;
+}
+
+/** Small writes are joined up to this size, so that they share a packet. */
+const JOIN_BYTES = 16 * 1024;
+
+/** Writes chunks in order. A large one is not copied: a thousand sockets may be queueing the same buffer. */
+export function writeAll(stream: ByteStream, chunks: Buffer[], progress: () => void, done: () => void): void {
+  let at = 0;
+  const writeNext = (): void => {
+    const from = at;
+    let bytes = chunks[at++]?.length ?? 0;
+    for (let next; (next = chunks[at]) && bytes + next.length <= JOIN_BYTES; at++) bytes += next.length;
+    const only = at - from === 1 ? chunks[from] : undefined;
+    const written = (): void => {
+      progress();
+      writeNext();
+    };
+    stream.write(only ?? Buffer.concat(chunks.slice(from, at), bytes), at < chunks.length ? written : done);
+  };
+  writeNext();
 }

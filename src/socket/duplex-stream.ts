@@ -5,9 +5,14 @@ import type { ByteStream, ByteSink } from './byte-stream.js';
 /** A large write goes in slices, so that its progress can hold off an idle timeout. */
 const SLICE_BYTES = 64 * 1024;
 
+/** What a stream may have of a TunnelSocket. */
+type Extras = { via?: unknown; ref?(): unknown; unref?(): unknown } & Partial<
+  Pick<ByteStream, 'confirmAlive'>
+>;
+
 /** The stream of any dialer, under a TunnelSocket. */
 export class DuplexStream implements ByteStream {
-  readonly #stream: Duplex & { via?: unknown; ref?(): unknown; unref?(): unknown };
+  readonly #stream: Duplex & Extras;
   readonly #reportsAfterEof: (failedWrite: boolean) => boolean;
   #sink: ByteSink | undefined;
 
@@ -54,6 +59,10 @@ export class DuplexStream implements ByteStream {
 
   resume(): void {
     this.#stream.resume();
+  }
+
+  confirmAlive(): boolean | Promise<boolean> {
+    return this.#stream.confirmAlive?.() ?? true;
   }
 
   setRef(ref: boolean): void {

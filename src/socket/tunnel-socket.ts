@@ -3,9 +3,10 @@ import { onAbort } from '../core/abort.js';
 import { type Endpoint, parseAddress } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import { checkNumber, configError, MAX_TIMER_MS } from '../core/check.js';
+import { currentContext, NO_CONTEXT } from '../core/context.js';
 import { checkDialer, type Dialer, dialScoped } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
-import type { ByteStream } from './byte-stream.js';
+import { type ByteStream, writeAll } from './byte-stream.js';
 import { DuplexStream } from './duplex-stream.js';
 
 type Callback = (error?: Error | null) => void;
@@ -54,6 +55,8 @@ export class TunnelSocket extends Duplex {
   timeout: number | undefined;
   readonly #owner: SocketOwner | undefined;
   #state: State;
+  /** Its events run in the AsyncLocalStorage context of whoever dialed it. */
+  #context = NO_CONTEXT;
   /** The write or end in progress. `start` is there while it has not reached a stream. */
   #pending: { callback: Callback; start?: (stream: ByteStream) => void } | undefined;
   #idleTimer: NodeJS.Timeout | undefined;
@@ -63,6 +66,7 @@ export class TunnelSocket extends Duplex {
   static open(stream: ByteStream, peer: Endpoint, allowHalfOpen = false): TunnelSocket {
     const socket = new TunnelSocket(undefined);
     socket.allowHalfOpen = allowHalfOpen;
+    socket.adoptContext();
     socket.#adopt(stream, peer);
     return socket;
   }
@@ -92,6 +96,7 @@ export class TunnelSocket extends Duplex {
     const onConnect = third ?? second;
     if (typeof onConnect === 'function') this.once('connect', onConnect as () => void);
 
+    this.adoptContext();
     const dial = new AbortController();
     this.#state = { name: 'connecting', dial };
     const { signal, timeout } = options;
@@ -142,6 +147,36 @@ export class TunnelSocket extends Duplex {
     else this.once('finish', () => this.destroy());
   }
 
+  /**
+   * Its events run in the current context from now on.
+   * @internal
+   */
+  adoptContext(): void {
+    this.#context = currentContext();
+  }
+
+  /**
+   * Whether its tunnel can be trusted with another request.
+   * @internal
+   */
+  confirmAlive(): boolean | Promise<boolean> {
+    return this.#state.name === 'open' && this.#state.stream.confirmAlive();
+  }
+
+  /**
+   * Node emits a buffered chunk from a tick of its own, where a listener's exception would end the process.
+   * @internal
+   */
+  override emit(event: string | symbol, ...args: unknown[]): boolean {
+    if (event !== 'data') return super.emit(event, ...args);
+    try {
+      return super.emit(event, ...args);
+    } catch (thrown) {
+      this.#destroyWith(asError(thrown));
+      return true;
+    }
+  }
+
   /** @internal */
   override _read(): void {
     if ('stream' in this.#state) this.#state.stream.resume();
@@ -155,7 +190,9 @@ export class TunnelSocket extends Duplex {
 
   /** @internal */
   override _writev(writes: { chunk: Buffer }[], callback: Callback): void {
-    this._write(Buffer.concat(writes.map(({ chunk }) => chunk)), 'buffer', callback);
+    const chunks = writes.map(({ chunk }) => chunk);
+    for (const chunk of chunks) this.bytesWritten += chunk.length;
+    this.#begin(callback, (stream) => writeAll(stream, chunks, () => this.#touch(), this.#complete));
   }
 
   /** @internal */
@@ -202,25 +239,26 @@ export class TunnelSocket extends Duplex {
     this.via = stream.via;
     this.remoteAddress = 'host' in peer ? peer.host : undefined;
     this.remotePort = 'port' in peer ? peer.port : undefined;
-    this.#idleTimer?.refresh();
+    this.#touch();
     if (!this.#ref) stream.setRef(false);
     stream.attach({
       data: (chunk) => {
         this.bytesRead += chunk.length;
-        this.#idleTimer?.refresh();
+        this.#touch();
         return this.#guard(() => this.push(chunk)) ?? false;
       },
-      eof: () => {
-        this.#guard(() => this.push(null));
-        // As on a net.Socket, `end` comes even if nobody reads, but not before the owner could listen.
-        if (!this.readableFlowing) setImmediate(() => void this.read(0));
-      },
-      progress: () => this.#idleTimer?.refresh(),
+      eof: () =>
+        this.#guard(() => {
+          this.push(null);
+          // As on a net.Socket, `end` comes even if nobody reads, but not before the owner could listen.
+          if (!this.readableFlowing) setImmediate(() => void this.read(0));
+        }),
+      progress: () => this.#touch(),
       failAfterEnd: (error) => {
-        if (this.readableEnded) this.#fail(error);
+        if (this.readableEnded) this.#guard(() => this.#fail(error));
         else this.once('end', () => this.#fail(error));
       },
-      fail: (error) => this.#fail(error),
+      fail: (error) => this.#guard(() => this.#fail(error)),
     });
     this.#pending?.start?.(stream);
   }
@@ -234,9 +272,15 @@ export class TunnelSocket extends Duplex {
   readonly #complete = (): void => {
     const pending = this.#pending;
     this.#pending = undefined;
-    this.#idleTimer?.refresh();
+    this.#touch();
     if (pending) this.#guard(pending.callback);
   };
+
+  #touch(): void {
+    const timer = this.#idleTimer;
+    // A timer that has fired takes the context in which it is started again.
+    if (timer) this.#context.runInAsyncScope(() => timer.refresh());
+  }
 
   #fail(error: Error): void {
     if (this.#state.name !== 'open') return;
@@ -260,9 +304,9 @@ export class TunnelSocket extends Duplex {
   /** The owner's listeners run inside ssh2's parser, where a throw would take down the whole tunnel. */
   #guard<T>(work: () => T): T | undefined {
     try {
-      return work();
+      return this.#context.runInAsyncScope(work);
     } catch (thrown) {
-      this.#destroyWith(asError(thrown));
+      this.#context.runInAsyncScope(() => this.#destroyWith(asError(thrown)));
       return undefined;
     }
   }

@@ -6,12 +6,18 @@ import type { Connection } from './connection.js';
 const QUIET_BYTES = 32 * 1024;
 const QUIET_SAMPLES = 3;
 const GRID_STEPS = 15;
+/** Round trips up to this count as no distance. */
+export const NEAR_MS = 10;
+/** A busy moment here or on the host can hold up one reply, but hardly a handshake and a ping both by this much. */
+const SURELY_FAR_MS = 150;
 
 export interface LivenessOptions {
   keepalive: { intervalMs: number; timeoutMs: number };
   /** An upper bound of the round trip, to go by until the first ping is back. */
   firstGuessMs: number;
   dead(): void;
+  /** Any ping was answered. */
+  replied?(): void;
 }
 
 /**
@@ -27,12 +33,12 @@ export class Liveness {
   trafficBytes = 0;
   readonly #connection: Connection;
   readonly #options: LivenessOptions;
-  readonly #expectations = new Set<() => void>();
   #quietSamples: number[] = [];
   #pingsInFlight = 0;
-
+  #replies = 0;
   #lastHeardAt = performance.now();
   #cancelKeepalive: Cancel | undefined;
+  #awaitingByte = false;
 
   constructor(connection: Connection, options: LivenessOptions) {
     this.#connection = connection;
@@ -45,10 +51,24 @@ export class Liveness {
     return this.#lastHeardAt;
   }
 
+  /** The base round trip, once it is known well enough to route by. */
+  get distanceMs(): number | undefined {
+    const plain = this.baseRttMs <= NEAR_MS || this.baseRttMs >= SURELY_FAR_MS;
+    return this.#replies >= (plain ? 1 : QUIET_SAMPLES) ? this.baseRttMs : undefined;
+  }
+
   heard(): void {
     this.#lastHeardAt = performance.now();
-    if (this.#expectations.size === 0) return;
-    for (const met of [...this.#expectations]) if (this.#expectations.delete(met)) met();
+    if (!this.#awaitingByte) return;
+    this.stop();
+    this.#keepAlive();
+  }
+
+  /** Takes the first samples of the round trip, one after another, and only one if the host is near. */
+  measure(samples = QUIET_SAMPLES): void {
+    this.ping(() => {
+      if (samples > 1 && this.baseRttMs > NEAR_MS) this.measure(samples - 1);
+    });
   }
 
   ping(replied?: (rttMs: number) => void, idle = false): void {
@@ -66,26 +86,14 @@ export class Liveness {
         if (this.#quietSamples.length === QUIET_SAMPLES) this.baseRttMs = Math.min(...this.#quietSamples);
       }
       this.baseRttMs = Math.min(this.baseRttMs, rttMs);
+      this.#replies++;
+      this.#options.replied?.();
       replied?.(rttMs);
     }, idle);
   }
 
-  /** Pings. Calls `silent` if no byte arrives within `ms`, and `spoke` at the next byte, however late. */
-  challenge(ms: number, silent: () => void, spoke: () => void, idle = false): Cancel {
-    this.ping(undefined, idle);
-    const cancelTimer = afterRunTime(ms, silent);
-    const met = (): void => {
-      cancelTimer();
-      spoke();
-    };
-    this.#expectations.add(met);
-    return () => {
-      cancelTimer();
-      this.#expectations.delete(met);
-    };
-  }
-
   stop(): void {
+    this.#awaitingByte = false;
     this.#cancelKeepalive?.();
   }
 
@@ -95,10 +103,13 @@ export class Liveness {
     const gridMs = intervalMs / GRID_STEPS;
     const dueAt = this.#lastHeardAt + intervalMs;
     const now = performance.now();
-    const again = (): void => this.#keepAlive();
-    this.#cancelKeepalive =
-      dueAt > now
-        ? afterWallTime(Math.min(MAX_TIMER_MS, Math.ceil(Math.ceil(dueAt / gridMs) * gridMs - now)), again)
-        : this.challenge(timeoutMs, () => this.#options.dead(), again, true);
+    if (dueAt > now) {
+      const waitMs = Math.min(MAX_TIMER_MS, Math.ceil(Math.ceil(dueAt / gridMs) * gridMs - now));
+      this.#cancelKeepalive = afterWallTime(waitMs, () => this.#keepAlive());
+      return;
+    }
+    this.#awaitingByte = true;
+    this.ping(undefined, true);
+    this.#cancelKeepalive = afterRunTime(timeoutMs, () => this.#options.dead());
   }
 }

@@ -1,5 +1,6 @@
 // The calls of a Remote, on one tunnel.
 import { parseListenAddress } from '../core/address.js';
+import { currentContext } from '../core/context.js';
 import { boundedWait, type CallerLimits } from '../core/time/deadline.js';
 import { checkDial, drainMsOf, type Listener } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
@@ -12,13 +13,14 @@ import { TunnelSocket } from '../socket/tunnel-socket.js';
 import type { SshTunnel } from './tunnel.js';
 import type { ExecResult, Remote } from './types.js';
 
-/** `use` gets the channel in the instant in which it opens, before its first byte. */
+/** `use` gets the channel in the instant in which it opens, before its first byte, and in the caller's context. */
 function open<T>(
   tunnel: SshTunnel,
   request: ChannelRequest,
   { signal, timeoutMs }: CallerLimits,
   use: (channel: Channel) => T,
 ): Promise<T> {
+  const caller = currentContext();
   return boundedWait({
     signal,
     timeoutMs,
@@ -26,7 +28,7 @@ function open<T>(
     late: (ms) => unansweredOpen(tunnel.settings, request, ms),
     start: (resolve, reject) =>
       tunnel.open(request, (result) =>
-        result instanceof TunnelError ? reject(result) : resolve(use(result)),
+        result instanceof TunnelError ? reject(result) : resolve(caller.runInAsyncScope(() => use(result))),
       ),
   });
 }

@@ -1,9 +1,30 @@
-import { afterWallTime, type Cancel } from '../core/time/clock.js';
+import { detached } from '../core/context.js';
+import { afterRunTime, afterWallTime, type Cancel } from '../core/time/clock.js';
 import type { Liveness } from './liveness.js';
 
-interface Expected {
-  since: number;
-  abandoned: boolean;
+/** An open is slow once a live host has left it unanswered for this many times `hedgeMs`. */
+export const SLOW_HEDGES = 4;
+
+// A ping's reply may be queued behind a download. Bytes also arrive on a link that is dead in the other direction,
+// so they excuse a missing reply only if they come fast enough to have filled a link.
+/** 1 Mbit/s. Below this a fresh tunnel is tried, which costs little if the link was merely slow. */
+const BUSY_BYTES_PER_MS = 128;
+/** For how many times `hedgeMs` it takes less than that. */
+const MAX_THIN_PERIODS = 4;
+/** 16 kbit/s. Only below this may the tunnel be given up. */
+const MOVING_BYTES_PER_MS = 2;
+
+/** A tunnel that was quiet for longer than both of these is pinged before a kept socket is used again. */
+const QUIET_MS = 1000;
+const QUIET_ROUND_TRIPS = 50;
+
+export interface SilenceOptions {
+  hedgeMs: number;
+  replacedMs: number;
+  /** How long a write may go with bytes arriving, and no sign that the host has had it. */
+  unconfirmedMs: number;
+  /** `silent` or `overdue` has changed. */
+  changed(): void;
 }
 
 export interface Expectation {
@@ -12,69 +33,185 @@ export interface Expectation {
   abandon(): void;
 }
 
+interface Expected {
+  since: number;
+  abandoned: boolean;
+  slow: (() => void) | undefined;
+}
+
+/** From a ping until the host answers anything. */
+interface Test {
+  /** Received in the current period of `hedgeMs`. */
+  bytes: number;
+  thinPeriods: number;
+  cancelPeriod?: Cancel;
+  cancelOverdue?: Cancel;
+  waiting: ((alive: boolean) => void)[];
+}
+
 /**
- * Tells a silent tunnel from a slow target. When an answer is `hedgeMs` late it pings, and if no byte comes for as
- * long again, the tunnel is silent. It does nothing until `start`.
+ * Tells a silent tunnel from a slow target. When an open has no answer for `hedgeMs`, or no byte follows a write
+ * for that long, it pings. If nothing comes for as long again, the tunnel is silent until the host answers.
+ * It does nothing before `start`.
  */
 export class SilenceDetector {
   silent = false;
+  /** The ping has gone unanswered for `replacedMs`. */
+  overdue = false;
   readonly #liveness: Liveness;
-  readonly #changed: () => void;
   /** Oldest first. */
   readonly #expected = new Set<Expected>();
-  #hedgeMs: number | undefined;
-  #cancelTest: Cancel | undefined;
+  #options: SilenceOptions | undefined;
+  /** The first write since the last byte arrived, and the first since the host last answered. */
+  #unfollowedWriteAt: number | undefined;
+  #unconfirmedWriteAt: number | undefined;
+  #test: Test | undefined;
+  #testEndedAt = -Infinity;
+  #cancelWait: Cancel | undefined;
 
-  constructor(liveness: Liveness, changed: () => void) {
+  constructor(liveness: Liveness) {
     this.#liveness = liveness;
-    this.#changed = changed;
   }
 
-  start(hedgeMs: number): void {
-    this.#hedgeMs = hedgeMs;
+  start(options: SilenceOptions): void {
+    this.#options = options;
   }
 
   stop(): void {
-    this.#hedgeMs = undefined;
-    this.#cancelTest?.();
+    this.#options = undefined;
+    this.#cancelWait?.();
     this.#expected.clear();
+    this.#endTest(false);
   }
 
-  expect(): Expectation {
-    const expected = { since: performance.now(), abandoned: false };
+  /** The host owes an answer. `slow` is called if it answers pings, and not this. */
+  expect(slow?: () => void): Expectation {
+    const expected = { since: performance.now(), abandoned: false, slow };
     this.#expected.add(expected);
-    if (!this.#cancelTest) this.#awaitLateAnswer();
+    this.#schedule();
     return {
       met: () => void this.#expected.delete(expected),
-      abandon: () => void (expected.abandoned = true),
+      abandon: () => void Object.assign(expected, { abandoned: true, slow: undefined }),
     };
   }
 
-  #awaitLateAnswer(): void {
-    this.#cancelTest = undefined;
+  wrote(): void {
+    if (this.#unfollowedWriteAt !== undefined) return;
+    this.#unfollowedWriteAt = performance.now();
+    this.#unconfirmedWriteAt ??= this.#unfollowedWriteAt;
+    this.#schedule();
+  }
+
+  heard(bytes: number): void {
+    this.#unfollowedWriteAt = undefined;
+    if (this.#test) this.#test.bytes += bytes;
+    const writtenAt = this.#unconfirmedWriteAt ?? Infinity;
+    if (this.#options && this.#liveness.lastHeardAt - writtenAt > this.#options.unconfirmedMs) {
+      this.#startTest(this.#options);
+    }
+  }
+
+  /** The host has reacted to something that we sent, so both directions work. */
+  answered(): void {
+    this.#unconfirmedWriteAt = undefined;
+    if (!this.#test) return;
+    this.#endTest(true);
+    this.#set(false, false);
+    this.#schedule();
+  }
+
+  /** Whether the tunnel can be trusted with a request. One that has been quiet must answer a ping first. */
+  confirm(): boolean | Promise<boolean> {
+    const { lastHeardAt, baseRttMs } = this.#liveness;
+    const quiet = performance.now() - lastHeardAt > Math.max(QUIET_MS, QUIET_ROUND_TRIPS * baseRttMs);
+    if (!this.#options || this.silent || !quiet) return !this.silent;
+    const { waiting } = this.#startTest(this.#options);
+    return new Promise((resolve) => waiting.push(resolve));
+  }
+
+  #hedgeMs({ hedgeMs }: SilenceOptions): number {
+    return Math.max(hedgeMs, 3 * this.#liveness.baseRttMs);
+  }
+
+  /** One timer serves all opens and writes, since none that comes later is due sooner. */
+  #schedule(): void {
+    const options = this.#options;
+    if (!options || this.#test || this.#cancelWait) return;
     const [oldest] = this.#expected;
-    if (this.#hedgeMs === undefined || !oldest) return;
-    const hedgeMs = Math.max(this.#hedgeMs, 3 * this.#liveness.baseRttMs);
-    const leftMs = oldest.since + hedgeMs - performance.now();
-    const again = (): void => this.#awaitLateAnswer();
-    if (leftMs > 0) {
-      this.#cancelTest = afterWallTime(Math.ceil(leftMs), again);
+    const since = Math.min(
+      Math.max(oldest?.since ?? Infinity, this.#testEndedAt),
+      this.#unfollowedWriteAt ?? Infinity,
+    );
+    if (since === Infinity) return;
+    const leftMs = since + this.#hedgeMs(options) - performance.now();
+    if (leftMs <= 0) {
+      this.#startTest(options);
       return;
     }
-    for (const expected of this.#expected) if (expected.abandoned) this.#expected.delete(expected);
-    this.#cancelTest = this.#liveness.challenge(
-      hedgeMs,
-      () => this.#setSilent(true),
-      () => {
-        this.#cancelTest = afterWallTime(hedgeMs, again);
-        this.#setSilent(false);
-      },
+    this.#cancelWait = detached(() =>
+      afterWallTime(Math.ceil(leftMs), () => {
+        this.#cancelWait = undefined;
+        this.#schedule();
+      }),
     );
   }
 
-  #setSilent(silent: boolean): void {
-    if (this.silent === silent) return;
-    this.silent = silent;
-    this.#changed();
+  #startTest(options: SilenceOptions): Test {
+    if (this.#test) return this.#test;
+    const test: Test = (this.#test = { bytes: 0, thinPeriods: 0, waiting: [] });
+    for (const expected of this.#expected) if (expected.abandoned) this.#expected.delete(expected);
+    // Only the reply to this ping shows that the host has had those opens, and for that long.
+    const slowSince = performance.now() - SLOW_HEDGES * this.#hedgeMs(options);
+    detached(() => {
+      this.#liveness.ping(() => this.#reportSlow(slowSince));
+      this.#awaitPeriod(test, options);
+      this.#awaitOverdue(test, options.replacedMs);
+    });
+    return test;
+  }
+
+  #awaitPeriod(test: Test, options: SilenceOptions): void {
+    const periodMs = this.#hedgeMs(options);
+    test.cancelPeriod = afterRunTime(periodMs, () => {
+      const { bytes } = test;
+      const [busy, moving] = [bytes >= periodMs * BUSY_BYTES_PER_MS, bytes >= periodMs * MOVING_BYTES_PER_MS];
+      test.bytes = 0;
+      test.thinPeriods = busy ? 0 : test.thinPeriods + 1;
+      const silent = bytes === 0 || test.thinPeriods >= MAX_THIN_PERIODS;
+      this.#awaitPeriod(test, options);
+      if (moving) this.#awaitOverdue(test, Math.max(options.replacedMs, 2 * periodMs));
+      if (busy || silent) for (const resolve of test.waiting.splice(0)) resolve(busy);
+      this.#set(silent, this.overdue && !moving);
+    });
+  }
+
+  #awaitOverdue(test: Test, ms: number): void {
+    test.cancelOverdue?.();
+    test.cancelOverdue = afterRunTime(ms, () => this.#set(this.silent, true));
+  }
+
+  #endTest(alive: boolean): void {
+    const test = this.#test;
+    if (!test) return;
+    this.#test = undefined;
+    this.#testEndedAt = performance.now();
+    test.cancelPeriod?.();
+    test.cancelOverdue?.();
+    for (const resolve of test.waiting) resolve(alive);
+  }
+
+  #reportSlow(slowSince: number): void {
+    for (const expected of this.#expected) {
+      if (expected.since > slowSince) return;
+      const { slow } = expected;
+      expected.slow = undefined;
+      slow?.();
+    }
+  }
+
+  #set(silent: boolean, overdue: boolean): void {
+    if (this.silent === silent && this.overdue === overdue) return;
+    [this.silent, this.overdue] = [silent, overdue];
+    this.#options?.changed();
   }
 }

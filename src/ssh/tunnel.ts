@@ -18,10 +18,19 @@ const log = logger('ssh');
 
 type State =
   | { name: 'open' }
-  /** Another tunnel has taken its place. It closes when the last of its opens and sockets has ended. */
+  /** Another tunnel has taken its place. It closes when the last of its opens, sockets and listeners has ended. */
   | { name: 'retired' }
   | { name: 'draining'; error: TunnelError; timers: NodeJS.Timeout[] }
   | { name: 'ended'; error: TunnelError };
+
+/** How a pool keeps an eye on a tunnel. */
+export interface TunnelWatcher {
+  hedgeMs: number;
+  /** `silent`, `needsReplacement` or `usable` may have changed. */
+  changed(): void;
+  /** Its distance may have changed. */
+  measured(): void;
+}
 
 /** The life of one logged-in connection: its channels, its keepalive, and its end. */
 export class SshTunnel {
@@ -37,7 +46,7 @@ export class SshTunnel {
   readonly #opens: PendingOpens;
   readonly #channels = new Set<Channel>();
   readonly #onStop = new Set<(error: TunnelError) => void>();
-  #onChange: (() => void) | undefined;
+  #watcher: TunnelWatcher | undefined;
   #resolveClosed!: (loss: TunnelError | undefined) => void;
   #state: State = { name: 'open' };
 
@@ -56,19 +65,25 @@ export class SshTunnel {
       keepalive: settings.keepalive,
       // Each of these takes a round trip at least.
       firstGuessMs: Math.min(info.phasesMs.handshake ?? 0, info.phasesMs.auth ?? 0),
+      replied: () => {
+        silence.answered();
+        this.#watcher?.measured();
+      },
       dead: () => {
-        const silence = formatMs(settings.keepalive.intervalMs + settings.keepalive.timeoutMs);
+        const time = formatMs(settings.keepalive.intervalMs + settings.keepalive.timeoutMs);
         this.#lose(
-          { kind: 'hangup', message: `no byte for ${silence}, and no answer to a keepalive` },
+          { kind: 'hangup', message: `no byte for ${time}, and no answer to a keepalive` },
           'keepalive',
         );
       },
     }));
+    const silence = (this.#silence = new SilenceDetector(liveness));
     const scheduler = new SendScheduler(connection, liveness);
     this.#context = {
       settings,
       resources,
       scheduler,
+      silence,
       tuner: new WindowTuner(liveness, scheduler, info.serverVersion),
       changed: (channel) => {
         if (channel.gone) this.#channels.delete(channel);
@@ -81,30 +96,35 @@ export class SshTunnel {
       this.#channels.add(channel);
       return channel;
     };
-    const changed = (): void => this.#onChange?.();
-    const silence = (this.#silence = new SilenceDetector(liveness, changed));
+    const idle = (): void => this.#endIfDrained();
+    const changed = (): void => this.#watcher?.changed();
     this.#opens = new PendingOpens({
       connection,
       settings,
       silence,
       adopt,
       changed,
-      idle: () => this.#endIfDrained(),
+      idle,
     });
     this.forwards = new RemoteForwards({
       connection,
       settings,
+      silence,
       adopt,
+      idle,
       onStop: (callback) => this.onStop(callback),
     });
     connection.attach({
-      heard: () => liveness.heard(),
-      acknowledged: () => undefined,
+      heard: (bytes) => {
+        liveness.heard();
+        silence.heard(bytes);
+      },
+      acknowledged: () => silence.answered(),
       drained: () => scheduler.pump(),
       failed: (failure) => this.#lose(failure, 'stream'),
       incoming: (at, from, accept) => this.forwards.incoming(at, from, accept),
     });
-    liveness.ping();
+    liveness.measure();
   }
 
   /** Why it takes no new work, if it does not. */
@@ -126,10 +146,19 @@ export class SshTunnel {
     return !this.silent && !this.#opens.full;
   }
 
-  /** From now on it tests for silence, and calls back when one of the three above changes. */
-  watch(hedgeMs: number, changed: () => void): void {
-    this.#onChange = changed;
-    this.#silence.start(hedgeMs);
+  /** From now on it tests for silence. */
+  watch(watcher: TunnelWatcher): void {
+    const { intervalMs, timeoutMs, replacedMs = timeoutMs } = this.settings.keepalive;
+    this.#watcher = watcher;
+    this.#silence.start({
+      hedgeMs: watcher.hedgeMs,
+      replacedMs,
+      unconfirmedMs: intervalMs,
+      changed: () => {
+        watcher.changed();
+        this.#loseIfOverdue();
+      },
+    });
   }
 
   /** Calls back in the instant in which the tunnel is lost or begins to close. Throws if it already has. */
@@ -139,15 +168,17 @@ export class SshTunnel {
     return () => this.#onStop.delete(callback);
   }
 
-  /** Throws if it can tell at once that the open must fail. */
-  open(request: ChannelRequest, opened: Opened): Cancel {
+  /** Throws if it can tell at once that the open must fail. `slow` says that the host lives, and sits on it. */
+  open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
     if (this.stopped) throw this.stopped;
-    return this.#opens.open(request, opened);
+    return this.#opens.open(request, opened, slow);
   }
 
+  /** Call it once a fresh tunnel to the same host has answered. */
   retire(): void {
     if (this.#state.name !== 'open') return;
     this.#state = { name: 'retired' };
+    this.#loseIfOverdue();
     this.#endIfDrained();
   }
 
@@ -171,7 +202,7 @@ export class SshTunnel {
   }
 
   #stop(error: TunnelError): void {
-    this.#onChange = undefined;
+    this.#watcher = undefined;
     this.#silence.stop();
     const callbacks = [...this.#onStop];
     this.#onStop.clear();
@@ -180,9 +211,17 @@ export class SshTunnel {
     else this.#opens.failAll(error);
   }
 
+  /** The host is up, as the fresh tunnel shows, so it is this connection that is gone. */
+  #loseIfOverdue(): void {
+    if (this.#state.name !== 'retired' || !this.silent || !this.#silence.overdue) return;
+    const message =
+      'it left a ping unanswered, while a fresh tunnel to the host works (keepalive.replacedMs)';
+    this.#lose({ kind: 'hangup', message }, 'keepalive');
+  }
+
   #endIfDrained(): void {
     const state = this.#state;
-    if (state.name === 'retired' && this.#channels.size === 0 && this.#opens.awaited === 0) {
+    if (state.name === 'retired' && this.#channels.size + this.#opens.awaited + this.forwards.count === 0) {
       this.#end(this.#closedError());
     } else if (state.name === 'draining') {
       for (const channel of this.#channels) if (channel.holdsDrain) return;

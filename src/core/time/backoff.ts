@@ -6,10 +6,15 @@ export interface BackoffPolicy {
   factor: number;
   jitter: number;
   resetAfterMs: number;
+  /** The longest wait while a dial has nowhere else to go. */
+  awaitedMs: number;
 }
 
 /** OpenSSH 9.8 and later charge an address 5 s for each refused login, and ban it once the debt piles up. */
 const AFTER_REFUSAL_MS = 5000;
+
+/** Any quicker would keep a firewall's rate limit tripped: `ufw limit` allows 6 connections in 30 s. */
+const AWAITED_MS = 7000;
 
 /** The wait after this many failures in a row. `random` is in [0, 1). */
 export function delayAfter(
@@ -37,5 +42,7 @@ export function checkBackoff(value: unknown): BackoffPolicy {
     factor: given.factor === undefined ? 2 : checkNumber('backoff.factor', given.factor, 1, 1000),
     jitter: given.jitter === undefined ? 0.2 : checkNumber('backoff.jitter', given.jitter, 0, 1),
     resetAfterMs: optional('backoff.resetAfterMs', given.resetAfterMs, checkMs) ?? 10_000,
+    // Whoever sets a schedule means it.
+    awaitedMs: Object.values(given).some((field) => field !== undefined) ? Infinity : AWAITED_MS,
   };
 }

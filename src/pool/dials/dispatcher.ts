@@ -1,195 +1,237 @@
-import { boundedWait, type CallerLimits } from '../../core/time/deadline.js';
+import { detached } from '../../core/context.js';
 import { asError, TunnelError } from '../../core/errors.js';
-import { logger } from '../../core/log.js';
 import { formatMs } from '../../core/text.js';
+import { afterWallTime, type Cancel } from '../../core/time/clock.js';
+import { boundedWait, type CallerLimits } from '../../core/time/deadline.js';
 import type { Channel } from '../../ssh/channels/channel.js';
-import type { ChannelRequest } from '../../ssh/connection.js';
 import { describeRequest, unansweredOpen } from '../../ssh/channels/pending-opens.js';
-import { Race } from './race.js';
-import { deadEnd, noHost } from './no-host.js';
-import type { Entry, HostSet } from '../hosts/host-set.js';
-import type { Route } from './routing.js';
+import type { ChannelRequest } from '../../ssh/connection.js';
+import { type Entry, type HostSet, isFree } from '../hosts/host-set.js';
 import { Supervisor } from '../hosts/supervisor.js';
+import type { PoolSettings } from '../options.js';
+import { deadEnd, noHost } from './no-host.js';
+import { Outliers } from './outliers.js';
+import { DialQueue } from './queue.js';
+import { Race, type RaceContext } from './race.js';
+import type { Choice, Route } from './routing.js';
 
-const log = logger('pool');
+/** Waiting dials are routed for this long at a time, and then the event loop runs. */
+const SLICE_MS = 10;
+/** Asking the caller's `route` again about every waiting dial takes a tenth of the time at most. */
+const SWEEP_REST = 9;
 
-/** A racing dial excludes hosts of its own, so it waits in a queue of its own. */
-type QueueKey = string | Race;
+interface Active {
+  reject(error: Error): void;
+  /** The hosts on which it has opened. */
+  hosts: Supervisor[];
+  /** As of its last routing. */
+  candidates?: readonly Entry[];
+}
 
-/** Gives each dial a tunnel, and keeps those in queue that have to wait for one. */
+/** Gives each dial a tunnel, and queues those that have to wait for one. */
 export class Dispatcher {
   races = 0;
   readonly #hosts: HostSet;
-  readonly #maxWaiting: number;
-  /** Dials whose opens are in flight, by the hosts that they have tried. */
-  readonly #opening = new Map<Supervisor, Set<Race>>();
-  readonly #active = new Map<Race, Supervisor[]>();
-  readonly #queues = new Map<QueueKey, Set<Race>>();
-  readonly #waiting = new Map<Race, QueueKey>();
-  #woken = false;
+  readonly #settings: PoolSettings;
+  readonly #queue: DialQueue;
+  readonly #raceContext: RaceContext;
+  readonly #active = new Map<Race, Active>();
+  readonly #openingOn = new Map<Supervisor, Set<Race>>();
+  /** `soon` is at the end of this tick, and `later` in the next turn of the event loop. */
+  #pass: 'none' | 'soon' | 'later' = 'none';
+  /** The dials that a sweep has yet to route, the earliest last, and whether another sweep must follow. */
+  #sweep: { rest: Race[]; again: boolean; cancel: Cancel } | undefined;
 
-  constructor(hosts: HostSet, maxWaiting: number) {
+  constructor(hosts: HostSet, settings: PoolSettings) {
     this.#hosts = hosts;
-    this.#maxWaiting = maxWaiting;
+    this.#settings = settings;
+    this.#queue = new DialQueue(hosts);
+    this.#raceContext = {
+      hedgeMs: settings.hedgeMs,
+      outliers: new Outliers(),
+      opening: (race, host) => {
+        if (race.opening) this.races++;
+        this.#queue.remove(race);
+        this.#active.get(race)?.hosts.push(host);
+        this.#openingOn.set(host, (this.#openingOn.get(host) ?? new Set<Race>()).add(race));
+      },
+      changed: (race) => this.#review(race),
+    };
   }
 
+  /** `use` gets the channel in the instant in which it opens, before its first byte, and in the caller's context. */
   open<T>(
     request: ChannelRequest,
     route: Route,
     limits: CallerLimits & { defaultMs: number },
     use: (channel: Channel) => T,
   ): Promise<T> {
-    let dial: Race;
+    let race: Race;
     return boundedWait({
       signal: limits.signal,
       timeoutMs: limits.timeoutMs,
       defaultMs: limits.defaultMs,
-      late: (ms) => this.#explainLate(dial, ms),
+      late: (ms) => this.#explainLate(race, ms),
       start: (resolve, reject) => {
-        dial = new Race(request, route, {
-          opened: (channel) => resolve(use(channel)),
-          failed: (error) => {
-            this.#forget(dial);
-            reject(error);
-          },
-          dropped: () => this.#review(dial),
-        });
-        this.#admit(dial);
-        return () => this.#forget(dial);
+        race = new Race(request, route, this.#raceContext, (channel) => resolve(use(channel)));
+        // Those who have a new chance come first.
+        if (this.#pass === 'soon') this.#advance();
+        this.#active.set(race, { reject, hosts: [] });
+        if (this.#pass === 'none') this.#place(race);
+        else this.#queue.reroute(race);
+        return () => this.#forget(race);
       },
     });
   }
 
-  /** A host's tunnels have changed: its dials may have to race, or no longer. */
+  /** A host's state or tunnels have changed: its dials may have to race, or no longer. */
   hostChanged(host: Supervisor): void {
-    for (const dial of [...(this.#opening.get(host) ?? [])]) this.#review(dial);
-    this.wake();
+    for (const race of this.#openingOn.get(host) ?? []) this.#review(race);
+    this.offer(host);
   }
 
-  /** The hosts have changed, and with them who shares a queue. */
+  /** Lets the waiting dials know of a host that has become free, or has changed in some other way. */
+  offer(host: Supervisor): void {
+    if (this.#queue.empty) return;
+    if (host.failedPermanently || isFree(host)) this.#queue.wake(host);
+    this.#advanceSoon();
+    if (this.#sweep) this.#sweep.again = true;
+    else if (this.#settings.route) this.#sweep = { rest: [], again: true, cancel: this.#sweepIn(0) };
+  }
+
   membershipChanged(): void {
-    for (const dial of [...this.#waiting.keys()]) this.#enqueue(dial);
-    this.wake();
+    for (const race of this.#queue.all()) this.#queue.reroute(race);
+    this.#advanceSoon();
   }
 
-  /** Lets the queues move, once the change that calls for it is complete. */
-  wake(): void {
-    if (this.#woken || this.#waiting.size === 0) return;
-    this.#woken = true;
+  isAwaited(host: Supervisor): boolean {
+    return this.#queue.isAwaited(host);
+  }
+
+  close(error: TunnelError): void {
+    for (const race of [...this.#active.keys()]) this.#fail(race, error);
+    this.#sweep?.cancel();
+  }
+
+  #review(race: Race): void {
+    if (!this.#active.has(race)) return;
+    if (race.wantsTunnel) this.#queue.reroute(race);
+    else this.#queue.remove(race);
+    this.#advanceSoon();
+  }
+
+  /** Lets the queue move, once the change that calls for it is complete. */
+  #advanceSoon(): void {
+    if (this.#pass !== 'none' || this.#queue.empty) return;
+    this.#pass = 'soon';
     queueMicrotask(() => {
-      this.#woken = false;
-      this.#advance();
+      if (this.#pass === 'soon') this.#advance();
     });
   }
 
-  failAll(error: TunnelError): void {
-    for (const dial of [...this.#active.keys()]) dial.fail(error);
-  }
-
-  #admit(dial: Race): void {
-    // Those who were woken come first, and may leave the queue empty.
-    if (this.#woken) this.#advance();
-    this.#active.set(dial, []);
-    if (this.#place(dial)) return;
-    if (this.#waiting.size < this.#maxWaiting) {
-      this.#enqueue(dial);
-      return;
-    }
-    const message = `no tunnel for ${describeRequest(dial.request)}, and ${this.#waiting.size} dials wait already (limits.waitingDials)`;
-    dial.fail(new TunnelError('overloaded', message, { phase: 'wait' }));
-  }
-
-  #review(dial: Race): void {
-    if (!this.#active.has(dial)) return;
-    if (dial.stuck) this.#enqueue(dial);
-    else this.#dequeue(dial);
-    this.wake();
-  }
-
   #advance(): void {
-    for (const queue of this.#queues.values()) {
-      for (const dial of queue) if (!this.#place(dial)) break;
-    }
-  }
-
-  /** Starts an open, or fails the dial. False if it has to wait. */
-  #place(dial: Race): boolean {
-    try {
-      const choice = dial.route.choose(dial.isNewHost);
-      const host = choice.host ?? dial.renewedHost();
-      // The caller's `route` may have closed the pool, or aborted the dial.
-      const tried = this.#active.get(dial);
-      if (!tried) return true;
-      if (host?.tunnel) {
-        this.#dequeue(dial);
-        if (dial.opening) {
-          this.races++;
-          log(`${describeRequest(dial.request)}: its tunnel is silent, so the dial races on ${host.name}`);
-        }
-        tried.push(host);
-        this.#opening.set(host, (this.#opening.get(host) ?? new Set<Race>()).add(dial));
-        dial.openOn(host, host.tunnel);
-        return true;
+    // A `route` that dials must not start a pass inside this one.
+    this.#pass = 'later';
+    const endsAt = performance.now() + SLICE_MS;
+    for (let race; (race = this.#queue.next());) {
+      if (performance.now() > endsAt) {
+        detached(() => setImmediate(() => this.#advance()));
+        return;
       }
-      if (dial.opening) return false;
-      const headline = `no tunnel for ${describeRequest(dial.request)}`;
-      if (choice.deadEnd) throw deadEnd(headline, choice.deadEnd);
-      if (this.#allFailedPermanently(choice.candidates))
-        throw noHost(headline, choice.candidates, this.#hosts);
-      return false;
-    } catch (error) {
-      dial.fail(asError(error));
-      return true;
+      this.#place(race);
     }
+    this.#pass = 'none';
   }
 
-  #allFailedPermanently(candidates: readonly Entry[]): boolean {
-    if (candidates.length === 0) return false;
-    if (candidates === this.#hosts.all) return this.#hosts.failedPermanentlyCount === candidates.length;
-    return candidates.every((entry) => entry.failedPermanently);
+  #sweepIn(ms: number): Cancel {
+    return detached(() => afterWallTime(ms, () => this.#sweepSlice()));
   }
 
-  #explainLate(dial: Race, ms: number): Error {
-    if (dial.opening && dial.host) return unansweredOpen(dial.host.settings, dial.request, ms);
-    const target = describeRequest(dial.request);
+  /** The caller's `route` may give other hosts after any change. That is rare, so asking it is never urgent. */
+  #sweepSlice(): void {
+    const sweep = this.#sweep;
+    if (!sweep) return;
+    if (sweep.rest.length === 0) {
+      sweep.rest = this.#queue
+        .all()
+        .filter(({ route }) => route.dynamic)
+        .reverse();
+      sweep.again = false;
+    }
+    const startedAt = performance.now();
+    for (
+      let race;
+      this.#pass === 'none' && performance.now() - startedAt < SLICE_MS && (race = sweep.rest.pop());
+    ) {
+      if (this.#queue.has(race)) this.#place(race);
+    }
+    if (this.#queue.empty || (sweep.rest.length === 0 && !sweep.again)) this.#sweep = undefined;
+    else sweep.cancel = this.#sweepIn(SWEEP_REST * (performance.now() - startedAt));
+  }
+
+  /** Starts an open for the dial, fails it, or has it wait. */
+  #place(race: Race): void {
     try {
-      const { candidates } = dial.route.choose(() => false);
-      const full = candidates.find(
-        (entry) => entry instanceof Supervisor && entry.tunnel && entry.slots.full,
-      );
-      if (!full) return noHost(`no tunnel for ${target} within ${formatMs(ms)}`, candidates, this.#hosts);
-      const message = `${full.name}: the dial to ${target} waited ${formatMs(ms)} for a socket to close (limits.socketsPerHost)`;
-      return new TunnelError('timeout', message, { phase: 'wait', host: full.name });
+      const choice = race.route.dynamic
+        ? race.caller.runInAsyncScope(() => race.route.choose())
+        : race.route.choose();
+      // The caller's `route` may have closed the pool, or aborted the dial.
+      const active = this.#active.get(race);
+      if (!active) return;
+      const isNew = !active.candidates;
+      active.candidates = choice.candidates;
+      if (race.start(choice)) return;
+      race.giveUpIfRefused(choice.candidates);
+      if (!race.opening && !race.refusal) this.#throwIfInVain(race, choice);
+      if (race.triedEnough) this.#queue.remove(race);
+      else this.#queue.wait(race, choice.candidates);
+      if (isNew && this.#queue.counted > this.#settings.waitingDials) this.#shed(this.#queue.surplus(race));
     } catch (error) {
-      return asError(error);
+      this.#fail(race, asError(error));
     }
   }
 
-  #enqueue(dial: Race): void {
-    this.#dequeue(dial);
-    const key = dial.opening ? dial : dial.route.key();
-    this.#waiting.set(dial, key);
-    this.#queues.set(key, (this.#queues.get(key) ?? new Set<Race>()).add(dial));
+  #throwIfInVain({ request }: Race, { candidates, deadEnd: why }: Choice): void {
+    const headline = (): string => `no tunnel for ${describeRequest(request)}`;
+    if (why) throw deadEnd(headline(), why);
+    const allFailed =
+      candidates === this.#hosts.all
+        ? this.#hosts.failedPermanentlyCount === candidates.length
+        : candidates.every((entry) => entry.failedPermanently);
+    if (allFailed && candidates.length > 0) throw noHost(headline(), candidates, this.#hosts);
   }
 
-  #dequeue(dial: Race): void {
-    const key = this.#waiting.get(dial);
-    if (key === undefined) return;
-    this.#waiting.delete(dial);
-    removeFrom(this.#queues, key, dial);
+  #shed(race: Race): void {
+    const message = `no tunnel for ${describeRequest(race.request)}, and ${this.#queue.counted - 1} dials wait already (limits.waitingDials)`;
+    this.#fail(race, race.refusal ?? new TunnelError('overloaded', message, { phase: 'wait' }));
   }
 
-  #forget(dial: Race): void {
-    const tried = this.#active.get(dial);
-    if (!tried) return;
-    this.#active.delete(dial);
-    for (const host of tried) removeFrom(this.#opening, host, dial);
-    this.#dequeue(dial);
-    dial.cancel();
+  #explainLate(race: Race, ms: number): Error {
+    if (race.refusal) return race.refusal;
+    if (race.opening && race.host) return unansweredOpen(race.host.settings, race.request, ms);
+    const target = describeRequest(race.request);
+    const candidates = this.#active.get(race)?.candidates ?? this.#hosts.all;
+    const full = candidates.find((entry) => entry instanceof Supervisor && entry.tunnel && entry.slots.full);
+    if (!full) return noHost(`no tunnel for ${target} within ${formatMs(ms)}`, candidates, this.#hosts);
+    const message = `${full.name}: the dial to ${target} waited ${formatMs(ms)} for a socket to close (limits.socketsPerHost)`;
+    return new TunnelError('timeout', message, { phase: 'wait', host: full.name });
   }
-}
 
-function removeFrom<Key>(sets: Map<Key, Set<Race>>, key: Key, dial: Race): void {
-  const set = sets.get(key);
-  if (set?.delete(dial) && set.size === 0) sets.delete(key);
+  #fail(race: Race, error: Error): void {
+    const active = this.#active.get(race);
+    this.#forget(race);
+    active?.reject(error);
+  }
+
+  #forget(race: Race): void {
+    const active = this.#active.get(race);
+    if (!active) return;
+    this.#active.delete(race);
+    for (const host of active.hosts) {
+      const races = this.#openingOn.get(host);
+      if (races?.delete(race) && races.size === 0) this.#openingOn.delete(host);
+    }
+    this.#queue.remove(race);
+    race.cancel();
+  }
 }

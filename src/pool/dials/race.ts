@@ -1,109 +1,204 @@
+// One dial, and the opens that race for it. It starts on another tunnel when its own falls silent (ssh/silence.ts),
+// and on another host when one refuses it or sits on it. The first channel to open wins.
 import { ignore } from '../../core/callback.js';
-import type { Cancel } from '../../core/time/clock.js';
+import { currentContext, detached } from '../../core/context.js';
 import { TunnelError } from '../../core/errors.js';
+import { logger } from '../../core/log.js';
+import { afterRunTime, type Cancel } from '../../core/time/clock.js';
 import type { Channel } from '../../ssh/channels/channel.js';
+import { describeRequest, unansweredOpen } from '../../ssh/channels/pending-opens.js';
 import type { ChannelRequest } from '../../ssh/connection.js';
+import { SLOW_HEDGES } from '../../ssh/silence.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
-import type { Route } from './routing.js';
+import type { Entry } from '../hosts/host-set.js';
 import type { Release } from '../hosts/slots.js';
-import type { Supervisor } from '../hosts/supervisor.js';
+import { Supervisor } from '../hosts/supervisor.js';
+import type { Outliers } from './outliers.js';
+import type { Choice, Route } from './routing.js';
+
+const log = logger('pool');
 
 /** A slow DNS lookup on the host freezes whichever tunnel asks, so more would only freeze more. */
 const OPENS_PER_HOST = 2;
+/** Once this many hosts have refused a dial or sat on it, the target is to blame. */
+const MAX_FAILED_HOSTS = 3;
 
-export interface RaceEvents {
-  opened(channel: Channel): void;
-  failed(error: Error): void;
-  /** One of its tunnels died or was closed before it answered. */
-  dropped(): void;
+export interface RaceContext {
+  hedgeMs: number;
+  outliers: Outliers;
+  /** It is about to open on this host. */
+  opening(race: Race, host: Supervisor): void;
+  /** `wantsTunnel` may have changed, or it is time to give up. */
+  changed(race: Race): void;
 }
 
 /** A dial's stake in one host. Only one of its opens can win, so they share a slot. */
 interface Claim {
   release: Release;
   opens: Map<SshTunnel, Cancel>;
+  /** Another host had found the target down before, so this one gets no longer than a healthy host needs. */
+  secondOpinion: boolean;
 }
 
-/** One request for a channel, and the opens that race for it. */
 export class Race {
+  static #count = 0;
+  /** Lower for a dial that came earlier. */
+  readonly order = Race.#count++;
   readonly request: ChannelRequest;
   readonly route: Route;
+  /** The AsyncLocalStorage context of whoever dialed. */
+  readonly caller = currentContext();
   /** The host that it last tried. */
   host: Supervisor | undefined;
-  readonly #events: RaceEvents;
+  readonly #context: RaceContext;
+  readonly #won: (channel: Channel) => void;
   readonly #claims = new Map<Supervisor, Claim>();
+  /** The hosts that refused it, and those that still sit on it. */
+  readonly #failures = new Map<Supervisor, TunnelError>();
+  #refusal: TunnelError | undefined;
+  #cancelGrace: Cancel | undefined;
+  #graceOver = false;
 
-  constructor(request: ChannelRequest, route: Route, events: RaceEvents) {
+  constructor(request: ChannelRequest, route: Route, context: RaceContext, won: (channel: Channel) => void) {
     this.request = request;
     this.route = route;
-    this.#events = events;
+    this.#context = context;
+    this.#won = won;
+  }
+
+  /** The first. */
+  get refusal(): TunnelError | undefined {
+    return this.#refusal;
   }
 
   get opening(): boolean {
     return this.#claims.size > 0;
   }
 
-  /** Whether it needs a tunnel: it has none, or only silent ones. */
-  get stuck(): boolean {
-    for (const { opens } of this.#claims.values()) {
-      for (const tunnel of opens.keys()) if (!tunnel.silent) return false;
-    }
-    return true;
+  /** Whether a host that still answers has one of its opens. */
+  get onLiveTunnel(): boolean {
+    return this.#hasLiveOpen(() => true);
   }
 
-  readonly isNewHost = (host: Supervisor): boolean => !this.#claims.has(host);
-
-  /** A host that it already has a slot on, and that has a fresh tunnel now. */
-  renewedHost(): Supervisor | undefined {
-    for (const [host, { opens }] of this.#claims) {
-      const { tunnel } = host;
-      if (tunnel?.usable && !opens.has(tunnel) && opens.size < OPENS_PER_HOST) return host;
-    }
-    return undefined;
+  /** It has no open, or only on tunnels that are silent and hosts that sit on it. */
+  get wantsTunnel(): boolean {
+    return !this.#hasLiveOpen((host) => !this.#failures.has(host));
   }
 
-  openOn(host: Supervisor, tunnel: SshTunnel): void {
+  get triedEnough(): boolean {
+    return this.#failures.size >= MAX_FAILED_HOSTS;
+  }
+
+  /** The hosts that it does not start on again. */
+  get tried(): Supervisor[] {
+    return [...new Set([...this.#claims.keys(), ...this.#failures.keys()])];
+  }
+
+  /** Starts an open on the best tunnel that it has not tried. Returns false if there is none now. */
+  start(choice: Choice): boolean {
+    const host = this.#pick(choice) ?? this.#renewedHost();
+    const tunnel = host?.tunnel;
+    if (!host || !tunnel) return false;
+    if (this.opening) log(`${describeRequest(this.request)}: no answer, so the dial races on ${host.name}`);
+    this.#context.opening(this, host);
     this.host = host;
+    // An open on a fresh tunnel is a fresh chance for a host that sat on the last one.
+    this.#failures.delete(host);
     const claim = this.#claims.get(host) ?? {
       release: host.slots.take(),
       opens: new Map<SshTunnel, Cancel>(),
+      secondOpinion: this.#refusal?.reason === 'target-unreachable',
     };
     this.#claims.set(host, claim);
-    const cancel = tunnel.open(this.request, (result) => this.#answer(host, claim, tunnel, result));
-    claim.opens.set(tunnel, cancel);
+    const startedAt = performance.now();
+    const slow = (): void => {
+      this.#failures.set(host, unansweredOpen(host.settings, this.request, performance.now() - startedAt));
+      this.#context.changed(this);
+    };
+    claim.opens.set(
+      tunnel,
+      tunnel.open(this.request, (result) => this.#answer(host, claim, tunnel, result), slow),
+    );
+    return true;
   }
 
-  fail(error: Error): void {
-    this.#events.failed(error);
+  /**
+   * Throws its first refusal if it has one and nothing more to hope for. It waits for a host that is only full, and
+   * briefly for one that is just starting or whose tunnel fell silent under it. It never waits for a host that is down.
+   */
+  giveUpIfRefused(candidates: readonly Entry[]): void {
+    if (!this.#refusal || this.#hasLiveOpen((_, claim) => !claim.secondOpinion)) return;
+    const untried = candidates.filter((entry) => entry instanceof Supervisor).filter(this.#mayTry);
+    const onSilentTunnel = [...this.#claims.keys()].some((host) => !this.#failures.has(host));
+    const soon = !this.#graceOver && (onSilentTunnel || untried.some((host) => host.starting));
+    if (!soon && !untried.some((host) => host.tunnel?.usable)) throw this.#refusal;
+    this.#cancelGrace ??= detached(() =>
+      afterRunTime(SLOW_HEDGES * this.#context.hedgeMs, () => {
+        this.#cancelGrace = undefined;
+        this.#graceOver = true;
+        this.#context.changed(this);
+      }),
+    );
   }
 
   /** Gives up the opens that are left. A channel that still comes is closed. */
   cancel(): void {
-    const claims = [...this.#claims.values()];
-    this.#claims.clear();
-    for (const { release, opens } of claims) {
-      release();
-      for (const cancel of opens.values()) cancel();
+    this.#cancelGrace?.();
+    for (const host of [...this.#claims.keys()]) this.#leave(host);
+  }
+
+  #hasLiveOpen(counts: (host: Supervisor, claim: Claim) => boolean): boolean {
+    for (const [host, claim] of this.#claims) {
+      for (const tunnel of claim.opens.keys()) if (!tunnel.silent && counts(host, claim)) return true;
     }
+    return false;
+  }
+
+  readonly #mayTry = (host: Supervisor): boolean =>
+    !this.triedEnough && !this.#claims.has(host) && !this.#failures.has(host);
+
+  #pick(choice: Choice): Supervisor | undefined {
+    if (this.triedEnough) return undefined;
+    const goesLast = this.request === 'session' ? undefined : this.#context.outliers.of(this.request);
+    return (
+      (goesLast && choice.pick((host) => this.#mayTry(host) && !goesLast(host))) ?? choice.pick(this.#mayTry)
+    );
+  }
+
+  /** A host on which it has a slot and only a silent tunnel, and that has a fresh one now. */
+  #renewedHost(): Supervisor | undefined {
+    for (const [host, { opens }] of this.#claims) {
+      const allSilent = [...opens.keys()].every((tunnel) => tunnel.silent);
+      if (allSilent && host.tunnel?.usable && opens.size < OPENS_PER_HOST) return host;
+    }
+    return undefined;
+  }
+
+  #leave(host: Supervisor): void {
+    const claim = this.#claims.get(host);
+    this.#claims.delete(host);
+    claim?.release();
+    for (const cancel of claim?.opens.values() ?? []) cancel();
   }
 
   #answer(host: Supervisor, claim: Claim, tunnel: SshTunnel, result: Channel | TunnelError): void {
     claim.opens.delete(tunnel);
     if (!(result instanceof TunnelError)) {
-      this.host = host;
       host.carry(result, claim.release);
-      this.#claims.set(host, { ...claim, release: ignore });
-      this.#events.opened(result);
-    } else if (!tunnel.stopped) {
-      // The host's own answer. A target's refusal is final.
-      this.host = host;
-      this.fail(result);
-    } else {
-      if (claim.opens.size === 0) {
-        this.#claims.delete(host);
-        claim.release();
-      }
-      this.#events.dropped();
+      claim.release = ignore;
+      if (this.request !== 'session') this.#context.outliers.reached(this.request, host, this.#failures);
+      this.caller.runInAsyncScope(() => this.#won(result));
+      return;
     }
+    if (!tunnel.stopped) {
+      this.#refusal ??= result;
+      this.#failures.set(host, result);
+      this.#leave(host);
+    } else if (claim.opens.size === 0) {
+      // The tunnel died, which is not the host's word on this target.
+      this.#failures.delete(host);
+      this.#leave(host);
+    }
+    this.#context.changed(this);
   }
 }

@@ -2,65 +2,85 @@ import { canonicalHost, type Endpoint, formatAddress } from '../../core/address.
 import { ignore } from '../../core/callback.js';
 import { checkArray, checkString, configError } from '../../core/check.js';
 import { messageOf } from '../../core/errors.js';
-import type { PoolSettings } from '../options.js';
-import { type Entry, isFree, type HostSet } from '../hosts/host-set.js';
+import { clip } from '../../core/text.js';
+import { type Allowed, FreeHosts } from '../hosts/free-hosts.js';
+import { type Entry, type HostSet, isFree } from '../hosts/host-set.js';
 import type { Supervisor } from '../hosts/supervisor.js';
+import type { PoolSettings } from '../options.js';
 
-export type Allowed = (host: Supervisor) => boolean;
-
+/** The hosts that may carry a dial, as things stand. */
 export interface Choice {
-  /** The best that can take the dial now. */
-  host: Supervisor | undefined;
-  /** All that may carry it. */
   candidates: readonly Entry[];
+  /** The best of them that can take it now. */
+  pick(allowed: Allowed): Supervisor | undefined;
   /** Why there can be no candidate, however long the dial waits. */
   deadEnd?: string;
 }
 
 /** How one dial finds its host. */
 export interface Route {
-  /** Dials with equal keys have the same candidates, and wait in one queue. */
-  key(): string;
   /** Throws a `config` error if the caller's `route` fails. */
-  choose(allowed: Allowed): Choice;
+  choose(): Choice;
+  /** Its candidates may change with any host's status, and not only with the list of hosts. */
+  dynamic?: boolean;
 }
 
-function firstFree(candidates: readonly Entry[], allowed: Allowed): Supervisor | undefined {
-  return candidates.find((entry): entry is Supervisor => isFree(entry) && allowed(entry));
+/** A dial waits for an empty pool to get hosts. */
+function none(hosts: HostSet, deadEnd: string): Choice {
+  return { candidates: [], pick: () => undefined, deadEnd: hosts.all.length > 0 ? deadEnd : undefined };
+}
+
+function inOrder(candidates: readonly Entry[]): Choice {
+  return {
+    candidates,
+    pick: (allowed) => candidates.find((entry): entry is Supervisor => isFree(entry) && allowed(entry)),
+  };
+}
+
+function entriesOf(hosts: HostSet, names: Iterable<string>): Entry[] {
+  return [...new Set(names)].flatMap((name) => hosts.named(name) ?? []);
+}
+
+function quoted(names: Iterable<string>): string {
+  return clip(JSON.stringify([...names]));
 }
 
 export function pinnedRoute(hosts: HostSet, name: string): Route {
   return {
-    key: () => `host ${name}`,
-    choose(allowed) {
+    choose() {
       const entry = hosts.named(name);
-      if (entry) return { host: firstFree([entry], allowed), candidates: [entry] };
-      const deadEnd = hosts.all.length > 0 ? `the pool has no host named "${name}"` : undefined;
-      return { host: undefined, candidates: [], deadEnd };
+      return entry ? inOrder([entry]) : none(hosts, `the pool has no host named "${name}"`);
     },
   };
 }
 
-export function defaultRoute(hosts: HostSet, target: Endpoint): Route {
+/** The host with the target's own address comes first, and then the nearest with the fewest sockets. */
+export function defaultRoute(hosts: HostSet, target: Endpoint, only?: ReadonlySet<string>): Route {
   const address = 'host' in target ? canonicalHost(target.host) : '';
   return {
-    key: () => (hosts.serving(address) ? `serving ${address}` : 'any'),
-    choose(allowed) {
+    choose() {
       const serving = hosts.serving(address);
-      if (!serving) {
+      const listed = only
+        ? (serving?.filter(({ name }) => only.has(name)) ?? entriesOf(hosts, only))
+        : serving;
+      if (!listed) {
         return {
-          host: hosts.freeAt(address)?.least(allowed) ?? hosts.free.least(allowed),
           candidates: hosts.all,
+          pick: (allowed) => hosts.freeAt(address)?.best(allowed) ?? hosts.free.best(allowed),
         };
       }
-      const [host] = serving
-        .filter(isFree)
-        .filter(allowed)
-        .sort(
-          (a, b) =>
-            Number(b.address === address) - Number(a.address === address) || a.slots.taken - b.slots.taken,
+      if (listed.length === 0) {
+        return none(
+          hosts,
+          `hosts ${quoted(only ?? [])} names none that ${serving ? 'serves it' : 'the pool has'}`,
         );
-      return { host, candidates: serving };
+      }
+      const free = FreeHosts.of(listed.filter(isFree));
+      return {
+        candidates: listed,
+        pick: (allowed) =>
+          free.best((host) => host.address === address && allowed(host)) ?? free.best(allowed),
+      };
     },
   };
 }
@@ -69,11 +89,11 @@ export function customRoute(
   hosts: HostSet,
   target: Endpoint,
   route: NonNullable<PoolSettings['route']>,
+  only?: ReadonlySet<string>,
 ): Route {
   const ask = (): string[] => {
     try {
-      const statuses = hosts.all.map((entry) => entry.status());
-      const names = route({ ...target }, statuses);
+      const names = route({ ...target }, [...hosts.statuses()]);
       if (names instanceof Promise) names.catch(ignore);
       return checkArray('its result', names, checkString);
     } catch (cause) {
@@ -81,17 +101,15 @@ export function customRoute(
     }
   };
   return {
-    key: () => `to ${formatAddress(target)}`,
-    choose(allowed) {
-      if (hosts.all.length === 0) return { host: undefined, candidates: [] };
-      const names = ask();
-      const candidates = [...new Set(names)].flatMap((name) => hosts.named(name) ?? []);
-      if (candidates.length > 0) return { host: firstFree(candidates, allowed), candidates };
-      const deadEnd =
-        names.length > 0
-          ? `route gave only names that the pool lacks, such as "${names.join('", "')}"`
-          : 'route gave no host';
-      return { host: undefined, candidates, deadEnd };
+    dynamic: true,
+    choose() {
+      const names = hosts.all.length > 0 ? ask() : [];
+      const wanted = only ? names.filter((name) => only.has(name)) : names;
+      const candidates = entriesOf(hosts, wanted);
+      if (candidates.length > 0) return inOrder(candidates);
+      if (wanted.length === 0)
+        return none(hosts, `route gave no host${only ? ` among ${quoted(only)}` : ''}`);
+      return none(hosts, `route gave only names that the pool lacks, such as "${wanted.join('", "')}"`);
     },
   };
 }

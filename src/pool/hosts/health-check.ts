@@ -68,29 +68,44 @@ export interface HealthRecord {
   cutOff: number;
 }
 
-/** Probes until too many fail in a row, and resolves with that. Rejects only with the signal's reason. */
+/**
+ * Probes until too many fail in a row and `condemn` agrees, and resolves with the cause. Rejects only with the
+ * signal's reason.
+ */
 export async function untilUnhealthy(
   tunnel: SshTunnel,
   check: HealthCheck,
   record: HealthRecord,
+  condemn: (error: TunnelError) => boolean,
   signal: AbortSignal,
 ): Promise<TunnelError> {
   // The first was the old tunnel's alone, so it does not count.
   if (record.cutOff - 1 >= check.failures) {
-    return unhealthy(tunnel, `evicted, as ${record.cutOff} probes in a row failed`, 'each froze its tunnel');
+    const error = unhealthy(
+      tunnel,
+      `evicted, as ${record.cutOff} probes in a row failed`,
+      'each froze its tunnel',
+    );
+    if (condemn(error)) return error;
   }
   // Hosts that connected together must not be probed together.
   let waitMs = Math.random() * check.intervalMs;
   for (let failures = 0; ; waitMs = check.intervalMs) {
     await sleep(waitMs, signal);
-    // Counted beforehand, since a replacement ends this loop in mid-probe.
-    record.cutOff++;
-    const verdict = await probe(tunnel, check, signal);
-    if (verdict.name === 'passed') record.cutOff = 0;
-    else if (!tunnel.silent) record.cutOff--;
-    if (verdict.name === 'passed') failures = 0;
-    else if (verdict.name === 'failed' && ++failures >= check.failures) {
-      return unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause);
+    // A replacement ends this loop in mid-probe. Its count must stand before the next tunnel's loop begins.
+    const countIfCutOff = (): void => {
+      if (tunnel.silent) record.cutOff++;
+    };
+    const unwatch = onAbort(signal, countIfCutOff);
+    const verdict = await probe(tunnel, check, signal).finally(unwatch);
+    signal.throwIfAborted();
+    if (verdict.name === 'passed') {
+      record.cutOff = failures = 0;
+      continue;
     }
+    countIfCutOff();
+    if (verdict.name === 'saturated' || ++failures < check.failures) continue;
+    const error = unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause);
+    if (condemn(error)) return error;
   }
 }

@@ -1,6 +1,7 @@
 import type { Candidate } from '../../core/errors.js';
+import type { HostStatus } from '../types.js';
 import type { BadEntry } from './bad-entry.js';
-import { LoadIndex } from './load-index.js';
+import { FreeHosts } from './free-hosts.js';
 import { Supervisor } from './supervisor.js';
 
 export type Entry = Supervisor | BadEntry;
@@ -12,15 +13,16 @@ export function isFree(entry: Entry): entry is Supervisor {
 
 /** The hosts of a pool, indexed so that no question of a dial needs a walk over all of them. */
 export class HostSet {
-  readonly free = new LoadIndex<Supervisor>();
+  readonly free = new FreeHosts();
   /** For whoever describes all hosts. It is dropped at any change. */
   snapshot: readonly Candidate[] | undefined;
-  readonly #freeAt = new Map<string, LoadIndex<Supervisor>>();
+  readonly #freeAt = new Map<string, FreeHosts>();
   readonly #ready = new Set<Entry>();
   readonly #failedPermanently = new Set<Entry>();
   #byName = new Map<string, Entry>();
   #serving = new Map<string, Entry[]>();
   #all: Entry[] = [];
+  #statuses: HostStatus[] | undefined;
 
   get all(): readonly Entry[] {
     return this.#all;
@@ -34,6 +36,12 @@ export class HostSet {
     return this.#failedPermanently.size;
   }
 
+  /** For the caller's `route`. A thousand dials that are routed in one go share one list. */
+  statuses(): readonly HostStatus[] {
+    if (!this.#statuses) queueMicrotask(() => (this.#statuses = undefined));
+    return (this.#statuses ??= this.#all.map((entry) => entry.status()));
+  }
+
   named(name: string): Entry | undefined {
     return this.#byName.get(name);
   }
@@ -43,7 +51,7 @@ export class HostSet {
     return this.#serving.get(host);
   }
 
-  freeAt(host: string): LoadIndex<Supervisor> | undefined {
+  freeAt(host: string): FreeHosts | undefined {
     return this.#freeAt.get(host);
   }
 
@@ -63,21 +71,22 @@ export class HostSet {
   }
 
   refresh(entry: Entry): void {
-    this.snapshot = undefined;
+    this.snapshot = this.#statuses = undefined;
     const member = this.#byName.get(entry.name) === entry;
-    this.#ready[member && entry.state === 'ready' ? 'add' : 'delete'](entry);
+    this.#ready[member && entry instanceof Supervisor && entry.staysReady ? 'add' : 'delete'](entry);
     this.#failedPermanently[member && entry.failedPermanently ? 'add' : 'delete'](entry);
     if (entry instanceof Supervisor) this.refreshLoad(entry);
   }
 
   /** Returns whether the host has just become free. */
   refreshLoad(host: Supervisor): boolean {
+    this.#statuses = undefined;
     const wasFree = this.free.has(host);
-    const { address, slots } = host;
-    const here = this.#freeAt.get(address) ?? new LoadIndex<Supervisor>();
+    const { address } = host;
+    const here = this.#freeAt.get(address) ?? new FreeHosts();
     const free = this.#byName.get(host.name) === host && isFree(host);
     for (const index of [this.free, here]) {
-      if (free) index.set(host, slots.taken);
+      if (free) index.set(host);
       else index.delete(host);
     }
     if (here.size > 0) this.#freeAt.set(address, here);

@@ -1,26 +1,30 @@
 import { canonicalHost } from '../../core/address.js';
-import { delayAfter } from '../../core/time/backoff.js';
+import { detached } from '../../core/context.js';
 import { ignore } from '../../core/callback.js';
-import { boundedWait, sleep } from '../../core/time/deadline.js';
+import { boundedWait } from '../../core/time/deadline.js';
 import { hostError, type HostState, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import type { OpenTunnel } from '../../ssh/attempt/attempt.js';
 import type { Channel } from '../../ssh/channels/channel.js';
-import type { HostSettings } from '../../ssh/settings.js';
+import { credentialsOf, type HostSettings } from '../../ssh/settings.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
 import type { PhasesMs } from '../../ssh/types.js';
 import type { Events } from '../events.js';
 import { type HealthRecord, probe, unhealthy, untilUnhealthy } from './health-check.js';
 import type { PoolSettings } from '../options.js';
+import { Retry } from './retry.js';
 import { type Release, Slots } from './slots.js';
 import type { HostStatus } from '../types.js';
 
 const log = logger('pool');
 
+/** A first attempt that takes longer than this is not worth waiting for while other hosts are up. */
+const STARTING_MS = 5000;
+
 type State =
   | { name: 'connecting' }
   | { name: 'ready'; tunnel: SshTunnel; readyAt: number }
-  | { name: 'backoff'; retryAt: Date }
+  | { name: 'backoff'; wait: Retry }
   | { name: 'draining' }
   | { name: 'closed' };
 
@@ -30,13 +34,15 @@ export interface SupervisorContext {
   openTunnel: OpenTunnel;
   /** Its state or its tunnel has changed, or one of its tunnels fell silent or spoke. */
   changed(host: Supervisor): void;
+  /** Its load or its distance has changed. */
   loadChanged(host: Supervisor): void;
+  /** Whether a dial that has nowhere else to go waits for it. */
+  isAwaited(host: Supervisor): boolean;
+  readyCount(): number;
 }
 
 /** Keeps one host connected. Nothing outside it waits for what it waits for. */
 export class Supervisor {
-  /** A change applies from the next attempt. */
-  settings: HostSettings;
   readonly address: string;
   readonly slots: Slots;
   /** Of the attempt in progress. */
@@ -47,21 +53,35 @@ export class Supervisor {
   /** All that are not yet closed: the current one, and those that were replaced or are being probed. */
   readonly #tunnels = new Set<SshTunnel>();
   readonly #supervising: Promise<void>;
+  readonly #failedAddresses = new Set<string>();
+  #settings: HostSettings;
+  /** Those of the latest attempt. */
+  #triedCredentials: string | undefined;
+  /** The wait before the next attempt, in backoff or beside a tunnel that needs replacing. */
+  #retry: Retry | undefined;
   #state: State = { name: 'connecting' };
   #since = new Date();
   #failures = 0;
   #sockets = 0;
   /** After an eviction, only a probe that passes makes the host ready. */
   #mustPassProbe = false;
+  /** The health check has decided to evict it, which takes effect a few ticks later. */
+  #condemned = false;
 
   constructor(settings: HostSettings, context: SupervisorContext) {
-    this.settings = settings;
+    this.#settings = settings;
     this.address = canonicalHost(settings.hostname);
     this.#context = context;
     this.slots = new Slots(context.settings.socketsPerHost, () => context.loadChanged(this));
-    this.#supervising = this.#supervise(this.#life.signal).catch((error: unknown) => {
-      if (!this.#life.signal.aborted) throw error;
-    });
+    this.#supervising = detached(() =>
+      this.#supervise(this.#life.signal).catch((error: unknown) => {
+        if (!this.#life.signal.aborted) throw error;
+      }),
+    );
+  }
+
+  get settings(): HostSettings {
+    return this.#settings;
   }
 
   get name(): string {
@@ -81,9 +101,22 @@ export class Supervisor {
     return this.#state.name === 'ready' && !this.#state.tunnel.stopped ? this.#state.tunnel : undefined;
   }
 
+  get staysReady(): boolean {
+    return this.#state.name === 'ready' && !this.#condemned;
+  }
+
+  /** Whether it has only just joined, and is on its first attempt. */
+  get starting(): boolean {
+    return this.state === 'connecting' && !this.lastError && Date.now() - this.#since.getTime() < STARTING_MS;
+  }
+
   /** Whether waiting for it is in vain until somebody mends something. */
   get failedPermanently(): boolean {
-    return this.#state.name === 'backoff' && this.lastError?.retryable === false;
+    return this.#state.name === 'backoff' && this.lastError?.retryable === false && !this.#hasNewCredentials;
+  }
+
+  get #hasNewCredentials(): boolean {
+    return this.#triedCredentials !== credentialsOf(this.#settings);
   }
 
   status(): HostStatus {
@@ -96,8 +129,19 @@ export class Supervisor {
       sockets: this.#sockets,
       ...(state.name === 'ready' && { rttMs: state.tunnel.liveness.rttMs }),
       ...(this.lastError && { lastError: this.lastError }),
-      ...(state.name === 'backoff' && { retryAt: new Date(state.retryAt) }),
+      ...(state.name === 'backoff' && { retryAt: new Date(this.#since.getTime() + state.wait.ms) }),
     };
+  }
+
+  /** New settings apply from the next attempt. With new credentials, that is not put off. */
+  update(settings: HostSettings): void {
+    this.#settings = settings;
+    if (this.#hasNewCredentials) this.#retry?.skip();
+  }
+
+  /** A dial that has nowhere else to go has begun to wait for it. */
+  hurry(): void {
+    this.#retry?.hurry();
   }
 
   /** Counts a channel as one of its sockets, and frees the slot when that ends. */
@@ -126,9 +170,9 @@ export class Supervisor {
     for (;;) {
       const cause = await this.#serveUntilFailure(signal);
       signal.throwIfAborted();
-      const retryInMs = this.#delayAfter(++this.#failures, cause);
-      this.#move({ name: 'backoff', retryAt: new Date(Date.now() + retryInMs) }, cause, retryInMs);
-      await sleep(retryInMs, signal);
+      const wait = this.#planRetry(++this.#failures, cause);
+      this.#move({ name: 'backoff', wait }, cause, wait.ms);
+      await wait.elapsed(signal);
       signal.throwIfAborted();
       this.#move({ name: 'connecting' });
     }
@@ -169,17 +213,22 @@ export class Supervisor {
           resolve(error);
           this.#context.changed(this);
         });
-        tunnel.watch(hedgeMs, () => {
+        const changed = (): void => {
           if (tunnel.needsReplacement && !replacing && !watching.signal.aborted) {
             replacing = true;
-            this.#replace(tunnel, watching.signal, (fresh) => {
+            const done = (fresh?: SshTunnel): void => {
               replacing = false;
               if (fresh) resolve(fresh);
-            }).catch(ignore);
+            };
+            void detached(() => this.#replace(tunnel, watching.signal, done).catch(ignore));
           }
           this.#context.changed(this);
-        });
-        if (healthCheck) untilUnhealthy(tunnel, healthCheck, health, watching.signal).then(resolve, ignore);
+        };
+        tunnel.watch({ hedgeMs, changed, measured: () => this.#context.loadChanged(this) });
+        if (healthCheck) {
+          const condemn = (error: TunnelError): boolean => this.#condemn(error, healthCheck.minReady);
+          untilUnhealthy(tunnel, healthCheck, health, condemn, watching.signal).then(resolve, ignore);
+        }
         return () => watching.abort();
       },
     });
@@ -197,7 +246,7 @@ export class Supervisor {
       if (result instanceof TunnelError) {
         signal.throwIfAborted();
         this.lastError = result;
-        await sleep(this.#delayAfter(failures, result), signal);
+        await this.#planRetry(failures, result).elapsed(signal);
       } else if (!needed()) {
         void result.close(0);
         break;
@@ -214,9 +263,15 @@ export class Supervisor {
     const { settings, events, openTunnel } = this.#context;
     const phasesMs = (this.phasesMs = {});
     await settings.resources.pacer.start();
+    this.#triedCredentials = credentialsOf(this.#settings);
     let tunnel: SshTunnel;
     try {
-      tunnel = await openTunnel(this.settings, { resources: settings.resources, signal, phasesMs });
+      tunnel = await openTunnel(this.settings, {
+        resources: settings.resources,
+        signal,
+        phasesMs,
+        failedAddresses: this.#failedAddresses,
+      });
     } catch (error) {
       if (signal.aborted || !(error instanceof TunnelError)) throw error;
       events.emit('attempt', { host: this.name, phasesMs, error });
@@ -228,8 +283,9 @@ export class Supervisor {
     if (!this.#mustPassProbe || !settings.healthCheck) return tunnel;
 
     const verdict = await probe(tunnel, settings.healthCheck, signal);
-    this.#mustPassProbe = verdict.name !== 'passed';
-    if (verdict.name === 'passed') return tunnel;
+    this.#mustPassProbe =
+      verdict.name !== 'passed' && this.#context.readyCount() >= settings.healthCheck.minReady;
+    if (verdict.name === 'passed' || !this.#mustPassProbe) return tunnel;
     void tunnel.close(0);
     return unhealthy(tunnel, 'connected, but the probe still fails', verdict.cause);
   }
@@ -239,8 +295,25 @@ export class Supervisor {
     return uptimeMs >= this.#context.settings.backoff.resetAfterMs ? 0 : this.#failures;
   }
 
-  #delayAfter(failures: number, cause: TunnelError): number {
-    return delayAfter(failures, !cause.retryable, this.#context.settings.backoff, Math.random());
+  /** Returns whether it is evicted. A probe that fails everywhere says more of its target than of the hosts. */
+  #condemn(error: TunnelError, minReady: number): boolean {
+    this.#condemned = this.#context.readyCount() > minReady;
+    if (!this.#condemned)
+      this.lastError = hostError(
+        this.settings,
+        'unhealthy',
+        'its probe fails, and healthCheck.minReady keeps it',
+        { phase: 'probe', cause: error.cause },
+      );
+    this.#context.changed(this);
+    return this.#condemned;
+  }
+
+  #planRetry(failures: number, cause: TunnelError): Retry {
+    const retry = (this.#retry = new Retry(failures, cause, this.#context.settings.backoff));
+    if (this.#hasNewCredentials) retry.skip();
+    if (this.#context.isAwaited(this)) retry.hurry();
+    return retry;
   }
 
   /** Every change of state goes through here. */
@@ -248,6 +321,7 @@ export class Supervisor {
     const [from, to] = [this.#state.name, state.name];
     if (from === 'closed') return;
     this.#state = state;
+    this.#condemned = false;
     if (error) this.lastError = error;
     if (from !== to) {
       this.#since = new Date();

@@ -1,6 +1,7 @@
 import type { Endpoint } from '../../core/address.js';
 import { runCallback } from '../../core/callback.js';
 import { checkFunction } from '../../core/check.js';
+import { currentContext } from '../../core/context.js';
 import { TunnelError } from '../../core/errors.js';
 import type { Channel } from './channel.js';
 import { TunnelSocket } from '../../socket/tunnel-socket.js';
@@ -8,6 +9,8 @@ import { TunnelSocket } from '../../socket/tunnel-socket.js';
 /** The sockets that one listener has handed to its owner. */
 export class AcceptedSockets {
   readonly #onSocket: (socket: TunnelSocket) => unknown;
+  /** That of the call to `listen`, as on a net.Server. */
+  readonly #context = currentContext();
   readonly #channels = new Set<Channel>();
 
   constructor(onSocket: unknown) {
@@ -17,12 +20,14 @@ export class AcceptedSockets {
   add(channel: Channel, from: Endpoint): void {
     this.#channels.add(channel);
     channel.onEnd(() => this.#channels.delete(channel));
-    const socket = TunnelSocket.open(channel, from);
-    runCallback(
-      'onSocket',
-      () => this.#onSocket(socket),
-      () => socket.destroy(),
-    );
+    this.#context.runInAsyncScope(() => {
+      const socket = TunnelSocket.open(channel, from);
+      runCallback(
+        'onSocket',
+        () => this.#onSocket(socket),
+        () => socket.destroy(),
+      );
+    });
   }
 
   /** Waits up to `drainMs` for them to end, and cuts the rest. */

@@ -4,8 +4,9 @@ import type { ByteStream, ByteSink } from '../../socket/byte-stream.js';
 import type { RawChannel, SessionRequests } from '../connection.js';
 import type { SendScheduler, Upload } from '../flow/send-scheduler.js';
 import type { HostSettings } from '../settings.js';
+import type { SilenceDetector } from '../silence.js';
 import type { PoolResources } from '../resources.js';
-import { ReceiveBuffer } from '../flow/receive-buffer.js';
+import { ReceiveBuffer, takeOut, wipe } from '../flow/receive-buffer.js';
 import type { WindowTuner } from '../flow/window-tuner.js';
 import { ReceiveWindow } from '../flow/receive-window.js';
 
@@ -14,6 +15,7 @@ export interface ChannelContext {
   settings: HostSettings;
   resources: PoolResources;
   scheduler: SendScheduler;
+  silence: SilenceDetector;
   tuner: WindowTuner;
   /** Its `gone` or `holdsDrain` may have changed. */
   changed(channel: Channel): void;
@@ -22,7 +24,7 @@ export interface ChannelContext {
 
 type State =
   | { name: 'open' }
-  /** We closed it after an upload. sshd drops what it has not yet passed on if the tunnel closes first. */
+  /** We closed it after writing. The host confirms that once it has passed all on, and drops the rest if the tunnel goes. */
   | { name: 'flushing' }
   | { name: 'gone'; error?: TunnelError };
 
@@ -46,7 +48,7 @@ export class Channel implements ByteStream, Upload {
   #wanted = true;
   #delivering = false;
   #eof: 'no' | 'received' | 'delivered' = 'no';
-  #sent: 'nothing' | 'data' | 'data and eof' = 'nothing';
+  #hasSent = false;
   #write: { rest: Buffer; done: () => void } | undefined;
   /** It has written since the host's EOF, and has not ended. */
   #uploadingHalfOpen = false;
@@ -60,9 +62,10 @@ export class Channel implements ByteStream, Upload {
     raw.listen({
       data: (chunk) => this.#receive(chunk),
       extendedData: (chunk) => {
-        if (!this.#admit(chunk)) return;
-        this.#onExtendedData?.(chunk);
-        this.#window.consumed(chunk.length);
+        const copy = takeOut(chunk);
+        if (!this.#admit(copy)) return;
+        this.#onExtendedData?.(copy);
+        this.#window.consumed(copy.length);
       },
       eof: () => {
         if (this.#state.name !== 'open') return;
@@ -125,7 +128,8 @@ export class Channel implements ByteStream, Upload {
     if (!write) return;
     const offered = write.rest.length > maxBytes ? write.rest.subarray(0, maxBytes) : write.rest;
     const taken = this.#raw.write(offered);
-    this.#sent = 'data';
+    this.#hasSent = true;
+    if (taken > 0) this.#context.silence.wrote();
     this.#uploadingHalfOpen = this.#eof !== 'no';
     this.#context.resources.traffic.bytesWritten += taken;
     this.#context.scheduler.sent(taken);
@@ -147,7 +151,6 @@ export class Channel implements ByteStream, Upload {
     }
     this.#uploadingHalfOpen = false;
     if (this.#state.name === 'open') this.#raw.eof();
-    if (this.#sent === 'data') this.#sent = 'data and eof';
     done();
   }
 
@@ -156,13 +159,17 @@ export class Channel implements ByteStream, Upload {
     this.#deliver();
   }
 
+  confirmAlive(): boolean | Promise<boolean> {
+    return this.#state.name === 'open' && this.#context.silence.confirm();
+  }
+
   setRef(ref: boolean): void {
     this.#ref = ref;
     this.#context.changed(this);
   }
 
   close(): void {
-    this.#close(this.#sent === 'data and eof' ? { name: 'flushing' } : { name: 'gone' });
+    this.#close(this.#hasSent ? { name: 'flushing' } : { name: 'gone' });
   }
 
   /** Closes it with no regard for what was written. */
@@ -223,7 +230,10 @@ export class Channel implements ByteStream, Upload {
   }
 
   #receive(chunk: Buffer): void {
-    if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return;
+    if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) {
+      wipe(chunk);
+      return;
+    }
     this.#unread.push(chunk, this.#context.tuner.receivedBytes);
     this.#deliver();
   }

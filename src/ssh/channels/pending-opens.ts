@@ -45,6 +45,8 @@ export function unansweredOpen(settings: HostSettings, request: ChannelRequest, 
 
 function explain(request: ChannelRequest, { code, description }: Refusal): [Reason, string] {
   const [target, said] = [describeRequest(request), description ? ` (${clip(description)})` : ''];
+  // "Resource shortage", which Dropbear answers once it holds 1,000 channels.
+  if (code === 4) return ['overloaded', `it has no room for another channel, to ${target}${said}`];
   if (request === 'session') return ['target-prohibited', `it refused a session${said}. See MaxSessions`];
   // 1 is "administratively prohibited", and 3 a kind of channel that the host does not know.
   if (code === 1 || code === 3) {
@@ -53,7 +55,14 @@ function explain(request: ChannelRequest, { code, description }: Refusal): [Reas
       `it forbids a channel to ${target}${said}. See AllowTcpForwarding and PermitOpen`,
     ];
   }
-  const doubt = 'path' in request ? '. sshd says the same if AllowStreamLocalForwarding forbids it' : '';
+  const doubts = [
+    ...('path' in request ? ['AllowStreamLocalForwarding forbids it'] : []),
+    // Its words for a failure that comes before any packet is sent.
+    ...(description === 'open failed'
+      ? ['it has run out of file descriptors (its ulimit -n, or LimitNOFILE)']
+      : []),
+  ];
+  const doubt = doubts.length > 0 ? `. sshd says the same if ${doubts.join(', or if ')}` : '';
   return ['target-unreachable', `it could not connect to ${target}${said}${doubt}`];
 }
 
@@ -80,7 +89,7 @@ export class PendingOpens {
   }
 
   /** Calls back later, and once, unless it is cancelled. It throws if it is `full`. */
-  open(request: ChannelRequest, opened: Opened): Cancel {
+  open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
     const { connection, settings, silence } = this.#context;
     if (this.full) {
       const message = `the host has not answered ${this.#abandoned} opens that were given up`;
@@ -88,10 +97,11 @@ export class PendingOpens {
     }
     const open: Open = { opened };
     this.#awaited.add(open);
-    const expectation = silence.expect();
+    const expectation = silence.expect(slow);
     connection.open(request, (result) => {
       expectation.met();
       this.#answer(open, request, result);
+      silence.answered();
     });
     return () => {
       expectation.abandon();

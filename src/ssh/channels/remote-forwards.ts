@@ -7,6 +7,7 @@ import { formatMs } from '../../core/text.js';
 import type { Channel } from './channel.js';
 import type { Connection, RawChannel } from '../connection.js';
 import type { HostSettings } from '../settings.js';
+import type { SilenceDetector } from '../silence.js';
 
 /** How long closing a listener waits for the host to confirm it. */
 const UNLISTEN_MS = 250;
@@ -14,7 +15,10 @@ const UNLISTEN_MS = 250;
 export interface RemoteForwardsContext {
   connection: Connection;
   settings: HostSettings;
+  silence: SilenceDetector;
   adopt(raw: RawChannel): Channel;
+  /** `count` has fallen. */
+  idle(): void;
   onStop(callback: (error: TunnelError) => void): Cancel;
 }
 
@@ -36,12 +40,16 @@ export class RemoteForwards {
     this.#context = context;
   }
 
+  get count(): number {
+    return this.#routes.size;
+  }
+
   incoming(at: Endpoint, from: Endpoint, accept: () => RawChannel): void {
     this.#routes.get(formatAddress(at))?.(() => this.#context.adopt(accept()), from);
   }
 
   request(at: Endpoint, onIncoming: OnIncoming, signal?: AbortSignal): Promise<Forward> {
-    const { connection, settings } = this.#context;
+    const { connection, settings, silence } = this.#context;
     const error = (reason: 'timeout' | 'target-prohibited', message: string): TunnelError =>
       hostError(settings, reason, message, { phase: 'channel' });
     const address = formatAddress(at);
@@ -54,7 +62,9 @@ export class RemoteForwards {
       start: (resolve, reject) => {
         const unwatch = this.#context.onStop(reject);
         let wanted = true;
+        const expectation = silence.expect();
         connection.listen(at, (bound) => {
+          expectation.met();
           if (bound && wanted) resolve(this.#route(bound, onIncoming));
           else if (bound) connection.unlisten(bound, ignore);
           else {
@@ -65,6 +75,7 @@ export class RemoteForwards {
         return () => {
           wanted = false;
           unwatch();
+          expectation.abandon();
         };
       },
     });
@@ -91,6 +102,7 @@ export class RemoteForwards {
         drop(resolve);
       });
       clearTimeout(timer);
+      this.#context.idle();
     };
     return { address, cancel };
   }

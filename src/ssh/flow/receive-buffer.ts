@@ -5,11 +5,27 @@ const SMALL_BYTES = 4096;
 const PACKET_OVERHEAD_BYTES = 64;
 const MAX_DILUTION = 4;
 
+/** For each read of which views were handed out, the channel that has them. */
+const viewers = new WeakMap<ArrayBufferLike, ReceiveBuffer>();
+
+/** ssh2 decrypts in place, so a channel's bytes must not stay in a read that another channel may have a view of. */
+export function wipe(chunk: Buffer): void {
+  chunk.fill(0);
+}
+
+/** Moves a chunk out of its read, to memory of its own. Node's shared pool would show it to other buffers. */
+export function takeOut(chunk: Buffer, before?: Buffer): Buffer {
+  const copy = Buffer.allocUnsafeSlow((before?.length ?? 0) + chunk.length);
+  chunk.copy(copy, before?.copy(copy));
+  wipe(chunk);
+  return copy;
+}
+
 /**
  * What a channel has received and its reader has not yet taken.
  *
- * A chunk is a view of a whole read, and whoever keeps it keeps all of that alive. So it is copied, unless
- * the reads consist largely of this channel's own bytes.
+ * A chunk is a view of a whole read: whoever keeps it keeps all of that alive, and can see all of it. So it is
+ * copied, unless the reads consist largely of this channel's own bytes and no other channel has a view of this one.
  */
 export class ReceiveBuffer {
   readonly #chunks = new Queue<Buffer>();
@@ -30,12 +46,14 @@ export class ReceiveBuffer {
 
     const last = this.#chunks.pop();
     if (last && last.length + chunk.length <= SMALL_BYTES) {
-      this.#chunks.push(Buffer.concat([last, chunk]));
+      this.#chunks.push(takeOut(chunk, last));
       return;
     }
     if (last) this.#chunks.push(last);
     const wasteful = this.#dilution > MAX_DILUTION && readBytes > chunk.length * MAX_DILUTION;
-    this.#chunks.push(wasteful ? Buffer.from(chunk) : chunk);
+    const shared = chunk.length <= Buffer.poolSize || (viewers.get(chunk.buffer) ?? this) !== this;
+    if (!wasteful && !shared) viewers.set(chunk.buffer, this);
+    this.#chunks.push(wasteful || shared ? takeOut(chunk) : chunk);
   }
 
   shift(): Buffer | undefined {

@@ -14,10 +14,11 @@ const calm = { hedgeMs: 600, route: () => ['first', 'second'] };
 
 t.test('a slow target starts no race', async (t) => {
   const [first, slow] = [await relayed(t), await own(t, startSynDropper())];
-  const pool = await readyPool(t, { first, second: sshd }, calm);
+  const pool = await readyPool(t, { first, second: sshd }, { ...calm, hedgeMs: 1150 });
   const dial = pool.dial(slow.address);
   await until(() => slow.connecting());
-  await deliveries(first.connections[0].down, 3);
+  // The target's next SYN comes within 3 s of the first, well before four times hedgeMs.
+  await deliveries(first.connections[0].down, 2);
   t.equal(slow.connecting(), 1);
   slow.accept();
   t.strictSame([(await dial).destroy().via, first.connections.length], ['first', 1]);

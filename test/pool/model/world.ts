@@ -32,7 +32,7 @@ class MemoryConnection {
     const timer = setTimeout(() => {
       this.#timers.delete(timer);
       if (this.state === 'silent') return void this.#held.push(message);
-      this.#events.heard();
+      this.#events.heard(64);
       if (this.state !== 'ended') message();
     }, ms);
     this.#timers.add(timer);

@@ -1,0 +1,49 @@
+// Node's agent hands a request any socket that it has kept, although its tunnel may have died since.
+import type http from 'node:http';
+import type { Duplex } from 'node:stream';
+import type { TunnelSocket } from '../socket/tunnel-socket.js';
+
+/** A plain socket has both, and TLS passes `confirmAlive` on. */
+type Kept = Duplex & Partial<Pick<TunnelSocket, 'confirmAlive' | 'adoptContext'>>;
+
+/** Every request enters an agent here. Node's types leave it out. */
+interface Entrance {
+  addRequest(request: http.ClientRequest, options: http.ClientRequestArgs, ...legacy: unknown[]): void;
+}
+
+function keptFor(agent: http.Agent, { host, port }: http.ClientRequestArgs): Kept[] {
+  const origin = `${host ?? 'localhost'}:${port ?? ''}:`;
+  return Object.entries(agent.freeSockets).flatMap(
+    ([name, sockets]) => (name.startsWith(origin) && sockets) || [],
+  );
+}
+
+/** Drops the sockets of silent tunnels. Gives a promise for each whose tunnel has to answer a ping first. */
+function weed(sockets: Kept[]): Promise<unknown>[] {
+  return sockets.flatMap((socket) => {
+    const verdict = socket.confirmAlive?.() ?? true;
+    // Left to itself, the agent would still offer a destroyed socket until that has emitted `close`.
+    if (verdict === false) socket.destroy().emit('agentRemove');
+    return verdict instanceof Promise ? verdict : [];
+  });
+}
+
+/** Makes an agent reuse a socket only if its tunnel lives, and dial anew otherwise. */
+export function checkKeptSockets<Agent extends http.Agent>(agent: Agent): Agent {
+  const entrance = agent as unknown as Entrance;
+  const add = entrance.addRequest.bind(agent);
+  entrance.addRequest = (request, ...rest) => {
+    // Node does this itself for a socket that has a handle.
+    request.once('socket', (socket: Kept) => socket.adoptContext?.());
+    const pings = weed(keptFor(agent, rest[0]));
+    if (pings.length === 0) {
+      add(request, ...rest);
+      return;
+    }
+    void Promise.all(pings).then(() => {
+      void weed(keptFor(agent, rest[0]));
+      add(request, ...rest);
+    });
+  };
+  return agent;
+}
