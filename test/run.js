@@ -3,7 +3,7 @@
 // Here the files are compiled once beforehand, and Node runs them bare.
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, statSync } from 'node:fs';
+import { mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { availableParallelism, tmpdir } from 'node:os';
 import { dirname, join, relative, resolve } from 'node:path';
 import { pathToFileURL } from 'node:url';
@@ -71,6 +71,13 @@ async function runFile(script, home) {
   return { output, exit: signal ?? code };
 }
 
+/** Only a file that fails is shown. The output of each goes where tap's own runner puts it. */
+function keep(file, output) {
+  const path = join(root, '.tap/test-results', `${file}.tap`);
+  mkdirSync(dirname(path), { recursive: true });
+  writeFileSync(path, output);
+}
+
 /** From tap's last line, such as "# { total: 9, pass: 8, fail: 1 }". */
 function countsOf({ output, exit }) {
   const line = output.match(/^# \{ total: .*/gm)?.at(-1) ?? '';
@@ -116,6 +123,7 @@ async function work() {
     const startedAt = performance.now();
     const result = await runFile(join(compiled, `${index}.js`), mkdtempSync(join(homes, 'home-')));
     const seconds = ((performance.now() - startedAt) / 1000).toFixed(1);
+    keep(file, result.output);
     const counts = countsOf(result);
     for (const name in sum) sum[name] += counts[name];
     if (counts.fail) {
