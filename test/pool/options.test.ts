@@ -22,7 +22,7 @@ const badForBoth = [
     ['resolveMs', 'connectMs', 'versionMs', 'handshakeMs', 'authMs', 'promptMs', 'dialMs'],
     badDurations,
   ),
-  ...each('keepalive', ['intervalMs', 'timeoutMs'], badDurations),
+  ...each('keepalive', ['intervalMs', 'timeoutMs', 'replacedMs'], badDurations),
   ...each('limits', ['windowBytes', 'totalWindowBytes'], [-1, NaN, '1']),
   ...each('algorithms', ['kex', 'cipher', 'hostKey', 'mac'], ['aes128-ctr', [], ['rot13']]),
   ...['deadlines', 'keepalive', 'limits', 'algorithms'].flatMap((group) => [
@@ -49,6 +49,7 @@ const badForPool = [
   ...each('healthCheck', ['probe'], [undefined, 'http://a']),
   ...each('healthCheck', ['intervalMs', 'timeoutMs'], badDurations, { probe }),
   ...each('healthCheck', ['failures'], [0, 1.5], { probe }),
+  ...each('healthCheck', ['minReady'], [-1, 1.5], { probe }),
   ...each('limits', ['socketsPerHost'], [0, 1.5, NaN]),
   ...each('limits', ['waitingDials'], [-1, 1.5, NaN]),
   ...top('route', [['a']]),

@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import http from 'node:http';
 import net from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { Duplex } from 'node:stream';
 import tls from 'node:tls';
 import t from 'tap';
 import { createSocket } from 'tunnelpool';
@@ -242,4 +243,37 @@ t.test('createSocket gives a finished download whole before it reports a cut upl
   await until(() => inner.closed);
   t.equal(socket.read().length, 5000);
   t.match(await once(socket, 'error'), [{ reason: 'lost' }]);
+});
+
+t.test('a data listener that throws on a buffered chunk destroys its socket, and nothing else', async (t) => {
+  const greeter = await own(
+    t,
+    startTarget((socket) => socket.write('hello')),
+  );
+  const thrown = new Error('mine');
+  for (const socket of [
+    await tunnel.dial(greeter.address),
+    createSocket(tunnel).connect(greeter.port, greeter.host).pause(),
+  ]) {
+    await until(() => socket.readableLength > 0);
+    socket.on('data', () => {
+      throw thrown;
+    });
+    t.equal((await once(socket.resume(), 'error'))[0], thrown);
+  }
+});
+
+t.test('queued writes arrive in order, and a large one is not copied', async (t) => {
+  const written = [];
+  const stream = new Duplex({ read() {}, write: (chunk, _, done) => (written.push(chunk), done()) });
+  const socket = createSocket({ dial: async () => stream }).connect(1, 'localhost');
+  const large = Buffer.alloc(60_000, 'x');
+  const chunks = ['a', 'b', 'c', large, 'd', large, large, 'e', 'f'].map((each) =>
+    each === large ? large : Buffer.from(each),
+  );
+  for (const chunk of chunks) socket.write(chunk);
+  await once(socket.end(), 'finish');
+  t.ok(Buffer.concat(written).equals(Buffer.concat(chunks)));
+  t.equal(written.filter((chunk) => chunk.buffer === large.buffer).length, 3);
+  t.strictSame([written.length, socket.bytesWritten], [7, 180_006]);
 });

@@ -145,3 +145,29 @@ t.test('a command that was given up does not hold up a drain', async (t) => {
   await t.rejects(tunnel.exec(stubborn, { stdin: 'x', maxBuffer: 10 }), { reason: 'overloaded' });
   await t.resolves(tunnel.close({ drainMs: 2 ** 31 - 1 }));
 });
+
+for (const how of ['closes', 'has replaced the tunnel']) {
+  t.test(`bytes written before a destroy reach a slow target when the pool ${how}`, async (t) => {
+    const received = [];
+    const slowly = (socket) =>
+      socket.on('data', () => (socket.pause(), setTimeout(() => socket.resume(), 2)));
+    const target = await own(
+      t,
+      startTarget((socket) => received.push(digestOf(slowly(socket)).finally(() => socket.end()))),
+    );
+    const relay = await own(t, startRelay(sshd));
+    const pool = poolOf(t, sshd, { hosts: [relay.address], keepalive: { timeoutMs: NEVER_MS } });
+    const socket = await pool.dial(target.address);
+    if (how !== 'closes') {
+      relay.forget();
+      await roundTrip(await pool.dial(echo.address));
+      relay.resume();
+    }
+    await new Promise((resolve) =>
+      socket.write(Buffer.concat([...seededChunks(12 * MiB)]), () => resolve(socket.destroy())),
+    );
+    if (how === 'closes') await within(pool.close({ drainMs: NEVER_MS }), 'close');
+    await within(relay.connections[0].clientClosed, 'the tunnel to close');
+    t.strictSame(await received[0], seededDigest(12 * MiB));
+  });
+}

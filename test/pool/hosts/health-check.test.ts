@@ -3,6 +3,7 @@ import { retriesElsewhere } from '../../fixtures/barriers.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, isError, named, NEVER_MS, own, poolOf } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
+import { startSynDropper } from '../../fixtures/stalls.js';
 import { readText, roundTrip, startEcho } from '../../fixtures/targets.js';
 import { nextEvent, record, until } from '../../fixtures/waits.js';
 
@@ -175,4 +176,52 @@ t.test('a host whose every tunnel freezes under the probe is evicted', async (t)
   const healthCheck = { probe, intervalMs: 20, timeoutMs: 60_000, failures: 1 };
   const pool = poolOf(t, sshd, { hosts: [relay.address], hedgeMs: 30, healthCheck });
   t.match(await nextEvent(pool, 'state', { to: 'draining' }), { error: { reason: 'unhealthy' } });
+});
+
+t.test('a probe that fails everywhere at once leaves minReady hosts', async (t) => {
+  const manual = manualProbe();
+  const pool = poolOf(t, sshd, {
+    hosts: named({ a: sshd, b: sshd, c: sshd }),
+    backoff: { initialMs: NEVER_MS },
+    healthCheck: { probe: manual.probe, intervalMs: 10, timeoutMs: NEVER_MS, failures: 1, minReady: 2 },
+  });
+  for (const probes of [3, 2, 2]) {
+    await until(() => manual.calls.length === probes);
+    for (const call of manual.calls.splice(0)) call.fail(new Error('sick'));
+  }
+  const ready = pool.status().filter(({ state }) => state === 'ready');
+  t.equal(ready.length, 2);
+  isError(t, ready[0].lastError, { reason: 'unhealthy' }, /minReady/);
+  t.equal(await roundTrip(await pool.dial(echo.address)), 'hello');
+});
+
+t.test('an evicted host comes back when fewer than minReady are left', async (t) => {
+  const kept = await own(t, startRelay(sshd));
+  const probe = async ({ host }) => host === 'evicted' && Promise.reject(new Error('sick'));
+  const pool = poolOf(t, sshd, {
+    hosts: named({ evicted: sshd, kept }),
+    healthCheck: { probe, intervalMs: 10, failures: 1, minReady: 1 },
+  });
+  await nextEvent(pool, 'state', { host: 'evicted', to: 'backoff' });
+  kept.blackHole();
+  kept.reset();
+  await nextEvent(pool, 'state', { host: 'kept', to: 'backoff' });
+  t.equal((await pool.dial(echo.address)).destroy().via, 'evicted');
+});
+
+t.test('a probe does not count as failed when abandoned dials have its tunnel replaced', async (t) => {
+  const [manual, hole] = [manualProbe(), await own(t, startSynDropper())];
+  const healthCheck = { probe: manual.probe, intervalMs: 10, timeoutMs: NEVER_MS, failures: 1 };
+  const pool = poolOf(t, sshd, { healthCheck, hedgeMs: NEVER_MS });
+  await pool.ready();
+  const changes = record(pool, 'state');
+  for (let tunnels = 0; tunnels < 3; tunnels++) {
+    const { signal } = await manual.next();
+    const giveUp = new AbortController();
+    for (let i = 0; i < 256; i++) pool.dial(hole.address, { signal: giveUp.signal }).catch(() => {});
+    giveUp.abort();
+    await until(() => signal.aborted);
+  }
+  await manual.next();
+  t.strictSame(changes, []);
 });
