@@ -72,22 +72,22 @@ export class Identities {
 
     const fromFile = async (path: string): Promise<Credential[]> => {
       const contents = await readKeyFile(path);
-      let key = contents instanceof KeyProblem ? contents : openKey(contents);
+      let key = contents instanceof KeyProblem ? contents : await openKey(contents, signal);
       if (key instanceof KeyProblem) {
         const inAgent = heldOf(await publicKeyOf(path, contents));
         if (inAgent.length > 0) return fromAgent(inAgent);
       }
       if (key instanceof PassphraseProblem && this.#ask && !(contents instanceof KeyProblem)) {
-        key = await unlock(path, contents, this.#ask);
+        key = await unlock(path, contents, this.#ask, signal);
       }
       if (key instanceof KeyProblem || contents instanceof KeyProblem) {
         const isExpected = key instanceof MissingFile && (DEFAULT_FILE.test(path) || path === '/dev/null');
         if (!isExpected) this.#warn(`skipped the identity file ${path}, which ${messageOf(key)}`);
         return [];
       }
-      const { pair, passphrase } = key;
+      const { pair, reading, passphrase } = key;
       const keyBlob = pair.publicBlob;
-      noteKeyIn(contents, pair);
+      noteKeyIn(contents, reading);
       const plain = { privateKey: contents, passphrase };
       return [
         ...certificates

@@ -1,24 +1,29 @@
 // One identity file: whose key it is, and its passphrase.
 import { createHash } from 'node:crypto';
+import { detached } from '../core/context.js';
 import { readCertificate, readIdentity, type Identity } from '../trust/keys/certificate.js';
 import { readKeyFile } from '../trust/keys/key-file.js';
 import type { KeyPair } from '../trust/keys/key-pair.js';
 import { KeyProblem, orProblem, PassphraseProblem } from '../trust/keys/key-problem.js';
 import { publicHalfOf } from '../trust/keys/openssh-key.js';
-import { readPrivateKey } from '../trust/keys/private-key.js';
+import { KeyReading } from '../trust/keys/work/key-reading.js';
 
 export type AskPassphrase = (file: string) => Promise<string>;
 
-export interface OpenKey {
-  pair: KeyPair;
+interface Try {
+  reading: KeyReading;
   passphrase?: string;
+}
+
+export interface OpenKey extends Try {
+  pair: KeyPair;
 }
 
 /** As ssh's NumberOfPasswordPrompts. */
 const PASSPHRASE_TRIES = 3;
 
 /** By the function that asked and the file's contents, so that hosts which share a key share one question. */
-const answers = new WeakMap<AskPassphrase, Map<string, Promise<OpenKey | KeyProblem>>>();
+const answers = new WeakMap<AskPassphrase, Map<string, Promise<Try | KeyProblem>[]>>();
 
 export function identityIn(contents: Buffer | KeyProblem): Identity | KeyProblem {
   return contents instanceof KeyProblem ? contents : orProblem(() => readIdentity(contents));
@@ -29,8 +34,13 @@ export function certificateIn(contents: Buffer | KeyProblem): Identity | KeyProb
   return orProblem(() => readCertificate(contents, readIdentity(contents).keyBlob));
 }
 
-export function openKey(contents: Buffer, passphrase?: string): OpenKey | KeyProblem {
-  return orProblem(() => ({ pair: readPrivateKey(contents, passphrase), passphrase }));
+async function finish(attempt: Try, signal: AbortSignal | undefined): Promise<OpenKey | KeyProblem> {
+  const outcome = await attempt.reading.finish(signal);
+  return outcome instanceof KeyProblem ? outcome : { ...attempt, pair: outcome };
+}
+
+export function openKey(contents: Buffer, signal: AbortSignal | undefined): Promise<OpenKey | KeyProblem> {
+  return finish({ reading: new KeyReading(contents) }, signal);
 }
 
 /** For a file that we cannot sign with: it is encrypted, stands for a hardware key, or is only the public half. */
@@ -44,28 +54,38 @@ export async function publicKeyOf(path: string, contents: Buffer | KeyProblem): 
   return identity instanceof KeyProblem ? undefined : identity.keyBlob;
 }
 
-async function askUntilRight(
+function askOnce(path: string, contents: Buffer, ask: AskPassphrase): Promise<Try | KeyProblem> {
+  const asked: unknown = ask(path);
+  // This promise is kept for later callers.
+  return detached(async () => {
+    const passphrase = await asked;
+    if (typeof passphrase !== 'string' || passphrase === '') return new KeyProblem('was given no passphrase');
+    return { reading: new KeyReading(contents, passphrase), passphrase };
+  });
+}
+
+/** Callers share each question and each decryption, and one caller's abort fails no other. */
+export async function unlock(
   path: string,
   contents: Buffer,
   ask: AskPassphrase,
+  signal: AbortSignal | undefined,
 ): Promise<OpenKey | KeyProblem> {
-  for (let tries = 1; ; tries++) {
-    const passphrase: unknown = await ask(path);
-    if (typeof passphrase !== 'string' || passphrase === '') return new KeyProblem('was given no passphrase');
-    const outcome = openKey(contents, passphrase);
-    if (!(outcome instanceof PassphraseProblem) || tries === PASSPHRASE_TRIES) return outcome;
-  }
-}
-
-export function unlock(path: string, contents: Buffer, ask: AskPassphrase): Promise<OpenKey | KeyProblem> {
-  const known = answers.get(ask) ?? new Map<string, Promise<OpenKey | KeyProblem>>();
+  const known = answers.get(ask) ?? new Map<string, Promise<Try | KeyProblem>[]>();
   answers.set(ask, known);
   const id = createHash('sha256').update(contents).digest('base64');
-  let answer = known.get(id);
-  if (!answer) {
-    known.set(id, (answer = askUntilRight(path, contents, ask)));
-    // A question that was broken off has not been answered.
-    answer.catch(() => known.delete(id));
+  const tries = known.get(id) ?? [];
+  known.set(id, tries);
+  for (let index = 0; ; index++) {
+    let answer: Try | KeyProblem;
+    try {
+      answer = await (tries[index] ??= askOnce(path, contents, ask));
+    } catch (error) {
+      // A question that was broken off has not been answered.
+      known.delete(id);
+      throw error;
+    }
+    const outcome = answer instanceof KeyProblem ? answer : await finish(answer, signal);
+    if (!(outcome instanceof PassphraseProblem) || index + 1 === PASSPHRASE_TRIES) return outcome;
   }
-  return answer;
 }

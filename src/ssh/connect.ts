@@ -15,11 +15,9 @@ export async function connect(host: Host, options?: ConnectOptions): Promise<Tun
   const given = checkObject('the options of connect', options, [...TUNNEL_OPTIONS, 'signal', 'limits']);
   const signal = optional('signal', given.signal, checkSignal);
   const resources = createResources(checkObject('limits', given.limits, WINDOW_LIMITS));
-  const tunnel = await openTunnel(hostSettings(host, checkDefaults(given)), {
-    resources,
-    signal,
-    phasesMs: {},
-  });
+  const settings = hostSettings(host, checkDefaults(given, 'later'));
+  if (settings.unlockKeys) await settings.unlockKeys(signal ?? new AbortController().signal);
+  const tunnel = await openTunnel(settings, { resources, signal, phasesMs: {} });
   return {
     ...remoteOf(tunnel),
     info: tunnel.info,

@@ -23,9 +23,9 @@ import { checkDialer, type Dialer } from '../core/dialer.js';
 import { type NamedHost, restate, TunnelError } from '../core/errors.js';
 import { digestOfAuth } from '../trust/credentials/auth-digest.js';
 import type { HostKeyPolicy } from '../trust/host-keys/policy.js';
-import { Keyring } from '../trust/credentials/keyring.js';
+import { Keyring, unlockAll } from '../trust/credentials/keyring.js';
 import { knownHosts } from '../trust/host-keys/known-hosts.js';
-import type { LoginSource } from '../trust/credentials/logins.js';
+import type { LoginSource, UnlockKeys } from '../trust/credentials/logins.js';
 import { type Algorithms, checkAlgorithms, DEFAULT_ALGORITHMS } from './transport/algorithms.js';
 
 export const TUNNEL_OPTIONS = [
@@ -55,12 +55,20 @@ const DEADLINES = {
 const KEEPALIVE = { intervalMs: 15_000, timeoutMs: 10_000, replacedMs: undefined as number | undefined };
 const MAX_JUMPS = 16;
 
+/** When fixed keys are decrypted: `now` blocks the event loop, and `later` leaves it to `unlockKeys`. */
+type Decrypt = 'now' | 'later';
+
 /** What a host takes where its own entry is silent. */
 export interface Defaults {
   keyring: Keyring;
   port: number;
   username: string | undefined;
   logins: LoginSource;
+  /**
+   * Set only if a fixed key, of a host or of its jump hosts, is still to be decrypted. `logins` waits for that
+   * too, but under the login's deadline.
+   */
+  unlockKeys: UnlockKeys | undefined;
   /** Equal for equal `auth` options. */
   authDigest: string;
   hostKeys: HostKeyPolicy;
@@ -86,12 +94,18 @@ function checkPolicy(name: string, value: unknown): HostKeyPolicy {
   throw wrongValue(name, 'a policy, such as knownHosts() or pinnedHostKeys([...])', value);
 }
 
-function override(base: Defaults, given: GivenOptions): Defaults {
+function loginsOf(base: Defaults, auth: unknown, decrypt: Decrypt): Pick<Defaults, 'logins' | 'unlockKeys'> {
+  if (auth === undefined) return { logins: base.logins, unlockKeys: base.unlockKeys };
+  if (decrypt === 'now') return { logins: base.keyring.source('auth', auth), unlockKeys: undefined };
+  return { unlockKeys: undefined, ...base.keyring.lazySource('auth', auth) };
+}
+
+function override(base: Defaults, given: GivenOptions, decrypt: Decrypt): Defaults {
   return {
     keyring: base.keyring,
     port: optional('port', given.port, checkPort) ?? base.port,
     username: optional('username', given.username, checkUsername) ?? base.username,
-    logins: given.auth === undefined ? base.logins : base.keyring.source('auth', given.auth),
+    ...loginsOf(base, given.auth, decrypt),
     authDigest: given.auth === undefined ? base.authDigest : digestOfAuth(given.auth),
     hostKeys: optional('hostKeys', given.hostKeys, checkPolicy) ?? base.hostKeys,
     jumps: given.jump === undefined ? base.jumps : checkArray('jump', given.jump, (_, entry) => entry),
@@ -104,13 +118,14 @@ function override(base: Defaults, given: GivenOptions): Defaults {
 }
 
 /** Checks the options that all hosts of a pool share. */
-export function checkDefaults(given: GivenOptions): Defaults {
+export function checkDefaults(given: GivenOptions, decrypt: Decrypt = 'now'): Defaults {
   const keyring = new Keyring();
   const builtIn: Defaults = {
     keyring,
     port: 22,
     username: undefined,
     logins: keyring.source('auth', undefined),
+    unlockKeys: undefined,
     authDigest: '',
     hostKeys: knownHosts(),
     jumps: [],
@@ -120,9 +135,9 @@ export function checkDefaults(given: GivenOptions): Defaults {
     deadlines: DEADLINES,
     keepalive: KEEPALIVE,
   };
-  const defaults = override(builtIn, given);
+  const defaults = override(builtIn, given, decrypt);
   // A bad jump host would fail every host, so it is the pool's error. Each host may still bring the user.
-  chainJumps({ ...defaults, username: defaults.username ?? 'unset' }, 0);
+  chainJumps({ ...defaults, username: defaults.username ?? 'unset' }, 0, decrypt);
   return defaults;
 }
 
@@ -137,30 +152,49 @@ function processUser(): string {
   }
 }
 
-function chainJumps(host: Defaults, depth: number): HostSettings | undefined {
+function throwForJump(index: number, error: unknown): never {
+  throw error instanceof TunnelError ? restate(error, `jump[${index}]: ${error.message}`) : error;
+}
+
+/** Gives the last jump host, and what unlocks the keys of the host and of all its jump hosts. */
+function chainJumps(
+  host: Defaults,
+  depth: number,
+  decrypt: Decrypt,
+): Pick<HostSettings, 'jump' | 'unlockKeys'> {
   if (depth + host.jumps.length > MAX_JUMPS) throw configError(`jump leads through over ${MAX_JUMPS} hosts`);
   const inherited: Defaults = {
     ...host,
     port: 22,
     jumps: [],
     algorithms: DEFAULT_ALGORITHMS,
+    unlockKeys: undefined,
     // A signature is of no use to a jump host. A password or a code would be.
     logins: async (context) => (await host.logins(context)).filter(({ method }) => method === 'publickey'),
   };
+  const unlocks = [host.unlockKeys];
   let last: HostSettings | undefined;
   for (const [index, entry] of host.jumps.entries()) {
     try {
-      const hop = settle(entry, last ? { ...inherited, via: undefined } : inherited, depth + 1);
+      const hop = settle(entry, last ? { ...inherited, via: undefined } : inherited, depth + 1, decrypt);
       if (last && (hop.jump ?? hop.via)) throw configError('only the first jump host may have a jump or via');
       last = last ? { ...hop, jump: last } : hop;
+      const { unlockKeys } = hop;
+      if (!unlockKeys) continue;
+      unlocks.push((signal) =>
+        unlockKeys(signal).catch((error: unknown) => {
+          signal.throwIfAborted();
+          throwForJump(index, error);
+        }),
+      );
     } catch (error) {
-      throw error instanceof TunnelError ? restate(error, `jump[${index}]: ${error.message}`) : error;
+      throwForJump(index, error);
     }
   }
-  return last;
+  return { jump: last, unlockKeys: unlockAll(unlocks) };
 }
 
-function settle(entry: unknown, base: Defaults, depth: number): HostSettings {
+function settle(entry: unknown, base: Defaults, depth: number, decrypt: Decrypt): HostSettings {
   if (typeof entry !== 'string' && (typeof entry !== 'object' || entry === null)) {
     throw wrongValue('a host', '"[user@]host[:port]" or { host }', entry);
   }
@@ -171,15 +205,19 @@ function settle(entry: unknown, base: Defaults, depth: number): HostSettings {
       throw configError(`host and ${key} each give a ${key}, and the two differ`);
     }
   }
-  const { keyring, jumps, ...own } = override(base, {
-    ...given,
-    port: inline.port ?? given.port,
-    username: inline.username ?? given.username,
-  });
+  const { keyring, jumps, ...own } = override(
+    base,
+    {
+      ...given,
+      port: inline.port ?? given.port,
+      username: inline.username ?? given.username,
+    },
+    decrypt,
+  );
   const username = own.username ?? processUser();
   const address = formatAddress({ host: hostname, port: own.port });
   const name = typeof entry === 'string' ? entry : (optional('name', given.name, checkString) ?? address);
-  const jump = chainJumps({ ...own, keyring, jumps, username }, depth);
+  const { jump, unlockKeys } = chainJumps({ ...own, keyring, jumps, username }, depth, decrypt);
   return {
     ...own,
     name,
@@ -189,13 +227,14 @@ function settle(entry: unknown, base: Defaults, depth: number): HostSettings {
     username,
     serves: checkArray('serves', given.serves ?? [], checkHostname).map(canonicalHost),
     jump,
+    unlockKeys,
     via: jump ? undefined : own.via,
   };
 }
 
-/** Throws a `config` error for a bad entry. */
+/** Throws a `config` error for a bad entry. What only decrypting can show is left to `unlockKeys`. */
 export function hostSettings(entry: unknown, defaults: Defaults): HostSettings {
-  return settle(entry, defaults, 0);
+  return settle(entry, defaults, 0, 'later');
 }
 
 /** Equal for two settings that lead to the same account on the same server, by the same jump hosts. */

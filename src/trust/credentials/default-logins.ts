@@ -3,10 +3,11 @@ import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import { codeOf, messageOf } from '../../core/errors.js';
 import { agentSigners } from './agent.js';
-import { readCertificate } from '../keys/certificate.js';
+import { type Certificate, readCertificate } from '../keys/certificate.js';
 import { readKeyFile } from '../keys/key-file.js';
 import type { KeyPair } from '../keys/key-pair.js';
 import { KeyProblem, orProblem } from '../keys/key-problem.js';
+import type { KeyReading } from '../keys/work/key-reading.js';
 import { keySigners } from './key-signers.js';
 import type { Login, Signer } from './logins.js';
 import { sshFolder } from '../ssh-folder.js';
@@ -14,9 +15,12 @@ import { sshFolder } from '../ssh-folder.js';
 /** The names that ssh tries, in its order. They go first, as a host allows few tries. */
 const USUAL_NAMES = ['id_rsa', 'id_ecdsa', 'id_ecdsa_sk', 'id_ed25519', 'id_ed25519_sk'];
 
-async function load<T>(file: string, read: (contents: Buffer) => T): Promise<T> {
+async function load<T>(
+  file: string,
+  read: (contents: Buffer) => T | KeyProblem | Promise<T | KeyProblem>,
+): Promise<T> {
   const contents = await readKeyFile(file);
-  const outcome = contents instanceof KeyProblem ? contents : orProblem(() => read(contents));
+  const outcome = contents instanceof KeyProblem ? contents : await read(contents);
   if (outcome instanceof KeyProblem) throw new Error(`${file} ${outcome.message}`);
   return outcome;
 }
@@ -25,7 +29,9 @@ function login(signers: (signal: AbortSignal) => Promise<Signer[]>): Login {
   return { method: 'publickey', signers };
 }
 
-export async function defaultLogins(readKey: (contents: Buffer) => KeyPair): Promise<Login[]> {
+export async function defaultLogins(readKey: (contents: Buffer) => KeyReading): Promise<Login[]> {
+  const loadKey = (file: string, signal: AbortSignal): Promise<KeyPair> =>
+    load<KeyPair>(file, (contents) => readKey(contents).finish(signal));
   const agent = process.env.SSH_AUTH_SOCK;
   const logins = agent ? [login((signal) => agentSigners(agent, signal))] : [];
 
@@ -42,13 +48,15 @@ export async function defaultLogins(readKey: (contents: Buffer) => KeyPair): Pro
   ]);
   for (const name of keyNames) {
     const file = join(folder, name);
-    logins.push(login(async () => keySigners(await load(file, readKey), undefined, file)));
+    logins.push(login(async (signal) => keySigners(await loadKey(file, signal), undefined, file)));
     if (!names.includes(`${name}-cert.pub`)) continue;
     // A login of its own, so that a bad certificate is reported and does not take its key with it.
     logins.push(
-      login(async () => {
-        const pair = await load(file, readKey);
-        const certificate = await load(`${file}-cert.pub`, (text) => readCertificate(text, pair.publicBlob));
+      login(async (signal) => {
+        const pair = await loadKey(file, signal);
+        const certificate = await load<Certificate>(`${file}-cert.pub`, (text) =>
+          orProblem(() => readCertificate(text, pair.publicBlob)),
+        );
         return keySigners(pair, certificate, file);
       }),
     );

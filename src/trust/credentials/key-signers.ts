@@ -12,7 +12,7 @@ export function keySigners(pair: KeyPair, certificate?: Certificate, file?: stri
     keyType,
     publicBlob,
     askFirst: false,
-    sign: (data, rsaAlgorithm) => new Promise((resolve) => resolve(pair.sign(data, rsaAlgorithm))),
+    sign: (data, rsaAlgorithm, signal) => pair.sign(data, rsaAlgorithm, signal),
   });
   const bare = signer(pair.type, pair.publicBlob);
   return certificate ? [signer(certificate.type, certificate.blob), bare] : [bare];

@@ -9,14 +9,15 @@ import {
   wrongValue,
 } from '../../core/check.js';
 import { agentSigners } from './agent.js';
-import { readCertificate, readIdentity, type Identity } from '../keys/certificate.js';
+import { checkCertifies, readCertificate, readIdentity, type Identity } from '../keys/certificate.js';
 import { defaultLogins } from './default-logins.js';
 import { encode } from '../../core/encoding.js';
 import type { KeyPair } from '../keys/key-pair.js';
-import { KeyProblem, orProblem } from '../keys/key-problem.js';
+import { KeyProblem } from '../keys/key-problem.js';
 import { keySigners } from './key-signers.js';
-import type { Login, LoginSource } from './logins.js';
-import { readPrivateKey } from '../keys/private-key.js';
+import type { Login, LoginSource, Signer, UnlockKeys } from './logins.js';
+import { checkSize } from '../keys/pasted-text.js';
+import { KeyReading } from '../keys/work/key-reading.js';
 import { dropOldest, WeakCache } from '../../core/weak-cache.js';
 
 const KINDS = ['privateKey', 'agent', 'password', 'keyboardInteractive'] as const;
@@ -29,11 +30,28 @@ const FIELDS = [...KINDS, ...EXTRAS.map(([field]) => field)];
 const RECENT_KEYS = 64;
 const MAX_REMEMBERED_HOSTS = 16_384;
 
-const alreadyRead = new WeakMap<object, KeyPair>();
+const alreadyRead = new WeakMap<object, KeyReading>();
 
 /** Spares every keyring from decrypting this very Buffer again. Nobody may change it afterwards. */
-export function noteKeyIn(contents: Buffer, pair: KeyPair): void {
-  alreadyRead.set(contents, pair);
+export function noteKeyIn(contents: Buffer, reading: KeyReading): void {
+  alreadyRead.set(contents, reading);
+}
+
+/** The keys that turn up in one `auth` option while it is checked. */
+interface FoundKeys {
+  /** Whether to decrypt each on the spot, which blocks the event loop. */
+  atOnce: boolean;
+  readings: KeyReading[];
+  /** One for each that is still to be decrypted. */
+  unlocks: UnlockKeys[];
+}
+
+/** Runs them in order, so that the first bad key is the one reported. It gives nothing if there are none. */
+export function unlockAll(unlocks: (UnlockKeys | undefined)[]): UnlockKeys | undefined {
+  if (!unlocks.some(Boolean)) return undefined;
+  return async (signal) => {
+    for (const unlock of unlocks) await unlock?.(signal);
+  };
 }
 
 function checkContents(name: string, value: unknown): string | Buffer {
@@ -50,6 +68,11 @@ function named<T>(name: string, read: () => T): T {
   }
 }
 
+function pairOrThrow(name: string, outcome: KeyPair | KeyProblem): KeyPair {
+  if (outcome instanceof KeyProblem) throw configError(`${name} ${outcome.message}`);
+  return outcome;
+}
+
 function checkIdentities(name: string, value: unknown): Identity[] {
   const identities = checkArray(name, value, (itemName, item) =>
     named(itemName, () => readIdentity(checkContents(itemName, item))),
@@ -61,38 +84,61 @@ function checkIdentities(name: string, value: unknown): Identity[] {
 /** Turns `auth` options into logins. A pool has one, so that it decrypts each key once. */
 export class Keyring {
   /** A wrong passphrase costs as much as the right one, so failures are kept too. */
-  readonly #keys = new WeakCache<KeyPair | KeyProblem>(RECENT_KEYS);
+  readonly #keys = new WeakCache<KeyReading>(RECENT_KEYS);
   /** Holds the keys that an `auth` function last gave for each host in the cache, and lets rotated ones go. */
-  readonly #latest = new Map<string, KeyPair[]>();
+  readonly #latest = new Map<string, KeyReading[]>();
 
-  /** `name` is what errors call the option. Throws a `config` error if it, or a key in it, is bad. */
+  /**
+   * `name` is what errors call the option. Throws a `config` error if it, or a key in it, is bad. To know that,
+   * it blocks until the keys are decrypted. Those that a function gives are decrypted in the background.
+   */
   source(name: string, auth: unknown): LoginSource {
-    if (auth === undefined) return () => defaultLogins((contents) => this.#read(contents, ''));
-    if (typeof auth !== 'function') {
-      // A function may have nothing to give: some hosts let a user in with no credential.
-      if (Array.isArray(auth) && auth.length === 0) throw wrongValue(name, 'at least one credential', auth);
-      const logins = this.#logins(name, auth, []);
-      return () => Promise.resolve([...logins]);
-    }
-    const provide = checkFunction(name, auth);
+    return this.#source(name, auth, true).logins;
+  }
+
+  /** As `source`, but it never blocks. What only decrypting can show, both of its results reject with. */
+  lazySource(name: string, auth: unknown): { logins: LoginSource; unlockKeys?: UnlockKeys } {
+    return this.#source(name, auth, false);
+  }
+
+  #source(name: string, auth: unknown, atOnce: boolean): { logins: LoginSource; unlockKeys?: UnlockKeys } {
+    if (auth === undefined) return { logins: () => defaultLogins((contents) => this.#read(contents, '')) };
+    if (typeof auth === 'function')
+      return { logins: this.#sourceOfFunction(name, checkFunction(name, auth)) };
+    // A function may have nothing to give: some hosts let a user in with no credential.
+    if (Array.isArray(auth) && auth.length === 0) throw wrongValue(name, 'at least one credential', auth);
+    const keys: FoundKeys = { atOnce, readings: [], unlocks: [] };
+    const logins = this.#logins(name, auth, keys);
+    return {
+      unlockKeys: unlockAll(keys.unlocks),
+      async logins({ signal }) {
+        // This also holds `keys`, and so keeps them in the cache.
+        for (const unlock of keys.unlocks) await unlock(signal);
+        return [...logins];
+      },
+    };
+  }
+
+  #sourceOfFunction(name: string, provide: (context: unknown) => unknown): LoginSource {
     return async ({ host, signal }) => {
       const given = await provide({ host, signal });
       signal.throwIfAborted();
-      const pairs: KeyPair[] = [];
-      const logins = this.#logins(`${name}()`, given, pairs);
+      const keys: FoundKeys = { atOnce: false, readings: [], unlocks: [] };
+      const logins = this.#logins(`${name}()`, given, keys);
       this.#latest.delete(host);
-      this.#latest.set(host, pairs);
+      this.#latest.set(host, keys.readings);
       dropOldest(this.#latest, MAX_REMEMBERED_HOSTS);
+      for (const unlock of keys.unlocks) await unlock(signal);
       return logins;
     };
   }
 
-  #logins(name: string, auth: unknown, pairs: KeyPair[]): Login[] {
-    if (!Array.isArray(auth)) return [this.#login(name, auth, pairs)];
-    return checkArray(name, auth, (itemName, item) => this.#login(itemName, item, pairs));
+  #logins(name: string, auth: unknown, keys: FoundKeys): Login[] {
+    if (!Array.isArray(auth)) return [this.#login(name, auth, keys)];
+    return checkArray(name, auth, (itemName, item) => this.#login(itemName, item, keys));
   }
 
-  #login(name: string, credential: unknown, pairs: KeyPair[]): Login {
+  #login(name: string, credential: unknown, keys: FoundKeys): Login {
     if (typeof credential !== 'object' || credential === null || credential instanceof Uint8Array) {
       throw wrongValue(
         name,
@@ -121,23 +167,8 @@ export class Keyring {
 
     const field = `${name}.${kind}`;
     switch (kind) {
-      case 'privateKey': {
-        const { passphrase = '', certificate } = given;
-        if (typeof passphrase !== 'string') throw configError(`${name}.passphrase must be a string`);
-        const pair =
-          alreadyRead.get(given.privateKey as object) ??
-          named(field, () => this.#read(checkContents(field, given.privateKey), passphrase));
-        pairs.push(pair);
-        const signers = named(`${name}.certificate`, () =>
-          certificate === undefined
-            ? keySigners(pair)
-            : keySigners(
-                pair,
-                readCertificate(checkContents(`${name}.certificate`, certificate), pair.publicBlob),
-              ),
-        );
-        return { method: 'publickey', signers: () => Promise.resolve([...signers]) };
-      }
+      case 'privateKey':
+        return this.#keyLogin(name, given, keys);
       case 'agent': {
         const path = checkString(field, given.agent);
         if (/\p{Cc}/u.test(path)) throw configError(`${field} must be the path of the agent's socket`);
@@ -170,10 +201,36 @@ export class Keyring {
     }
   }
 
-  #read(contents: string | Buffer, passphrase: string): KeyPair {
+  #keyLogin(name: string, given: Partial<Record<(typeof FIELDS)[number], unknown>>, keys: FoundKeys): Login {
+    const [keyName, certificateName] = [`${name}.privateKey`, `${name}.certificate`];
+    const { privateKey, passphrase = '' } = given;
+    if (typeof passphrase !== 'string') throw configError(`${name}.passphrase must be a string`);
+    const reading =
+      alreadyRead.get(privateKey as object) ??
+      named(keyName, () => this.#read(checkContents(keyName, privateKey), passphrase));
+    keys.readings.push(reading);
+    const outcome = keys.atOnce ? reading.finishNow() : reading.outcome;
+    const pair = outcome && pairOrThrow(keyName, outcome);
+    const certificate = optional(certificateName, given.certificate, (_, value) =>
+      named(certificateName, () =>
+        readCertificate(checkContents(certificateName, value), reading.publicBlob),
+      ),
+    );
+
+    let signers: Signer[] = pair ? keySigners(pair, certificate) : [];
+    if (!pair) {
+      keys.unlocks.push(async (signal) => {
+        const opened = pairOrThrow(keyName, await reading.finish(signal));
+        if (certificate) named(certificateName, () => checkCertifies(certificate, opened.publicBlob));
+        signers = keySigners(opened, certificate);
+      });
+    }
+    return { method: 'publickey', signers: () => Promise.resolve([...signers]) };
+  }
+
+  #read(contents: string | Buffer, passphrase: string): KeyReading {
+    checkSize(contents);
     const id = createHash('sha256').update(encode(passphrase)).update(contents).digest('base64');
-    const outcome = this.#keys.get(id, () => orProblem(() => readPrivateKey(contents, passphrase)));
-    if (outcome instanceof KeyProblem) throw outcome;
-    return outcome;
+    return this.#keys.get(id, () => new KeyReading(contents, passphrase));
   }
 }

@@ -40,3 +40,6 @@ export type Login =
 
 /** A checked `auth` option: yields the logins for one attempt, in order. */
 export type LoginSource = (context: { host: string; signal: AbortSignal }) => Promise<Login[]>;
+
+/** Waits for keys to be decrypted. It rejects with a `config` error that names a bad one, or the signal's reason. */
+export type UnlockKeys = (signal: AbortSignal) => Promise<void>;

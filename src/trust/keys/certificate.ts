@@ -53,8 +53,8 @@ function find(text: string): Buffer | undefined {
   return base64 === undefined ? undefined : Buffer.from(base64, 'base64');
 }
 
-/** Reads the text of a -cert.pub file, which must be for the key `keyBlob`. Throws nothing but a KeyProblem. */
-export function readCertificate(input: string | Buffer, keyBlob: Buffer): Certificate {
+/** Reads the text of a -cert.pub file, which must be for the key `keyBlob`, if given. Throws nothing but a KeyProblem. */
+export function readCertificate(input: string | Buffer, keyBlob?: Buffer): Certificate {
   const text = squeeze(pastedText(input));
   const blob = find(text) ?? find(squeeze(pastedText(decodeBase64(text) ?? '')));
   if (!blob) {
@@ -72,12 +72,17 @@ export function readCertificate(input: string | Buffer, keyBlob: Buffer): Certif
     throw damaged();
   }
   if (!certificate.forUser) throw new KeyProblem('is a host certificate. Sign the key without ssh-keygen -h');
+  if (keyBlob) checkCertifies(certificate, keyBlob);
+  return certificate;
+}
+
+/** Throws a KeyProblem if the certificate is not for this key. */
+export function checkCertifies(certificate: Certificate, keyBlob: Buffer): void {
   if (!certificate.keyBlob.equals(keyBlob)) {
     throw new KeyProblem(
       `is for another key: ${fingerprintOf(certificate.keyBlob)}, and the private key is ${fingerprintOf(keyBlob)}`,
     );
   }
-  return certificate;
 }
 
 /** Reads the line of a .pub or -cert.pub file. Throws nothing but a KeyProblem. */

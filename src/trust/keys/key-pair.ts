@@ -3,12 +3,14 @@ import { createECDH, createPrivateKey, sign, type JsonWebKey, type KeyObject } f
 import { encode } from '../../core/encoding.js';
 import { damaged, KeyProblem, unsupportedType } from './key-problem.js';
 import type { RsaAlgorithm } from '../credentials/logins.js';
+import { runOnKeyThread } from './work/key-thread.js';
+import { TurnBudget } from './work/turn-budget.js';
 
 export interface KeyPair {
   readonly type: string;
   readonly publicBlob: Buffer;
   /** The whole signature blob. The private half lives in this closure, where `inspect` cannot see it. */
-  sign(data: Buffer, rsaAlgorithm: RsaAlgorithm): Buffer;
+  sign(data: Buffer, rsaAlgorithm: RsaAlgorithm, signal: AbortSignal): Promise<Buffer>;
 }
 
 export const CURVES = [
@@ -22,6 +24,13 @@ const RSA_HASHES = { 'rsa-sha2-512': 'sha512', 'rsa-sha2-256': 'sha256', 'ssh-rs
 /** OpenSSH's bounds. */
 const MIN_RSA_BITS = 1024;
 const MAX_RSA_BITS = 16384;
+/** OpenSSL verifies no signature under a longer exponent, once the modulus has over 3,072 bits. */
+const MAX_EXPONENT_BITS = 64;
+/** With primes up to this size, as in a key of 4,096 bits, a signature takes under 10 ms. */
+const QUICK_PRIME_BITS = 2112;
+
+/** When a fleet reconnects, hundreds of logins want a signature in the same instant. */
+const signatures = new TurnBudget();
 
 export function curveOf(type: string): Curve | undefined {
   return CURVES.find((curve) => type === `ecdsa-sha2-${curve.ssh}`);
@@ -29,6 +38,10 @@ export function curveOf(type: string): Curve | undefined {
 
 function toNumber(bytes: Buffer): bigint {
   return BigInt(`0x0${bytes.toString('hex')}`);
+}
+
+function bitsOf(value: bigint): number {
+  return value.toString(2).length;
 }
 
 function toBytes(value: bigint, length = 0): Buffer {
@@ -51,12 +64,17 @@ export function ed25519Pair(seed: Buffer, point: Buffer): KeyPair {
   const type = 'ssh-ed25519';
   const key = importJwk({ kty: 'OKP', crv: 'Ed25519' }, { d: seed, x: point });
   if (key.export({ format: 'jwk' }).x !== point.toString('base64url')) throw damaged();
-  return { type, publicBlob: encode(type, point), sign: (data) => encode(type, sign(null, data, key)) };
+  return {
+    type,
+    publicBlob: encode(type, point),
+    sign: async (data, _, signal) => encode(type, await signatures.run(() => sign(null, data, key), signal)),
+  };
 }
 
 export function ecdsaPair(curve: Curve, scalar: Buffer, point: Buffer): KeyPair {
   const type = `ecdsa-sha2-${curve.ssh}`;
   const d = toBytes(toNumber(scalar), curve.bytes);
+  if (d.length > curve.bytes) throw damaged();
   const derived = createECDH(curve.openssl);
   derived.setPrivateKey(d);
   if (!derived.getPublicKey().equals(point)) throw damaged();
@@ -65,8 +83,11 @@ export function ecdsaPair(curve: Curve, scalar: Buffer, point: Buffer): KeyPair 
   return {
     type,
     publicBlob: encode(type, curve.ssh, point),
-    sign(data) {
-      const both = sign(curve.hash, data, { key, dsaEncoding: 'ieee-p1363' });
+    async sign(data, _, signal) {
+      const both = await signatures.run(
+        () => sign(curve.hash, data, { key, dsaEncoding: 'ieee-p1363' }),
+        signal,
+      );
       const [r, s] = [both.subarray(0, curve.bytes), both.subarray(curve.bytes)];
       return encode(type, encode(mpint(toNumber(r)), mpint(toNumber(s))));
     },
@@ -76,13 +97,24 @@ export function ecdsaPair(curve: Curve, scalar: Buffer, point: Buffer): KeyPair 
 export function rsaPair(parts: Record<'n' | 'e' | 'd' | 'p' | 'q' | 'qi', Buffer>): KeyPair {
   const [n, e, d] = [toNumber(parts.n), toNumber(parts.e), toNumber(parts.d)];
   const [p, q, qi] = [toNumber(parts.p), toNumber(parts.q), toNumber(parts.qi)];
+  const bits = bitsOf(n);
+  const wrongSize = (): KeyProblem =>
+    new KeyProblem(`is an RSA key of ${bits} bits, and SSH takes ${MIN_RSA_BITS} to ${MAX_RSA_BITS}`);
+  // Sizes come first, since arithmetic on huge numbers is slow.
+  if (bits > MAX_RSA_BITS) throw wrongSize();
+  if ([e, d, p, q, qi].some((number) => bitsOf(number) > MAX_RSA_BITS)) throw damaged();
   if (p < 3n || q < 3n || p * q !== n) throw damaged();
   const [dp, dq] = [d % (p - 1n), d % (q - 1n)];
   if ((e * dp) % (p - 1n) !== 1n || (e * dq) % (q - 1n) !== 1n || (q * qi) % p !== 1n) throw damaged();
-  const bits = n.toString(2).length;
-  if (bits < MIN_RSA_BITS || bits > MAX_RSA_BITS) {
-    throw new KeyProblem(`is an RSA key of ${bits} bits, and SSH takes ${MIN_RSA_BITS} to ${MAX_RSA_BITS}`);
+  if (bits < MIN_RSA_BITS) throw wrongSize();
+  const hasLongExponent = bitsOf(e) > MAX_EXPONENT_BITS;
+  if (hasLongExponent && bits > 3072) {
+    throw new KeyProblem(
+      `is an RSA key whose public exponent has ${bitsOf(e)} bits, and the limit is ${MAX_EXPONENT_BITS}`,
+    );
   }
+  const primeBits = bitsOf(p > q ? p : q);
+  const isSlow = hasLongExponent || primeBits > QUICK_PRIME_BITS;
   const numbers = Object.entries({ n, e, d, p, q, dp, dq, qi });
   const key = importJwk(
     { kty: 'RSA' },
@@ -91,14 +123,22 @@ export function rsaPair(parts: Record<'n' | 'e' | 'd' | 'p' | 'q' | 'qi', Buffer
   return {
     type: 'ssh-rsa',
     publicBlob: encode('ssh-rsa', mpint(e), mpint(n)),
-    sign: (data, algorithm) => encode(algorithm, sign(RSA_HASHES[algorithm], data, key)),
+    async sign(data, algorithm, signal) {
+      const digest = RSA_HASHES[algorithm];
+      const costMs = (primeBits / 1024) ** 3;
+      const signed = isSlow
+        ? await runOnKeyThread({ kind: 'sign', digest, data, key }, costMs, signal)
+        : undefined;
+      return encode(algorithm, signed ?? (await signatures.run(() => sign(digest, data, key), signal)));
+    },
   };
 }
 
 /** OpenSSL takes a key whose halves do not match, so what it has read is checked like the rest. */
 export function pairOf(key: KeyObject): KeyPair {
   const type = key.asymmetricKeyType ?? '';
-  const curveName = key.asymmetricKeyDetails?.namedCurve;
+  // For the details of an RSA key, Node converts its exponent in quadratic time.
+  const curveName = type === 'ec' ? key.asymmetricKeyDetails?.namedCurve : undefined;
   const curve = CURVES.find((each) => each.openssl === curveName);
   if (!curve && type !== 'rsa' && type !== 'ed25519') throw unsupportedType(curveName ?? type);
   const jwk = key.export({ format: 'jwk' });

@@ -1,13 +1,11 @@
 // OpenSSH's own format for private keys: PROTOCOL.key in its sources.
 import { createDecipheriv } from 'node:crypto';
-import bcrypt from 'bcrypt-pbkdf';
 import { Reader } from '../../core/encoding.js';
 import { checkKeyType, curveOf, ecdsaPair, ed25519Pair, rsaPair, type KeyPair } from './key-pair.js';
 import { cutShort, damaged, KeyProblem, missingPassphrase, wrongPassphrase } from './key-problem.js';
+import { LockedKey } from './locked-key.js';
 
 const MAGIC = Buffer.from('openssh-key-v1\0');
-/** Each round blocks the event loop for some 10 ms. ssh-keygen's default is 16 or 24. */
-const MAX_ROUNDS = 1024;
 
 interface Cipher {
   name: string;
@@ -50,26 +48,7 @@ function readEnvelope(bytes: Buffer): { cipher: string; kdf: Buffer; publicBlob:
   }
 }
 
-function decrypt(secret: Buffer, cipherName: string, kdf: Reader, passphrase: string): Buffer {
-  const cipher = CIPHERS.get(cipherName);
-  if (!cipher) {
-    throw new KeyProblem(
-      'is encrypted with an unknown cipher. Convert it with: ssh-keygen -p -Z aes256-ctr -f FILE',
-    );
-  }
-  if (!passphrase) throw missingPassphrase();
-  const [salt, rounds] = [kdf.bytes(), kdf.uint32()];
-  if (rounds > MAX_ROUNDS) {
-    throw new KeyProblem(
-      `is encrypted with ${rounds} rounds, and the limit is ${MAX_ROUNDS}. ` +
-        'Load it with ssh-add, or convert it with: ssh-keygen -p -a 100 -f FILE',
-    );
-  }
-  const password = Buffer.from(passphrase);
-  const derived = Buffer.alloc(cipher.keyBytes + cipher.ivBytes);
-  if (bcrypt.pbkdf(password, password.length, salt, salt.length, derived, derived.length, rounds) !== 0) {
-    throw damaged();
-  }
+function decrypt(secret: Buffer, cipher: Cipher, derived: Buffer): Buffer {
   const [key, iv] = [derived.subarray(0, cipher.keyBytes), derived.subarray(cipher.keyBytes)];
   const decipher = createDecipheriv(cipher.name, key, cipher.start?.(iv) ?? iv).setAutoPadding(false);
   return Buffer.concat([decipher.update(secret), decipher.final()]);
@@ -94,15 +73,33 @@ export function publicHalfOf(bytes: Buffer): Buffer {
   return readEnvelope(bytes).publicBlob;
 }
 
-export function readOpenSshKey(bytes: Buffer, passphrase: string): KeyPair {
+export function readOpenSshKey(bytes: Buffer, passphrase: string): KeyPair | LockedKey {
   if (!isOpenSshKey(bytes)) throw damaged();
-  const { cipher, kdf, publicBlob, secret } = readEnvelope(bytes);
+  const { cipher: cipherName, kdf, publicBlob, secret } = readEnvelope(bytes);
   checkKeyType(new Reader(publicBlob).text());
-  const encrypted = cipher !== 'none';
-  const reader = new Reader(encrypted ? decrypt(secret, cipher, new Reader(kdf), passphrase) : secret);
-  const [check, checkAgain] = [reader.uint32(), reader.uint32()];
-  if (check !== checkAgain) throw encrypted ? wrongPassphrase(passphrase) : damaged();
-  const pair = readPair(reader);
-  if (!pair.publicBlob.equals(publicBlob)) throw damaged();
-  return pair;
+  const open = (plain: Buffer): KeyPair => {
+    const reader = new Reader(plain);
+    const [check, checkAgain] = [reader.uint32(), reader.uint32()];
+    if (check !== checkAgain) throw cipherName === 'none' ? damaged() : wrongPassphrase(passphrase);
+    const pair = readPair(reader);
+    if (!pair.publicBlob.equals(publicBlob)) throw damaged();
+    return pair;
+  };
+  if (cipherName === 'none') return open(secret);
+
+  const cipher = CIPHERS.get(cipherName);
+  if (!cipher) {
+    throw new KeyProblem(
+      'is encrypted with an unknown cipher. Convert it with: ssh-keygen -p -Z aes256-ctr -f FILE',
+    );
+  }
+  if (!passphrase) throw missingPassphrase();
+  const options = new Reader(kdf);
+  const [salt, rounds] = [options.bytes(), options.uint32()];
+  const length = cipher.keyBytes + cipher.ivBytes;
+  return new LockedKey(
+    { kind: 'bcrypt', password: Buffer.from(passphrase), salt, rounds, length },
+    (derived) => open(decrypt(secret, cipher, derived)),
+    publicBlob,
+  );
 }

@@ -9,10 +9,14 @@ export function withoutEncodingMarks(text: string): string {
   return text.replace(/[\0\u200b\u2060\ufeff\ufffd]/g, '');
 }
 
-export function pastedText(input: string | Buffer): string {
+export function checkSize(input: string | Buffer): void {
   if (Buffer.byteLength(input) > MAX_KEY_BYTES) {
     throw new KeyProblem(`is larger than ${MAX_KEY_BYTES / 1024} KiB, which no key or certificate is`);
   }
+}
+
+export function pastedText(input: string | Buffer): string {
+  checkSize(input);
   return withoutEncodingMarks(input.toString())
     .replace(/\\u00([0-7][\da-f])/gi, (_, hex: string) => String.fromCharCode(parseInt(hex, 16)))
     .replace(/\\+([nrt]?)/g, (_, letter: string) => (letter ? '\n' : ''))

@@ -1,6 +1,7 @@
 // Tells which form a private key has, or which mistake was made in its place.
 import type { KeyPair } from './key-pair.js';
 import { cutShort, damaged, KeyProblem, unsupportedType } from './key-problem.js';
+import { LockedKey } from './locked-key.js';
 import { isOpenSshKey, readOpenSshKey } from './openssh-key.js';
 import { decodeBase64, looksLikePath, pastedText, squeeze } from './pasted-text.js';
 import { readDerKey, readPemKey } from './pem-key.js';
@@ -20,7 +21,7 @@ const MISTAKES: readonly (readonly [RegExp, string])[] = [
   [/^-+BEGIN/, cutShort().message],
 ];
 
-function readArmoured(text: string, passphrase: string): KeyPair | undefined {
+function readArmoured(text: string, passphrase: string): KeyPair | LockedKey | undefined {
   const putty = text.indexOf(PUTTY_TITLE);
   if (putty >= 0) return readPuttyKey(text.slice(putty), passphrase);
 
@@ -38,28 +39,32 @@ function readArmoured(text: string, passphrase: string): KeyPair | undefined {
   return readOpenSshKey(bytes, passphrase);
 }
 
-function read(input: string | Buffer, passphrase: string, mayBeBase64: boolean): KeyPair | undefined {
+function read(
+  input: string | Buffer,
+  passphrase: string,
+  mayBeBase64: boolean,
+): KeyPair | LockedKey | undefined {
   const text = squeeze(pastedText(input));
   if (typeof input !== 'string' && isOpenSshKey(input)) return readOpenSshKey(input, passphrase);
-  const pair =
+  const key =
     readArmoured(text, passphrase) ?? (typeof input === 'string' ? undefined : readDerKey(input, passphrase));
-  if (pair) return pair;
+  if (key) return key;
   const mistake = MISTAKES.find(([pattern]) => pattern.test(text));
   if (mistake) throw new KeyProblem(mistake[1]);
   const decoded = mayBeBase64 ? decodeBase64(text) : undefined;
   return decoded && read(decoded, passphrase, false);
 }
 
-/** Throws nothing but a KeyProblem. An empty passphrase is none. */
-export function readPrivateKey(input: string | Buffer, passphrase = ''): KeyPair {
-  let pair: KeyPair | undefined;
+/** Does all but the costly part of decrypting. Throws nothing but a KeyProblem. An empty passphrase is none. */
+export function parsePrivateKey(input: string | Buffer, passphrase: string): KeyPair | LockedKey {
+  let key: KeyPair | LockedKey | undefined;
   try {
-    pair = read(input, passphrase, true);
+    key = read(input, passphrase, true);
   } catch (thrown) {
     // Not kept as a cause: Node's errors quote the values that they refuse.
     throw thrown instanceof KeyProblem ? thrown : damaged();
   }
-  if (pair) return pair;
+  if (key) return key;
   if (squeeze(pastedText(input)) === '') throw new KeyProblem('is empty');
   if (looksLikePath(input)) {
     throw new KeyProblem("looks like a path. Give the file's contents: fs.readFileSync(path)");
@@ -67,4 +72,10 @@ export function readPrivateKey(input: string | Buffer, passphrase = ''): KeyPair
   throw new KeyProblem(
     'is not a private key in OpenSSH, PEM, PKCS#8 or PuTTY form: it has no "BEGIN ... PRIVATE KEY" line',
   );
+}
+
+/** Blocks for as long as decrypting takes, which a KeyReading does not. */
+export function readPrivateKey(input: string | Buffer, passphrase = ''): KeyPair {
+  const key = parsePrivateKey(input, passphrase);
+  return key instanceof LockedKey ? key.open() : key;
 }
