@@ -137,6 +137,8 @@ export function rsaPair(parts: Record<'n' | 'e' | 'd' | 'p' | 'q' | 'qi', Buffer
 /** OpenSSL takes a key whose halves do not match, so what it has read is checked like the rest. */
 export function pairOf(key: KeyObject): KeyPair {
   const type = key.asymmetricKeyType ?? '';
+  // This throws for a scalar that is longer than its curve allows. Asked for its details, Node would abort.
+  if (type === 'ec') key.export({ format: 'der', type: 'pkcs8' });
   // For the details of an RSA key, Node converts its exponent in quadratic time.
   const curveName = type === 'ec' ? key.asymmetricKeyDetails?.namedCurve : undefined;
   const curve = CURVES.find((each) => each.openssl === curveName);

@@ -99,6 +99,8 @@ t.test('does no arithmetic on huge numbers, also where they are hidden by encryp
     [pkcs8(sequence(id('2a864886f70d010301'), group), integer(huge(20_000))), /of another type/],
     [sequence(integer(1), octets(60_000), der(0xa0, id('2b81040023'))), /more than any EC key/],
     [sequence(integer(1), octets(32), der(0xa0, curve)), /more than any EC key/],
+    // Node aborts the process if it is asked for this key's curve.
+    [sequence(integer(1), octets(40), der(0xa0, id('2a8648ce3d030107'))), /damaged/],
     [rsa(huge(60_000), 65537), /more than any RSA key/],
     [rsa(huge(4096), 65537), /RSA key of 32768 bits/],
     [rsa(huge(256), huge(19_000)), /damaged/],

@@ -14,7 +14,9 @@ import { TurnBudget } from './turn-budget.js';
 /** Starting a thread takes about as long. */
 const TRIVIAL_MS = 20;
 /** So many keys are parsed on the spot however slow the machine is, so that a small pool always behaves alike. */
-const KEYS_AT_ONCE = 12;
+const KEYS_AT_ONCE = 8;
+/** Text that is longer than any key has no such promise, since it can take 20 ms. */
+const USUAL_LENGTH = 16 * 1024;
 
 const budget = new TurnBudget();
 
@@ -33,7 +35,7 @@ export class KeyReading {
     // A caller may wipe its Buffer once it has handed it over.
     const copy = typeof contents === 'string' ? contents : Buffer.from(contents);
     this.#state = () => parsePrivateKey(copy, passphrase);
-    if (budget.hasRoom(KEYS_AT_ONCE)) budget.spend(() => this.#parse());
+    if (budget.hasRoom(copy.length <= USUAL_LENGTH ? KEYS_AT_ONCE : 0)) budget.spend(() => this.#parse());
   }
 
   /** Missing while there is work left to do. */
