@@ -7,7 +7,7 @@ import { mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, statSync, wr
 import { availableParallelism, tmpdir } from 'node:os';
 import { dirname, join, relative, resolve } from 'node:path';
 import { pathToFileURL } from 'node:url';
-import { build } from 'esbuild';
+import { build, transform } from 'esbuild';
 
 const root = join(import.meta.dirname, '..');
 /** Most files spend half their time waiting for a server or a deadline. */
@@ -33,13 +33,13 @@ const inPlace = {
       path: pathToFileURL(resolve(resolveDir, path)).href,
       external: true,
     }));
-    compiler.onLoad({ filter: /\.[jt]s$/ }, ({ path }) => {
+    compiler.onLoad({ filter: /\.[jt]s$/ }, async ({ path }) => {
       const meta = { dirname: dirname(path), filename: path, url: pathToFileURL(path).href };
-      const contents = readFileSync(path, 'utf8').replace(
-        /import\.meta\.(dirname|filename|url)\b/g,
-        (_, key) => JSON.stringify(meta[key]),
+      const define = Object.fromEntries(
+        Object.entries(meta).map(([key, value]) => [`import.meta.${key}`, JSON.stringify(value)]),
       );
-      return { contents, loader: 'ts' };
+      const options = { define, loader: 'ts', sourcefile: path, sourcemap: 'inline' };
+      return { contents: (await transform(readFileSync(path, 'utf8'), options)).code };
     });
   },
 };
