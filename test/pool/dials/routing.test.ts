@@ -1,5 +1,6 @@
 import t from 'tap';
 import { freePort } from '../../fixtures/listen.js';
+import { needs } from '../../fixtures/needs.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, named, NEVER_MS, own, poolOf } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
@@ -53,7 +54,7 @@ t.test("the host with the target's own address comes first, if it is ready", asy
   t.strictSame((await vias(pool, onDown.address, 2)).sort(), ['a', 'c']);
 });
 
-t.test('only the hosts that serve a target carry it, however it is spelled', async (t) => {
+t.test('only the hosts that serve a target carry it, however it is spelled', needs.ipv6, async (t) => {
   const pool = await readyPool(t, {
     hosts: [
       hosts[0],

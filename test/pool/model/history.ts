@@ -11,8 +11,11 @@ const DRAIN_MS = 400;
 const DIAL_MS = 4000;
 /** A deadline in run time waits one more turn for I/O. */
 const MOMENT_MS = 2;
-/** A dial may meet every other host's silence, twice, before it finds the good one. */
-const RACE_MS = 2 * (NAMES.length - 1) * 3 * HEDGE_MS;
+const REPLACED_MS = 600;
+/** A dial may meet every other host's silence, twice, and be left unanswered by it, before it finds the good one. */
+const RACE_MS = (NAMES.length - 1) * (2 * 3 + 6) * HEDGE_MS;
+/** From a write to its echo or its socket's error, while the host takes new tunnels. Keepalive would take 5 s. */
+const WRITE_MS = 2 * HEDGE_MS + REPLACED_MS;
 
 const LEGAL = {
   connecting: ['ready', 'backoff', 'draining', 'closed'],
@@ -35,6 +38,10 @@ class Run {
   /** The states of all supervisors of a name that have not closed. */
   states = new Map(NAMES.map((name) => [name, []]));
   goodSince = new Map();
+  /** When each name last had a fault of any kind, and when each socket had its oldest write with no echo yet. */
+  troubledAt = new Map();
+  writtenAt = new Map();
+  everDown = new Set();
   dialEvents = 0;
   /** What was found wrong inside a callback, where a throw would not reach the test. */
   broken = [];
@@ -51,7 +58,7 @@ class Run {
       hedgeMs: HEDGE_MS,
       drainMs: DRAIN_MS,
       deadlines: { dialMs: DIAL_MS },
-      keepalive: { intervalMs: 3000, timeoutMs: 2000 },
+      keepalive: { intervalMs: 3000, timeoutMs: 2000, replacedMs: REPLACED_MS },
       backoff: { initialMs: 50, maxMs: 1000, resetAfterMs: 1000 },
       limits: { socketsPerHost: setup.socketsPerHost, waitingDials: 3 },
       healthCheck: setup.probes
@@ -116,6 +123,9 @@ class Run {
       startedAt: Date.now(),
       dueAt: Date.now() + (timeoutMs ?? DIAL_MS),
     };
+    // One tick is too short for the pool to have heard that a silent tunnel speaks again.
+    const good = [...this.goodSince].filter(([, since]) => since < Date.now() - 10);
+    const hadGoodHost = () => good.some(([name, since]) => this.goodSince.get(name) === since);
     dial.counted = !this.closing;
     this.dials.push(dial);
     const dialer = pin ? this.pool.host(pin) : this.pool;
@@ -129,7 +139,11 @@ class Run {
         settle('socket');
         this.expect(!pin || socket.via === pin, 'a pinned dial went elsewhere');
         this.sockets.add(socket);
-        socket.on('error', () => {}).on('close', () => this.sockets.delete(socket));
+        socket.on('error', () => this.writtenAt.has(socket) && this.seen.add('write: error'));
+        socket.on('close', () => (this.sockets.delete(socket), this.writtenAt.delete(socket)));
+        socket.on('data', () => (this.writtenAt.delete(socket), this.seen.add('write: echo')));
+        if (this.pool.status().some(({ lastError }) => /goes last/.test(lastError?.message)))
+          this.seen.add('goes last');
         socket
           .on('end', () => this.expect(false, 'a socket ended, although no target ever sent an EOF'))
           .resume();
@@ -142,9 +156,20 @@ class Run {
         else if (dial.outcome === 'timeout') this.expect(!early, 'a dial timed out early');
         else if (dial.outcome === 'closed') this.expect(this.closing, 'a dial was closed in an open pool');
         else if (dial.outcome === 'target-unreachable') this.expect(target === 'refusing', 'a false refusal');
+        else if (error.phase === 'channel' && ['target-prohibited', 'overloaded'].includes(dial.outcome))
+          this.expect(
+            pin || target !== 'open' || !early || !hadGoodHost(),
+            'a sick host failed a dial that a good one could carry',
+          );
         else this.expect(['aborted', 'overloaded'].includes(dial.outcome), `a dial failed with ${error}`);
       },
     );
+  }
+
+  write(socket) {
+    if (!socket?.writable) return;
+    if (!this.writtenAt.has(socket)) this.writtenAt.set(socket, Date.now());
+    socket.write('x');
   }
 
   close(drainMs) {
@@ -163,6 +188,11 @@ class Run {
     if (step.do === 'mode') this.world.modes.set(step.name, step.mode);
     if (step.do === 'fault') for (const connection of this.world.on(step.name)) connection[step.fault]();
     if (step.do === 'fault') this.goodSince.delete(step.name);
+    if (step.do === 'mode' && step.mode !== 'up') this.everDown.add(step.name);
+    if (step.do === 'sicken') this.world.sicknesses.set(step.name, step.sickness);
+    if (step.do === 'sicken') this.goodSince.delete(step.name);
+    if (step.do === 'write') this.write(pick(this.sockets));
+    if (['mode', 'fault', 'probe'].includes(step.do)) this.troubledAt.set(step.name, Date.now());
     if (step.do === 'probe') this.probes.set(step.name, step.mode);
     if (step.do === 'late probes end')
       for (const settle of this.late.splice(0)) settle[step.index % 2](new Error('late'));
@@ -205,8 +235,17 @@ class Run {
         `${name} outlived its removal`,
       );
       const ready = statuses.some((status) => status.name === name && status.state === 'ready');
-      if (!ready || connections.some(({ state }) => state !== 'up')) this.goodSince.delete(name);
+      const sick = (this.world.sicknesses.get(name) ?? 'well') !== 'well';
+      if (!ready || sick || connections.some(({ state }) => state !== 'up')) this.goodSince.delete(name);
       else if (!this.goodSince.has(name)) this.goodSince.set(name, now);
+    }
+
+    for (const [{ via }, writtenAt] of this.writtenAt) {
+      if ((this.world.modes.get(via) ?? 'up') !== 'up' || this.closing) continue;
+      // An attempt that was stuck, or refused, may hold up the next.
+      const retryMs = this.everDown.has(via) ? 6000 + STUCK_MS : 0;
+      const since = Math.max(writtenAt, (this.troubledAt.get(via) ?? 0) + retryMs);
+      assert.ok(now - since <= WRITE_MS, 'a write hangs although its host takes new tunnels');
     }
 
     const pending = this.dials.filter((dial) => !dial.outcome);
@@ -227,11 +266,13 @@ class Run {
   /** Once the world is well again, so is the pool. */
   async recover(clock) {
     this.world.modes.clear();
+    this.world.sicknesses.clear();
     this.probes.clear();
     for (const connection of this.world.connections) connection.speak();
     await this.wait(6000 + STUCK_MS, clock);
     for (const socket of this.sockets) socket.destroy();
-    await this.wait(0, clock);
+    // The host confirms the close of a socket that has written.
+    await this.wait(10, clock);
     const states = Object.fromEntries(this.pool.status().map(({ name, state }) => [name, state]));
     assert.deepEqual(states, Object.fromEntries([...this.wanted.keys()].map((name) => [name, 'ready'])));
     assert.equal(this.world.connections.size, this.wanted.size, 'one tunnel a host');

@@ -27,6 +27,8 @@ const steps = fc.array(
     step('hang up', 5, { index }),
     step('mode', 6, { name, mode: one('up', 'up', 'down', 'stuck', 'denying') }),
     step('fault', 14, { name, fault: one('silence', 'silence', 'speak', 'reset') }),
+    step('sicken', 8, { name, sickness: one('well', 'forbidding', 'full', 'mute') }),
+    step('write', 14, { index }),
     step('probe', 5, { name, mode: one('pass', 'fail', 'late') }),
     step('late probes end', 2, { index }),
     step('close', 1, { drainMs: one(0, 50, 400) }),
@@ -51,15 +53,28 @@ t.test('every dial settles once and in time, states change legally, and close le
     includeErrorInReport: true,
   });
 
-  const outcomes = ['socket', 'aborted', 'closed', 'no-host', 'overloaded', 'target-unreachable', 'timeout'];
+  const outcomes = [
+    'socket',
+    'aborted',
+    'closed',
+    'no-host',
+    'overloaded',
+    'target-unreachable',
+    'target-prohibited',
+    'timeout',
+  ];
   const transitions = [
     'ready -> backoff',
     'draining -> backoff',
     'backoff -> connecting',
     'backoff -> closed',
   ];
-  const missed = [...outcomes.map((outcome) => `dial: ${outcome}`), ...transitions].filter(
-    (each) => !seen.has(each),
-  );
+  const missed = [
+    ...outcomes.map((outcome) => `dial: ${outcome}`),
+    ...transitions,
+    'write: echo',
+    'write: error',
+    'goes last',
+  ].filter((each) => !seen.has(each));
   t.same(missed, [], 'the histories reached every outcome');
 });

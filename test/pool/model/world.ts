@@ -8,6 +8,8 @@ export const SLOW_TARGET_MS = 1500;
 /** A target's port says how it answers. */
 export const PORTS = { open: 1, refusing: 2, slow: 3, never: 4 };
 
+const REFUSALS = { forbidding: 1, full: 4 };
+
 class MemoryConnection {
   congested = false;
   state = 'up';
@@ -18,8 +20,9 @@ class MemoryConnection {
   #held = [];
   #timers = new Set();
 
-  constructor(host, onEnd) {
+  constructor(host, sickness, onEnd) {
     this.host = host;
+    this.sickness = sickness;
     this.onEnd = onEnd;
   }
 
@@ -43,12 +46,22 @@ class MemoryConnection {
   }
 
   open({ port }, answered) {
-    if (port === PORTS.never) return;
-    if (port === PORTS.refusing) return this.#send(() => answered({ code: 2, description: 'refused' }));
+    const sickness = this.sickness();
+    if (port === PORTS.never || sickness === 'mute') return;
+    const code = REFUSALS[sickness] ?? (port === PORTS.refusing ? 2 : undefined);
+    if (code) return this.#send(() => answered({ code, description: 'refused' }));
     const confirm = () => {
-      const channel = { listen() {}, write: (chunk) => chunk.length, grant() {}, eof() {} };
+      let events;
+      const channel = {
+        listen: (given) => (events = given),
+        // Every target is an echo.
+        write: (chunk) => (this.#send(() => events.data(Buffer.from(chunk))), chunk.length),
+        grant() {},
+        eof() {},
+        close: () => (this.channels.delete(channel), this.#send(() => events.close())),
+      };
       this.channels.add(channel);
-      answered({ ...channel, close: () => this.channels.delete(channel) });
+      answered(channel);
     };
     this.#send(confirm, port === PORTS.slow ? SLOW_TARGET_MS : LATENCY_MS);
   }
@@ -86,6 +99,8 @@ export class World {
   attempts = new Set();
   /** By host name: 'up' (the default), 'down', 'stuck' or 'denying'. */
   modes = new Map();
+  /** By host name, for a host that lets us in: 'well' (the default), 'forbidding', 'full' or 'mute' (pings, and no open). */
+  sicknesses = new Map();
   onEnd = (connection) => connection;
 
   on(host) {
@@ -107,10 +122,14 @@ export class World {
       const finished = end(() => {
         const reason = { down: 'unreachable', stuck: 'timeout', denying: 'auth' }[mode];
         if (reason) return reject(new TunnelError(reason, `${host}: ${mode}`, { host }));
-        const connection = new MemoryConnection(host, () => {
-          this.connections.delete(connection);
-          this.onEnd(connection);
-        });
+        const connection = new MemoryConnection(
+          host,
+          () => this.sicknesses.get(host),
+          () => {
+            this.connections.delete(connection);
+            this.onEnd(connection);
+          },
+        );
         this.connections.add(connection);
         resolve(
           new SshTunnel(connection, settings, resources, {
