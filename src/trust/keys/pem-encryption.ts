@@ -84,6 +84,13 @@ function pbes2Derivation(kdf: DerValue | undefined, password: Buffer, length: nu
   return { kind: 'pbkdf2', ...common, rounds: numberOf(cost), digest };
 }
 
+/** The iterations of a scheme of any cipher. It throws a RangeError if there are none. */
+export function iterationsOf(scheme: DerValue | undefined): number {
+  const [id, parameters] = algorithmOf(scheme);
+  const [kdf, kdfParameters] = id === PBES2 ? algorithmOf(fieldsOf(parameters)[0]) : [PBKDF2, parameters];
+  return kdf === PBKDF2 ? numberOf(fieldsOf(kdfParameters)[1]) : Infinity;
+}
+
 /** Reads the first field of an EncryptedPrivateKeyInfo. */
 export function pkcs8Encryption(scheme: DerValue | undefined, passphrase: string): Encryption {
   const [id, parameters] = algorithmOf(scheme);

@@ -1,5 +1,5 @@
 // The forms that OpenSSL reads: PKCS#1, SEC 1 and PKCS#8, plain or encrypted. OpenSSL does whatever work a
-// file asks of it, so it gets only plain keys, whose type and size we have seen.
+// file asks of it, so it gets only keys whose size and cost we have seen.
 import { createPrivateKey, type KeyObject } from 'node:crypto';
 import { algorithmOf, type DerValue, fieldsOf, INTEGER, OCTET_STRING, readDer, SEQUENCE } from './der.js';
 import { pairOf, type KeyPair } from './key-pair.js';
@@ -13,7 +13,7 @@ import {
 } from './key-problem.js';
 import { LockedKey } from './locked-key.js';
 import { decodeBase64 } from './pasted-text.js';
-import { decryptPem, pkcs8Encryption } from './pem-encryption.js';
+import { decryptPem, type Encryption, iterationsOf, pkcs8Encryption } from './pem-encryption.js';
 
 /** With no line break after it, only the cipher tells where the IV ends. */
 const ENCRYPTION_HEADERS =
@@ -29,12 +29,16 @@ const KEY_TYPES = new Map([
   ['1.3.101.112', 'ed25519'],
   ['1.3.101.113', 'ed448'],
 ]);
+const MAX_RSA_BYTES = 20 * 1024;
 /** About twice the largest: RSA of 16,384 bits, and P-521 with its curve spelled out. */
 const MAX_BYTES = new Map([
-  ['rsa', 20 * 1024],
+  ['rsa', MAX_RSA_BYTES],
   ['ec', 1536],
   ['ed25519', 1536],
 ]);
+
+/** OpenSSL takes under 20 ms for these, and writes 2,048. */
+const MAX_BLOCKING_ITERATIONS = 10_000;
 
 function orUndefined<T>(read: () => T): T | undefined {
   try {
@@ -75,11 +79,28 @@ function readDecrypted(bytes: Buffer, passphrase: string): KeyPair {
   return pair;
 }
 
+/** For ciphers that only OpenSSL reads: AES key wrap, and the retired ones where Node has its legacy provider. */
+function readRare(bytes: Buffer, scheme: DerValue, passphrase: string): KeyPair | undefined {
+  const key = orUndefined(() => {
+    if (bytes.length > MAX_RSA_BYTES || iterationsOf(scheme) > MAX_BLOCKING_ITERATIONS) return undefined;
+    return createPrivateKey({ key: bytes, format: 'der', type: 'pkcs8', passphrase });
+  });
+  return key && pairOf(key);
+}
+
 function readPlainOrLocked(bytes: Buffer, passphrase: string): KeyPair | LockedKey | undefined {
   const [scheme, secret] = orUndefined((): DerValue[] => fieldsOf(readDer(bytes))) ?? [];
   if (scheme?.tag !== SEQUENCE || secret?.tag !== OCTET_STRING) return readPlain(bytes);
   if (!passphrase) throw missingPassphrase();
-  const { derivation, decrypt } = pkcs8Encryption(scheme, passphrase);
+  let encryption: Encryption;
+  try {
+    encryption = pkcs8Encryption(scheme, passphrase);
+  } catch (problem) {
+    const pair = readRare(bytes, scheme, passphrase);
+    if (pair) return pair;
+    throw problem;
+  }
+  const { derivation, decrypt } = encryption;
   return new LockedKey(derivation, (derived) => readDecrypted(decrypt(secret.body, derived), passphrase));
 }
 
