@@ -62,6 +62,7 @@ export class Pool implements TunnelPool {
         if (this.#hosts.refreshLoad(host)) this.#dispatcher.offer(host);
       },
       isAwaited: (host) => this.#dispatcher.isAwaited(host),
+      refuse: (host, error) => this.#refuse(host, error),
       readyCount: () => this.#hosts.readyCount,
     };
     this.update(entries as Host[]);
@@ -92,7 +93,6 @@ export class Pool implements TunnelPool {
 
   update(hosts: Host[]): void {
     this.#closing.signal.throwIfAborted();
-    const before = this.#hosts.all;
     const after = new Map<string, Entry>();
     for (const [name, wanted] of checkHosts(hosts, this.#settings.defaults)) {
       const entry = this.#hosts.named(name);
@@ -106,16 +106,7 @@ export class Pool implements TunnelPool {
         after.set(name, new Supervisor(wanted, this.#context));
       }
     }
-    this.#hosts.replace(after);
-    for (const entry of before) {
-      if (!(entry instanceof Supervisor) || after.get(entry.name) === entry) continue;
-      this.#leaving.add(entry);
-      void entry
-        .stop(this.#settings.drainMs, 'it was removed from the pool')
-        .then(() => this.#leaving.delete(entry));
-    }
-    this.#dispatcher.membershipChanged();
-    this.#waiters.notify();
+    this.#replaceHosts(after);
   }
 
   async ready(options?: unknown): Promise<void> {
@@ -173,6 +164,27 @@ export class Pool implements TunnelPool {
   off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
     this.#events.remove(name, listener);
     return this;
+  }
+
+  #replaceHosts(after: Map<string, Entry>): void {
+    const before = this.#hosts.all;
+    this.#hosts.replace(after);
+    for (const entry of before) {
+      if (!(entry instanceof Supervisor) || after.get(entry.name) === entry) continue;
+      this.#leaving.add(entry);
+      void entry
+        .stop(this.#settings.drainMs, 'it was removed from the pool')
+        .then(() => this.#leaving.delete(entry));
+    }
+    this.#dispatcher.membershipChanged();
+    this.#waiters.notify();
+  }
+
+  #refuse(host: Supervisor, error: TunnelError): void {
+    const bad = new BadEntry(host.name, host.serves, error);
+    // Its own last change of state carries the error.
+    void host.stop(this.#settings.drainMs, bad.lastError);
+    this.#replaceHosts(new Map(this.#hosts.all.map((entry) => [entry.name, entry === host ? bad : entry])));
   }
 
   /** On the host of this name, or on whichever the routing picks. */

@@ -39,6 +39,8 @@ export interface SupervisorContext {
   /** Whether a dial that has nowhere else to go waits for it. */
   isAwaited(host: Supervisor): boolean;
   readyCount(): number;
+  /** Decrypting its key has shown a mistake in its entry. */
+  refuse(host: Supervisor, error: TunnelError): void;
 }
 
 /** Keeps one host connected. Nothing outside it waits for what it waits for. */
@@ -153,12 +155,16 @@ export class Supervisor {
     });
   }
 
-  /** Ends the host for good. A second call may shorten the drain. */
-  async stop(drainMs: number, why: string): Promise<void> {
-    const error = hostError(this.settings, 'closed', why, { phase: 'stream' });
+  /** Ends the host for good. A second call may shorten the drain. An error as `why` shows in the `state` event. */
+  async stop(drainMs: number, why: string | TunnelError): Promise<void> {
+    const cause = typeof why === 'string' ? undefined : why;
+    const error = hostError(this.settings, 'closed', typeof why === 'string' ? why : why.withoutHostName, {
+      phase: 'stream',
+      cause,
+    });
     this.#life.abort(error);
     const carrying = this.#state.name === 'ready' || this.#state.name === 'draining' || this.#sockets > 0;
-    this.#move({ name: carrying ? 'draining' : 'closed' });
+    this.#move({ name: carrying ? 'draining' : 'closed' }, cause);
     const closeAll = (): Promise<unknown> =>
       Promise.all([...this.#tunnels].map((each) => each.close(drainMs, error)));
     // An attempt may succeed in the same instant, so look again once the loop has ended.
@@ -262,6 +268,7 @@ export class Supervisor {
   async #attempt(signal: AbortSignal): Promise<SshTunnel | TunnelError> {
     const { settings, events, openTunnel } = this.#context;
     const phasesMs = (this.phasesMs = {});
+    await this.#unlockKeys(signal);
     await settings.resources.pacer.start();
     this.#triedCredentials = credentialsOf(this.#settings);
     let tunnel: SshTunnel;
@@ -288,6 +295,20 @@ export class Supervisor {
     if (verdict.name === 'passed' || !this.#mustPassProbe) return tunnel;
     void tunnel.close(0);
     return unhealthy(tunnel, 'connected, but the probe still fails', verdict.cause);
+  }
+
+  /** Has no deadline, since no peer is awaited. A wrong passphrase ends the host, unless `update` has mended it. */
+  async #unlockKeys(signal: AbortSignal): Promise<void> {
+    for (let settings; settings !== this.#settings;) {
+      settings = this.#settings;
+      try {
+        await settings.unlockKeys?.(signal);
+      } catch (error) {
+        if (!signal.aborted && error instanceof TunnelError && settings === this.#settings)
+          this.#context.refuse(this, error);
+        signal.throwIfAborted();
+      }
+    }
   }
 
   #failuresInARow(): number {

@@ -1,6 +1,7 @@
 import net from 'node:net';
 import t from 'tap';
 import { retriesElsewhere } from '../../fixtures/barriers.js';
+import { makeKey } from '../../fixtures/keys.js';
 import { freePort } from '../../fixtures/listen.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, isError, named, NEVER_MS, own, poolOf, statesOf } from '../../fixtures/scene.js';
@@ -131,3 +132,35 @@ t.test('an update that is no list throws, and changes nothing', async (t) => {
     t.throws(() => pool.update(hosts), { reason: 'config' });
   t.strictSame(statesOf(pool), { [sshd.address]: 'ready' });
 });
+
+t.test(
+  'an encrypted key is opened outside update, and a wrong passphrase closes its entry alone',
+  async (t) => {
+    const key = makeKey({ passphrase: 'right' });
+    sshd.authorize(key.publicKey);
+    const entry = (name, passphrase) => ({
+      name,
+      host: sshd.address,
+      auth: { privateKey: key.privateKey, passphrase },
+    });
+    const pool = poolOf(t, sshd, { hosts: [] });
+    const changes = record(pool, 'state');
+    pool.update([entry('good', 'right'), entry('bad', 'wrong')]);
+    t.strictSame(statesOf(pool), { good: 'connecting', bad: 'connecting' });
+    await fails(
+      t,
+      pool.host('bad').dial(echo.address),
+      { reason: 'no-host', retryable: false },
+      /passphrase is wrong/,
+    );
+    await pool.ready();
+    t.strictSame(statesOf(pool), { good: 'ready', bad: 'closed' });
+    const ofBad = changes.filter(({ host }) => host === 'bad');
+    t.strictSame(
+      ofBad.map(({ to, error }) => [to, error.reason]),
+      [['closed', 'config']],
+    );
+    pool.update([entry('bad', 'right')]);
+    t.equal(await roundTrip(await pool.host('bad').dial(echo.address)), 'hello');
+  },
+);
