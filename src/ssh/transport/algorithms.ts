@@ -8,9 +8,15 @@ const KEXINIT = 20;
 
 export type Algorithms = Record<(typeof KINDS)[number], string[]>;
 
+/**
+ * These follow the curves and the larger fixed groups. Group exchange is last, since it costs a round trip more and lets the host choose the
+ * prime. Group 14, the weakest at 2,048 bits, is the last of the fixed groups.
+ */
+const LAST_KEX = ['diffie-hellman-group14-sha256', 'diffie-hellman-group-exchange-sha256'];
+
 /** ssh2 puts AES-GCM first where the CPU has AES, and ChaCha20 where it has not: the fastest in each case. */
 export const DEFAULT_ALGORITHMS: Algorithms = {
-  kex: SSH2_ALGORITHMS.kex.usual,
+  kex: [...SSH2_ALGORITHMS.kex.usual.filter((name) => !LAST_KEX.includes(name)), ...LAST_KEX],
   // That one signs with SHA-1, which OpenSSH has refused since 8.8.
   hostKey: SSH2_ALGORITHMS.hostKey.usual.filter((name) => name !== 'ssh-rsa'),
   cipher: SSH2_ALGORITHMS.cipher.usual,
