@@ -1,47 +1,76 @@
+// Spreads work over turns of the event loop. It rations our own CPU only: nothing is held here while a peer is
+// awaited. The time is shared by all pools and tunnels of the process, as the event loop is.
+import { setImmediate as setRealImmediate } from 'node:timers';
+import { detached } from '../context.js';
 import { Queue } from '../queue.js';
 
-const WORK_MS_PER_TURN = 5;
+const STEP_MS_PER_TURN = 5;
+const SLICE_MS_PER_TURN = 10;
 const STARTS_PER_TURN = 8;
+/** Hosts that rekey without end could keep steps waiting for good, so one attempt starts after this many turns. */
+const MAX_TURNS_WITHOUT_START = 10;
 
-/**
- * Spreads the work of many attempts over turns of the event loop. It rations our own CPU only: nothing is
- * held here while a peer is awaited.
- */
+const steps = new Queue<() => void>();
+/** When this turn's first step and first slice began, and how many slices it has had. */
+let turn: { stepsFrom?: number; slicesFrom?: number; slices: number } | undefined;
+
+function currentTurn(): NonNullable<typeof turn> {
+  // A program's tests may fake the global timers. A turn that they dropped would stop every later handshake.
+  if (!turn) detached(() => setRealImmediate(nextTurn));
+  return (turn ??= { slices: 0 });
+}
+
+function hasStepTime(): boolean {
+  const now = performance.now();
+  return now - (currentTurn().stepsFrom ??= now) < STEP_MS_PER_TURN;
+}
+
+function nextTurn(): void {
+  turn = undefined;
+  while (steps.length > 0 && hasStepTime()) steps.shift()?.();
+}
+
+/** One pool's way to the shared time, with its own line of attempts that wait to start. */
 export class Pacer {
-  readonly #steps = new Queue<() => void>();
   readonly #starts = new Queue<() => void>();
-  #turnStartedAt: number | undefined;
+  #turnsWithoutStart = 0;
 
-  /** Runs a step of an attempt that is under way: now if this turn has time left, and always in order. */
-  step(work: () => void): void {
-    if (this.#hasTime() && this.#steps.length === 0) work();
-    else this.#steps.push(work);
+  /** Whether a step, which is a costly piece of a handshake or a rekey, may run now. If not, queue it. */
+  mayStep(): boolean {
+    return hasStepTime() && steps.length === 0;
+  }
+
+  /** Runs a step in a later turn, after those that wait already. */
+  queueStep(work: () => void): void {
+    steps.push(work);
+    currentTurn();
+  }
+
+  /**
+   * For work that comes in many cheap pieces: the `performance.now()` at which to leave the rest to the next turn.
+   * Once a turn's time is used up, its nth slice still gets an nth of that time. So nobody waits for others, and
+   * even a hundred busy callers make a turn only five times as long.
+   */
+  sliceEnd(): number {
+    const now = performance.now();
+    const thisTurn = currentTurn();
+    thisTurn.slicesFrom ??= now;
+    return Math.max(thisTurn.slicesFrom + SLICE_MS_PER_TURN, now + SLICE_MS_PER_TURN / ++thisTurn.slices);
   }
 
   /** Resolves when a new attempt may begin. Those under way come first, so that their deadlines are fair. */
   start(): Promise<void> {
     return new Promise((resolve) => {
       this.#starts.push(resolve);
-      this.#hasTime();
+      if (this.#starts.length === 1) setImmediate(this.#startSome);
     });
   }
 
-  #hasTime(): boolean {
-    if (this.#turnStartedAt === undefined) {
-      this.#turnStartedAt = performance.now();
-      setImmediate(() => this.#nextTurn());
-    }
-    return performance.now() - this.#turnStartedAt < WORK_MS_PER_TURN;
-  }
-
-  #nextTurn(): void {
-    this.#turnStartedAt = undefined;
-    while (this.#steps.length > 0) {
-      this.#hasTime();
-      this.#steps.shift()?.();
-      if (!this.#hasTime()) return;
-    }
-    for (let count = 0; count < STARTS_PER_TURN; count++) this.#starts.shift()?.();
-    if (this.#starts.length > 0) this.#hasTime();
-  }
+  readonly #startSome = (): void => {
+    const overdue = ++this.#turnsWithoutStart >= MAX_TURNS_WITHOUT_START;
+    const allowed = steps.length === 0 ? STARTS_PER_TURN : Number(overdue);
+    if (allowed > 0) this.#turnsWithoutStart = 0;
+    for (let count = 0; count < allowed; count++) this.#starts.shift()?.();
+    if (this.#starts.length > 0) setImmediate(this.#startSome);
+  };
 }

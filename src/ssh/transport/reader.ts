@@ -1,5 +1,6 @@
 import type { Duplex } from 'node:stream';
 import { asError } from '../../core/errors.js';
+import { Queue } from '../../core/queue.js';
 import type { Pacer } from '../../core/time/pacer.js';
 import { RecentBytes } from '../../core/time/recent-bytes.js';
 
@@ -8,57 +9,131 @@ const BULK_READ_BYTES = 16 * 1024;
 /** From 100 MiB/s on, reads are gathered for a millisecond each. */
 const RATE_MS = 20;
 const FAST_BYTES = 2 * 1024 * 1024;
+/** No login takes more packets. A host that sends more must not crowd out the handshakes of others. */
+const LOGIN_PACKETS = 64;
+/** The message numbers of a key exchange (RFC 4250, section 4.1.2). */
+const KEX_MESSAGES = { first: 20, last: 49 };
+
+/** A packet's payload, or an event of the transport that is yet to be passed on. */
+type Input = Buffer | (() => void);
 
 export interface ReaderEvents {
+  /** Bytes arrived. With 0, those that arrived earlier are still being worked through. */
+  heard(bytes: number): void;
+  /** The next chunk, once `nextPacket` has used up the one before. */
   data(chunk: Buffer): void;
+  nextPacket(): Buffer | undefined;
+  packet(payload: Buffer): void;
   closed(error?: Error): void;
 }
 
-/** The reading side of a connection's byte stream: it decides when to read, and keeps the events in order. */
+/**
+ * The reading side of a connection's byte stream. It decides when to read and when to handle each packet, so that
+ * no host holds the event loop, and keeps the events in order. It does nothing before `start`.
+ */
 export class TransportReader {
   /** Whether the latest read was part of a download. */
   bulk = false;
   readonly #transport: Duplex;
   readonly #pacer: Pacer;
+  readonly #events: ReaderEvents;
   readonly #recent = new RecentBytes(RATE_MS);
-  #paced = true;
-  #stepsWaiting = 0;
+  readonly #backlog = new Queue<() => void>();
+  /** False before `start`, while input is being handled, and while some waits for a later turn. */
+  #idle = false;
+  #loginPacketsLeft = LOGIN_PACKETS;
   #gathering = false;
   #holds = 0;
 
   constructor(transport: Duplex, pacer: Pacer, events: ReaderEvents) {
     this.#transport = transport;
     this.#pacer = pacer;
-    transport.on('data', (chunk: Buffer) => {
+    this.#events = events;
+    transport.pause().on('data', (chunk: Buffer) => {
       this.bulk = chunk.length >= BULK_READ_BYTES;
       if (this.bulk && this.#recent.add(chunk.length) >= FAST_BYTES) this.#gather();
-      this.#inOrder(() => events.data(chunk));
+      this.#inOrder(() => {
+        events.heard(chunk.length);
+        events.data(chunk);
+      });
     });
     transport.on('error', (error) => this.#inOrder(() => events.closed(asError(error))));
     for (const event of ['end', 'close']) transport.on(event, () => this.#inOrder(() => events.closed()));
     if (transport.destroyed || transport.readableEnded) {
-      queueMicrotask(() => events.closed(transport.errored ?? undefined));
+      this.#inOrder(() => events.closed(transport.errored ?? undefined));
     }
-    transport.resume();
   }
 
-  /** From now on, reads no longer share the time that is set aside for handshakes. */
+  start(): void {
+    this.#transport.resume();
+    this.#work();
+  }
+
+  /** From now on, only a rekey shares the time that is set aside for handshakes. */
   stopPacing(): void {
-    this.#paced = false;
+    this.#loginPacketsLeft = 0;
   }
 
-  #inOrder(work: () => void): void {
-    if (!this.#paced && this.#stepsWaiting === 0) {
-      work();
+  #inOrder(event: () => void): void {
+    this.#backlog.push(event);
+    if (this.#idle) this.#work();
+  }
+
+  /** Handles `first`, which has had its wait, and then as much as this turn has time for. */
+  #work(first?: Input): void {
+    const sliceEnd = this.#pacer.sliceEnd();
+    let packets = 0;
+    let waits = false;
+    this.#idle = false;
+    try {
+      for (let input = first ?? this.#next(); input; input = this.#next()) {
+        const isStep = this.#isStep(input);
+        const mayRun = isStep ? this.#pacer.mayStep() : packets === 0 || performance.now() <= sliceEnd;
+        if (!mayRun && input !== first) {
+          waits = true;
+          if (isStep) this.#pacer.queueStep(this.#putOff(input));
+          else setImmediate(this.#putOff(input));
+          return;
+        }
+        if (typeof input !== 'function') packets++;
+        this.#handle(input);
+      }
+    } finally {
+      this.#idle = !waits;
+    }
+  }
+
+  #next(): Input | undefined {
+    return this.#events.nextPacket() ?? this.#backlog.shift();
+  }
+
+  #isStep(input: Input): boolean {
+    if (this.#loginPacketsLeft > 0) return true;
+    const type = typeof input === 'function' ? 0 : (input[0] ?? 0);
+    return type >= KEX_MESSAGES.first && type <= KEX_MESSAGES.last;
+  }
+
+  #handle(input: Input): void {
+    if (typeof input === 'function') {
+      input();
       return;
     }
-    this.#stepsWaiting++;
+    if (this.#loginPacketsLeft > 0) this.#loginPacketsLeft--;
+    this.#events.packet(input);
+  }
+
+  /** Stops reading, and gives the function that goes on, beginning with `input`. */
+  #putOff(input: Input): () => void {
     const release = this.#hold();
-    this.#pacer.step(() => {
-      work();
-      this.#stepsWaiting--;
-      release();
-    });
+    return () => {
+      try {
+        // The wait was ours, so the host must not seem silent for it.
+        this.#events.heard(0);
+        this.#work(input);
+      } finally {
+        release();
+      }
+    };
   }
 
   /** In a fast download, waking for each packet costs both ends more than its cipher does. */

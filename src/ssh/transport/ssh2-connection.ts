@@ -2,6 +2,7 @@ import { Duplex } from 'node:stream';
 import ssh2, { type ClientChannel, type ConnectConfig } from 'ssh2';
 import type { Endpoint } from '../../core/address.js';
 import { ignore } from '../../core/callback.js';
+import { asError } from '../../core/errors.js';
 import type { Pacer } from '../../core/time/pacer.js';
 import { clip } from '../../core/text.js';
 import { encodeMessage } from '../../core/encoding.js';
@@ -37,7 +38,7 @@ export class Ssh2Connection implements Connection {
   readonly #client = new ssh2.Client();
   readonly #reader: TransportReader;
   readonly #writer: TransportWriter;
-  /** What ssh2 takes for its socket. */
+  /** What ssh2 takes for its socket. It only writes there: the reader drives its parser. */
   readonly #sock: Duplex;
   readonly #internals: Ssh2Internals;
   readonly #jump: Ssh2ConnectionOptions['jump'];
@@ -60,18 +61,19 @@ export class Ssh2Connection implements Connection {
     }));
 
     this.#reader = new TransportReader(transport, pacer, {
+      heard: (bytes) => this.#events?.heard(bytes),
       data: (chunk) => {
-        this.#events?.heard(chunk.length);
         const packets = this.#events && handshake.read(chunk);
-        if (packets) this.#sock.push(packets);
+        if (packets) this.#internals.parser.feed(packets);
       },
-
+      nextPacket: () => this.#parse(() => this.#internals.parser.next()),
+      packet: (payload) => this.#parse(() => this.#internals.parser.handle(payload)),
       closed: (error) => {
         const failure = handshake.explainHangUp(error);
         this.#fail(jump && error ? { ...failure, message: `jump host ${error.message}` } : failure);
       },
     });
-    const writer = (this.#writer = new TransportWriter(transport, {
+    const writer = (this.#writer = new TransportWriter(transport, pacer, {
       drained: () => this.#events?.drained(),
       // sshd leaves Nagle's algorithm on, so what follows a small reply would wait 40 ms for our delayed ACK.
       unacknowledged: () => this.#events && this.#internals.send(IGNORE),
@@ -126,6 +128,8 @@ export class Ssh2Connection implements Connection {
       },
       () => writer.flushed,
     );
+    // ssh2 resumes its socket once its ciphers are loaded and its version line is written.
+    this.#sock.once('resume', () => this.#reader.start());
   }
 
   get congested(): boolean {
@@ -191,6 +195,16 @@ export class Ssh2Connection implements Connection {
     if (!events) return;
     this.destroy();
     events.failed(failure);
+  }
+
+  /** ssh2 reports some of a host's mistakes as an `error` event, and throws for others. */
+  #parse<T>(work: () => T): T | undefined {
+    try {
+      return this.#events && work();
+    } catch (error) {
+      this.#fail(this.handshake.explainError(asError(error)));
+      return undefined;
+    }
   }
 
   readonly #acknowledge = (): void => this.#writer.acknowledge(this.#reader.bulk);

@@ -13,7 +13,7 @@ export const CLIENT_PARTS: Parts = {
   ...functions('_callbacks', 'push'),
   ...functions('_chanMgr', 'add', 'remove'),
   ...functions('_protocol', 'ping', 'requestFailure', 'session', 'exec', 'signal'),
-  ...functions('_protocol', 'channelData', 'channelWindowAdjust'),
+  ...functions('_protocol', 'channelData', 'channelWindowAdjust', '_parse'),
   ...functions('_protocol._handlers', 'SERVICE_ACCEPT', 'DISCONNECT', 'GLOBAL_REQUEST', 'EXT_INFO'),
   ...functions('_protocol._handlers', 'USERAUTH_SUCCESS', 'USERAUTH_FAILURE', 'USERAUTH_PK_OK'),
   ...functions('_protocol._handlers', 'USERAUTH_PASSWD_CHANGEREQ', 'USERAUTH_INFO_REQUEST'),
@@ -23,6 +23,7 @@ export const CLIENT_PARTS: Parts = {
   ...functions('_protocol._cipher', 'allocPacket', 'encrypt'),
   '_protocol._packetRW.write.allocStart': 'number',
   '_protocol._handlers.DEBUG': 'field',
+  '_protocol._decipher': 'field',
   '_protocol._kex': 'field',
   '_protocol._kexinit': 'field',
 };
@@ -36,6 +37,22 @@ export const CHANNEL_PARTS: Parts = {
   'outgoing.packetSize': 'number',
   'outgoing.state': 'string',
   'outgoing.window': 'number',
+};
+
+/** These exist only once the host has spoken, so they are looked for at the start of each key exchange. */
+export const EXCHANGE_PARTS: Parts = {
+  type: 'string',
+  generateKeys: 'function',
+  sessionID: 'field',
+  _dh: 'field',
+  _public: 'field',
+  '_protocol._decipher._onPayload': 'function',
+};
+
+/** What an exchange has besides, by its `type`. */
+export const PARTS_BY_EXCHANGE_TYPE: Record<string, Parts> = {
+  group: { groupName: 'string' },
+  groupex: { _prime: 'field', _generator: 'field' },
 };
 
 function lacking(root: unknown, parts: Parts): string[] {
@@ -74,6 +91,16 @@ export function checkContract(client: object): void {
   if (missing.length === 0) {
     missing = lacking(sampleChannel(client as ChannelMaker), CHANNEL_PARTS).map((path) => `channel.${path}`);
   }
+  refuseIfAny(missing);
+}
+
+/** The same, for the object that ssh2 makes for one key exchange. */
+export function checkExchange(exchange: { type: string }): void {
+  const parts = { ...EXCHANGE_PARTS, ...PARTS_BY_EXCHANGE_TYPE[exchange.type] };
+  refuseIfAny(lacking(exchange, parts).map((path) => `_protocol._kex.${path}`));
+}
+
+function refuseIfAny(missing: string[]): void {
   if (missing.length > 0) {
     throw configError(`this ssh2 lacks ${missing.join(', ')}. Install the version that tunnelpool pins`);
   }

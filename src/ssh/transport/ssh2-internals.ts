@@ -1,13 +1,18 @@
-// All use of ssh2's private parts. ssh2 is pinned to one version, and ssh2-contract.ts lists each of them.
+// Our use of ssh2's private parts, with key-exchange.ts and packet-parser.ts. ssh2 is pinned to one version, and
+// ssh2-contract.ts lists each part.
 import type { Client, ClientChannel } from 'ssh2';
 import constants from 'ssh2/lib/protocol/constants.js';
 import utils from 'ssh2/lib/protocol/utils.js';
 import type { ChannelEvents, RawChannel, Refusal } from '../connection.js';
+import { hookKeyExchange } from './key-exchange.js';
+import { PacketParser, type ParsingProtocol } from './packet-parser.js';
 import { type PacketMaker, PacketRecycler } from './packet-recycler.js';
 import { INITIAL_WINDOW_BYTES } from '../flow/window-policy.js';
 import { checkContract } from './ssh2-contract.js';
 
 const PACKET_BYTES = 32 * 1024;
+/** A host may ask for packets of a single byte. The connection's `congested` is asked only between writes. */
+const PACKETS_PER_WRITE = 64;
 const CHANNEL_DATA = 94;
 
 export const SSH2_ALGORITHMS = {
@@ -34,7 +39,7 @@ export interface Messages {
   notice(): void;
 }
 
-interface Protocol {
+interface Protocol extends ParsingProtocol {
   _handlers: Record<string, (...args: never[]) => void>;
   _packetRW: { write: { allocStart: number; alloc(size: number): Buffer; finalize(packet: Buffer): Buffer } };
   _cipher: PacketMaker & { encrypt(packet: Buffer): void };
@@ -74,6 +79,7 @@ export function refusalOf(error: Error): Refusal {
 
 /** The private side of a client on which `connect` has been called. */
 export class Ssh2Internals {
+  readonly parser: PacketParser;
   readonly #client: PrivateClient;
   readonly #protocol: Protocol;
   readonly #recycler = new PacketRecycler();
@@ -85,6 +91,8 @@ export class Ssh2Internals {
     checkContract(client);
     this.#client = client as unknown as PrivateClient;
     this.#protocol = this.#client._protocol;
+    this.parser = new PacketParser(this.#protocol);
+    hookKeyExchange(this.#protocol);
 
     const { CHANNEL_WINDOW_ADJUST: adjustWindow } = this.#protocol._handlers;
     // ssh2's own login cannot present a certificate, loses an agent key's partial success, and spends a
@@ -201,12 +209,14 @@ export class Ssh2Internals {
         inside._chunkcb = () => events.room();
       },
       write(chunk: Buffer): number {
-        const taken = open() ? Math.min(chunk.length, outgoing.window) : 0;
+        const allowed = open() ? Math.min(chunk.length, outgoing.window) : 0;
+        const taken = Math.min(allowed, PACKETS_PER_WRITE * packetBytes);
         for (let at = 0; at < taken; at += packetBytes) {
           sendData(outgoing.id, chunk.subarray(at, Math.min(taken, at + packetBytes)));
         }
         outgoing.window -= taken;
-        if (taken < chunk.length) inside._waitWindow = true;
+        if (taken < allowed) queueMicrotask(() => inside._chunkcb?.());
+        else if (taken < chunk.length) inside._waitWindow = true;
         return taken;
       },
       grant: (bytes) => open() && protocol.channelWindowAdjust(outgoing.id, bytes),

@@ -1,5 +1,6 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
+import type { Pacer } from '../../core/time/pacer.js';
 
 /** A batch this large is written at once, so that the peer can work on it meanwhile. */
 const BATCH_BYTES = 128 * 1024;
@@ -11,6 +12,8 @@ const MAX_BACKLOG_BYTES = 16 * 1024 * 1024;
 /** How long a peer has to answer our goodbye. */
 const GOODBYE_MS = 250;
 const LULL_MS = 2;
+/** From this many packets in one turn on, an upload is timed. */
+const UNTIMED_PACKETS = 16;
 
 export interface WriterEvents {
   drained(): void;
@@ -21,19 +24,25 @@ export interface WriterEvents {
 /** The writing side of a connection's byte stream. It joins the writes of each turn of the event loop into one. */
 export class TransportWriter {
   readonly #transport: Duplex;
+  readonly #pacer: Pacer;
   readonly #events: WriterEvents;
   #batch: Buffer[] = [];
   #batchBytes = 0;
   #turnEnd: NodeJS.Immediate | undefined;
+  #turnPackets = 0;
+  #sliceEnd: number | undefined;
   #owesAcknowledgement = false;
   #lull: NodeJS.Timeout | undefined;
 
-  constructor(transport: Duplex, events: WriterEvents) {
+  constructor(transport: Duplex, pacer: Pacer, events: WriterEvents) {
+    this.#pacer = pacer;
     this.#transport = transport;
     this.#events = events;
   }
 
+  /** A host that reads as fast as we encrypt never fills the transport, so the turn's time counts too. */
   get congested(): boolean {
+    if (this.#sliceEnd !== undefined && performance.now() > this.#sliceEnd) return true;
     return this.#batchBytes + this.#transport.writableLength >= CONGESTED_BYTES;
   }
 
@@ -47,8 +56,9 @@ export class TransportWriter {
   write(chunk: Buffer): void {
     this.#batch.push(chunk);
     this.#batchBytes += chunk.length;
+    if (++this.#turnPackets === UNTIMED_PACKETS) this.#sliceEnd = this.#pacer.sliceEnd();
     if (this.#batchBytes >= BATCH_BYTES) this.#flush();
-    else this.#awaitTurnEnd();
+    this.#awaitTurnEnd();
   }
 
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
@@ -87,8 +97,11 @@ export class TransportWriter {
   #awaitTurnEnd(): void {
     this.#turnEnd ??= setImmediate(() => {
       if (this.#owesAcknowledgement && this.#batch.length === 0) this.#events.unacknowledged();
-      this.#turnEnd = undefined;
+      const timed = this.#sliceEnd !== undefined;
+      this.#turnEnd = this.#sliceEnd = undefined;
+      this.#turnPackets = 0;
       this.#flush();
+      if (timed) this.#events.drained();
     });
   }
 

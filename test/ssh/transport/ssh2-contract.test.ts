@@ -4,7 +4,15 @@ import { createRequire } from 'node:module';
 import { PassThrough } from 'node:stream';
 import t from 'tap';
 import { connect } from 'tunnelpool';
-import { CHANNEL_PARTS, checkContract, CLIENT_PARTS } from '../../../dist/ssh/transport/ssh2-contract.js';
+import {
+  CHANNEL_PARTS,
+  checkContract,
+  checkExchange,
+  CLIENT_PARTS,
+  EXCHANGE_PARTS,
+  PARTS_BY_EXCHANGE_TYPE,
+} from '../../../dist/ssh/transport/ssh2-contract.js';
+import { groupExchangeOnly } from '../../fixtures/costly-hosts.js';
 import { freePort } from '../../fixtures/listen.js';
 import { own } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
@@ -70,7 +78,9 @@ t.test('the start-up check lists every private name that the folder uses', async
   const folder = new URL('../../../src/ssh/transport/', import.meta.url);
   const source = readdirSync(folder).map((name) => readFileSync(new URL(name, folder), 'utf8'));
   const used = new Set(source.join().match(/(?<=\.)_[a-z]\w*/gi));
-  const listed = [CLIENT_PARTS, CHANNEL_PARTS].flatMap(Object.keys).flatMap((path) => path.split('.'));
+  const listed = [CLIENT_PARTS, CHANNEL_PARTS, EXCHANGE_PARTS, ...Object.values(PARTS_BY_EXCHANGE_TYPE)]
+    .flatMap(Object.keys)
+    .flatMap((path) => path.split('.'));
   t.ok(used.has('_waitWindow'), 'the search finds them');
   t.same(
     [...used].filter((name) => !listed.includes(name)),
@@ -101,6 +111,32 @@ t.test('each part is missed by name', async (t) => {
     client._chanMgr.add = (opened) =>
       add((error, channel) => (remove(channel, path), opened(error, channel)));
     t.throws(() => checkContract(client), { reason: 'config', message: `lacks channel.${path}.` });
+  }
+});
+
+t.test('each part of a key exchange is missed by name', async (t) => {
+  const [, moduli] = groupExchangeOnly(2048);
+  const kexes = { group: 'diffie-hellman-group14-sha256', groupex: 'diffie-hellman-group-exchange-sha256' };
+  const config = [`KexAlgorithms ${Object.values(kexes).join()}`, moduli];
+  const server = await own(t, startSshd({ flavour: 'openssh', config }));
+  let exchange;
+  const service = replace(t, protocol, 'service', function (name) {
+    exchange = this._kex;
+    service.call(this, name);
+  });
+  for (const [type, parts] of Object.entries(PARTS_BY_EXCHANGE_TYPE)) {
+    await using tunnel = await connect(server.address, {
+      ...server.options,
+      algorithms: { kex: [kexes[type]] },
+    });
+    await tunnel.ping();
+    t.equal(exchange.type, type);
+    for (const path of Object.keys({ ...EXCHANGE_PARTS, ...parts })) {
+      const copy = { ...exchange, _protocol: { _decipher: { ...exchange._protocol._decipher } } };
+      t.doesNotThrow(() => checkExchange(copy));
+      remove(copy, path);
+      t.throws(() => checkExchange(copy), { reason: 'config', message: `lacks _protocol._kex.${path}.` });
+    }
   }
 });
 

@@ -1,0 +1,71 @@
+import { encode } from '../../core/encoding.js';
+
+const GLOBAL_REQUEST = 80;
+const HOST_KEYS_REQUEST = Buffer.concat([Buffer.of(GLOBAL_REQUEST), encode('hostkeys-00@openssh.com')]);
+const NO_BYTES: Buffer = Buffer.alloc(0);
+
+export interface ParsingProtocol {
+  /** Reads from `start` on. It returns where it stopped, or nothing if it took all. */
+  _parse(chunk: Buffer, start: number, end: number): number | undefined;
+  /** There is none before the version line, and a new one after each key exchange. */
+  _decipher?: { _onPayload: (payload: Buffer) => unknown };
+}
+
+/**
+ * Drives ssh2's parser one packet at a time. Left alone, it handles all that a read holds in one go, and a read can
+ * hold tens of thousands of packets. Both `next` and `handle` throw if the host breaks the protocol.
+ */
+export class PacketParser {
+  readonly #protocol: ParsingProtocol;
+  #chunk = NO_BYTES;
+  #offset = 0;
+  #payload: Buffer | undefined;
+
+  constructor(protocol: ParsingProtocol) {
+    this.#protocol = protocol;
+  }
+
+  /** Call it only once `next` has given nothing. */
+  feed(chunk: Buffer): void {
+    this.#chunk = chunk;
+    this.#offset = 0;
+  }
+
+  /** The payload of the next whole packet. Handle it before asking for another, since it may change the keys. */
+  next(): Buffer | undefined {
+    while (!this.#payload && this.#offset < this.#chunk.length) this.#parse();
+    const payload = this.#payload;
+    this.#payload = undefined;
+    if (!payload) this.feed(NO_BYTES);
+    return payload;
+  }
+
+  handle(payload: Buffer): void {
+    this.#protocol._decipher?._onPayload(payload[0] === GLOBAL_REQUEST ? withoutHostKeys(payload) : payload);
+  }
+
+  #parse(): void {
+    const decipher = this.#protocol._decipher;
+    const handler = decipher?._onPayload;
+    const end = this.#chunk.length;
+    if (decipher) decipher._onPayload = this.#keep;
+    try {
+      this.#offset = this.#protocol._parse(this.#chunk, this.#offset, end) ?? end;
+    } finally {
+      if (decipher && handler) decipher._onPayload = handler;
+    }
+  }
+
+  /** `false` makes the decipher stop after this packet. */
+  readonly #keep = (payload: Buffer): false => {
+    this.#payload = payload;
+    return false;
+  };
+}
+
+/** We never read the keys that a host announces. ssh2 would parse each, and one packet can hold thousands. */
+function withoutHostKeys(request: Buffer): Buffer {
+  const { length } = HOST_KEYS_REQUEST;
+  // The byte after the name says whether the host wants a reply.
+  return request.subarray(0, length).equals(HOST_KEYS_REQUEST) ? request.subarray(0, length + 1) : request;
+}
