@@ -30,7 +30,7 @@ t.test('a flood within a rekey holds no turn', (t) => play(t, 'noisy-rekey', rea
 t.test('thousands of announced host keys hold no turn', (t) => play(t, 'host-keys', readText));
 
 t.test('an upload in packets of one byte holds no turn, and arrives whole', (t) => {
-  const text = Array.from({ length: 25_000 }, (_, index) => index).join();
+  const text = Array.from({ length: FLOOD_PACKETS / 4 }, (_, index) => index).join();
   const digest = createHash('sha256').update(text).digest('hex');
   return play(t, 'tiny-packets', async (socket) => t.equal(await roundTrip(socket, text), digest));
 });
