@@ -25,6 +25,11 @@ export class PacketParser {
     this.#protocol = protocol;
   }
 
+  /** How many bytes of the chunk are not yet parsed. */
+  get remaining(): number {
+    return this.#chunk.length - this.#offset;
+  }
+
   /** Call it only once `next` has given nothing. */
   feed(chunk: Buffer): void {
     this.#chunk = chunk;
@@ -36,7 +41,8 @@ export class PacketParser {
     while (!this.#payload && this.#offset < this.#chunk.length) this.#parse();
     const payload = this.#payload;
     this.#payload = undefined;
-    if (!payload) this.feed(NO_BYTES);
+    // An idle tunnel must not keep its last read alive.
+    if (this.remaining === 0) this.feed(NO_BYTES);
     return payload;
   }
 

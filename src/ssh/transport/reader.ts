@@ -18,8 +18,6 @@ const KEX_MESSAGES = { first: 20, last: 49 };
 type Input = Buffer | (() => void);
 
 export interface ReaderEvents {
-  /** Bytes arrived. With 0, those that arrived earlier are still being worked through. */
-  heard(bytes: number): void;
   /** The next chunk, once `nextPacket` has used up the one before. */
   data(chunk: Buffer): void;
   nextPacket(): Buffer | undefined;
@@ -52,10 +50,7 @@ export class TransportReader {
     transport.pause().on('data', (chunk: Buffer) => {
       this.bulk = chunk.length >= BULK_READ_BYTES;
       if (this.bulk && this.#recent.add(chunk.length) >= FAST_BYTES) this.#gather();
-      this.#inOrder(() => {
-        events.heard(chunk.length);
-        events.data(chunk);
-      });
+      this.#inOrder(() => events.data(chunk));
     });
     transport.on('error', (error) => this.#inOrder(() => events.closed(asError(error))));
     for (const event of ['end', 'close']) transport.on(event, () => this.#inOrder(() => events.closed()));
@@ -127,8 +122,6 @@ export class TransportReader {
     const release = this.#hold();
     return () => {
       try {
-        // The wait was ours, so the host must not seem silent for it.
-        this.#events.heard(0);
         this.#work(input);
       } finally {
         release();

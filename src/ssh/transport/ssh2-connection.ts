@@ -61,12 +61,11 @@ export class Ssh2Connection implements Connection {
     }));
 
     this.#reader = new TransportReader(transport, pacer, {
-      heard: (bytes) => this.#events?.heard(bytes),
       data: (chunk) => {
         const packets = this.#events && handshake.read(chunk);
         if (packets) this.#internals.parser.feed(packets);
       },
-      nextPacket: () => this.#parse(() => this.#internals.parser.next()),
+      nextPacket: () => this.#parse(this.#nextPacket),
       packet: (payload) => this.#parse(() => this.#internals.parser.handle(payload)),
       closed: (error) => {
         const failure = handshake.explainHangUp(error);
@@ -196,6 +195,16 @@ export class Ssh2Connection implements Connection {
     this.destroy();
     events.failed(failure);
   }
+
+  /** Bytes are heard as they are parsed, so that a host does not seem silent while we work through a large read. */
+  readonly #nextPacket = (): Buffer | undefined => {
+    const { parser } = this.#internals;
+    const before = parser.remaining;
+    if (before === 0) return undefined;
+    const payload = parser.next();
+    this.#events?.heard(before - parser.remaining);
+    return payload;
+  };
 
   /** ssh2 reports some of a host's mistakes as an `error` event, and throws for others. */
   #parse<T>(work: () => T): T | undefined {
