@@ -19,6 +19,17 @@ export function encodeMessage(type: number, ...fields: Field[]): Buffer {
   return Buffer.concat([Buffer.of(type), encode(...fields)]);
 }
 
+export function toBigInt(bytes: Buffer): bigint {
+  return BigInt(`0x0${bytes.toString('hex')}`);
+}
+
+/** A number that is not negative. SSH's and DER's integers are signed, so one whose top bit is set gets a zero in front. */
+export function toMpint(value: bigint): Buffer {
+  const digits = value.toString(16);
+  const padding = digits.length % 2 === 1 ? '0' : /^[89a-f]/.test(digits) ? '00' : '';
+  return Buffer.from(padding + digits, 'hex');
+}
+
 function uint32(value: number): Buffer {
   const bytes = Buffer.allocUnsafe(4);
   bytes.writeUInt32BE(value);

@@ -9,8 +9,8 @@ const KEXINIT = 20;
 export type Algorithms = Record<(typeof KINDS)[number], string[]>;
 
 /**
- * These follow the curves and the larger fixed groups. Group exchange is last, since it costs a round trip more and lets the host choose the
- * prime. Group 14, the weakest at 2,048 bits, is the last of the fixed groups.
+ * These follow the curves and the larger fixed groups. Group exchange is last, since it costs a round trip more and
+ * lets the host choose the prime. Group 14, the weakest at 2,048 bits, is the last of the fixed groups.
  */
 const LAST_KEX = ['diffie-hellman-group14-sha256', 'diffie-hellman-group-exchange-sha256'];
 

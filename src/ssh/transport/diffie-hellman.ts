@@ -4,6 +4,16 @@
 // `generateKeyPair` draws an exponent as long as the prime. And for a well-known group, `computeSecret` (Node 22
 // and 24) or `diffieHellman` (Node 20) tests the order of the peer's value, for 130 ms. OpenSSH does none of these.
 import { createPrivateKey, createPublicKey, getDiffieHellman, randomBytes } from 'node:crypto';
+import { toBigInt, toMpint } from '../../core/encoding.js';
+import {
+  BIT_STRING,
+  bodyOf,
+  fieldsOf,
+  INTEGER,
+  OCTET_STRING,
+  readDer,
+  SEQUENCE,
+} from '../../trust/keys/der.js';
 
 /** What ssh2 asks for in a group exchange (RFC 8270). */
 const MIN_PRIME_BITS = 2048;
@@ -13,7 +23,6 @@ const EXPONENT_BYTES = 64;
 /** OpenSSH's rule. With a generator of 2, a value with fewer bits set can give its exponent away. */
 const MIN_BITS_SET = 4;
 
-const DER = { integer: 0x02, octets: 0x04, sequence: 0x30 } as const;
 /** The object identifier of PKCS #3's keys, 1.2.840.113549.1.3.1. */
 const DH_KEY_AGREEMENT = Buffer.from('06092a864886f70d010301', 'hex');
 
@@ -29,7 +38,7 @@ export function fixedGroup(name: string): Group {
   let group = fixedGroups.get(name);
   if (!group) {
     const known = getDiffieHellman(name);
-    group = { prime: unsigned(known.getPrime()), generator: unsigned(known.getGenerator()) };
+    group = { prime: toBigInt(known.getPrime()), generator: toBigInt(known.getGenerator()) };
     fixedGroups.set(name, group);
   }
   return group;
@@ -103,15 +112,15 @@ function randomExponent(): Buffer {
  * whose generator is `base`, and OpenSSL works that out when it reads such a key.
  */
 function power(base: bigint, exponent: Buffer, prime: bigint): bigint {
-  const integer = (value: bigint): Buffer => der(DER.integer, toMpint(value));
-  const algorithm = der(DER.sequence, DH_KEY_AGREEMENT, der(DER.sequence, integer(prime), integer(base)));
-  const key = der(DER.sequence, integer(0n), algorithm, der(DER.octets, der(DER.integer, exponent)));
+  const integer = (value: bigint): Buffer => der(INTEGER, toMpint(value));
+  const algorithm = der(SEQUENCE, DH_KEY_AGREEMENT, der(SEQUENCE, integer(prime), integer(base)));
+  const key = der(SEQUENCE, integer(0n), algorithm, der(OCTET_STRING, der(INTEGER, exponent)));
   const privateKey = createPrivateKey({ key, format: 'der', type: 'pkcs8' });
   const publicKey = createPublicKey(privateKey).export({ format: 'der', type: 'spki' });
 
   // A sequence of the algorithm and a bit string, which holds one byte of its own and then the integer.
-  const [, bitString] = splitDer(splitDer(publicKey)[0]);
-  return unsigned(splitDer(splitDer(bitString)[0].subarray(1))[0]);
+  const [, bitString] = fieldsOf(readDer(publicKey));
+  return toBigInt(readDer(bodyOf(bitString, BIT_STRING).subarray(1)).body);
 }
 
 function der(tag: number, ...parts: Buffer[]): Buffer {
@@ -121,27 +130,7 @@ function der(tag: number, ...parts: Buffer[]): Buffer {
   return Buffer.concat([Buffer.of(tag, ...length), body]);
 }
 
-/** The body of the first DER element, and what follows that element. */
-function splitDer(bytes: Buffer): [body: Buffer, rest: Buffer] {
-  const first = bytes.readUInt8(1);
-  const lengthBytes = first < 0x80 ? 0 : first - 0x80;
-  const start = 2 + lengthBytes;
-  const end = start + (lengthBytes === 0 ? first : bytes.readUIntBE(2, lengthBytes));
-  return [bytes.subarray(start, end), bytes.subarray(end)];
-}
-
-function unsigned(bytes: Buffer): bigint {
-  return BigInt(`0x0${bytes.toString('hex')}`);
-}
-
 function fromMpint(what: string, bytes: Buffer): bigint {
   if ((bytes[0] ?? 0) >= 0x80) throw new Error(`the host's Diffie-Hellman ${what} is negative`);
-  return unsigned(bytes);
-}
-
-/** SSH and DER write a positive number alike: in as few bytes as leave the first bit clear. */
-function toMpint(value: bigint): Buffer {
-  const digits = value.toString(16);
-  const padding = digits.length % 2 === 1 ? '0' : /^[89a-f]/.test(digits) ? '00' : '';
-  return Buffer.from(padding + digits, 'hex');
+  return toBigInt(bytes);
 }

@@ -1,6 +1,7 @@
 // As much of ASN.1's DER (X.690) as it takes to see what a key is, and what it would cost, before OpenSSL does.
 
 export const INTEGER = 0x02;
+export const BIT_STRING = 0x03;
 export const OCTET_STRING = 0x04;
 const OBJECT_IDENTIFIER = 0x06;
 export const SEQUENCE = 0x30;

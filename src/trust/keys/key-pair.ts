@@ -1,6 +1,6 @@
 // The mathematics of the three key types: from their numbers to a checked key, and from a key to a signature.
 import { createECDH, createPrivateKey, sign, type JsonWebKey, type KeyObject } from 'node:crypto';
-import { encode } from '../../core/encoding.js';
+import { encode, toBigInt, toMpint } from '../../core/encoding.js';
 import { damaged, KeyProblem, unsupportedType } from './key-problem.js';
 import type { RsaAlgorithm } from '../credentials/logins.js';
 import { runOnKeyThread } from './work/key-thread.js';
@@ -36,10 +36,6 @@ export function curveOf(type: string): Curve | undefined {
   return CURVES.find((curve) => type === `ecdsa-sha2-${curve.ssh}`);
 }
 
-function toNumber(bytes: Buffer): bigint {
-  return BigInt(`0x0${bytes.toString('hex')}`);
-}
-
 function bitsOf(value: bigint): number {
   return value.toString(2).length;
 }
@@ -47,12 +43,6 @@ function bitsOf(value: bigint): number {
 function toBytes(value: bigint, length = 0): Buffer {
   const hex = value.toString(16).padStart(length * 2, '0');
   return Buffer.from(hex.length % 2 ? `0${hex}` : hex, 'hex');
-}
-
-/** SSH's integers are signed, so one whose top bit is set gets a zero in front. */
-function mpint(value: bigint): Buffer {
-  const bytes = toBytes(value);
-  return bytes.readUInt8() & 0x80 ? Buffer.concat([Buffer.of(0), bytes]) : bytes;
 }
 
 function importJwk(names: JsonWebKey, numbers: Record<string, Buffer>): KeyObject {
@@ -73,7 +63,7 @@ export function ed25519Pair(seed: Buffer, point: Buffer): KeyPair {
 
 export function ecdsaPair(curve: Curve, scalar: Buffer, point: Buffer): KeyPair {
   const type = `ecdsa-sha2-${curve.ssh}`;
-  const d = toBytes(toNumber(scalar), curve.bytes);
+  const d = toBytes(toBigInt(scalar), curve.bytes);
   if (d.length > curve.bytes) throw damaged();
   const derived = createECDH(curve.openssl);
   derived.setPrivateKey(d);
@@ -89,14 +79,14 @@ export function ecdsaPair(curve: Curve, scalar: Buffer, point: Buffer): KeyPair 
         signal,
       );
       const [r, s] = [both.subarray(0, curve.bytes), both.subarray(curve.bytes)];
-      return encode(type, encode(mpint(toNumber(r)), mpint(toNumber(s))));
+      return encode(type, encode(toMpint(toBigInt(r)), toMpint(toBigInt(s))));
     },
   };
 }
 
 export function rsaPair(parts: Record<'n' | 'e' | 'd' | 'p' | 'q' | 'qi', Buffer>): KeyPair {
-  const [n, e, d] = [toNumber(parts.n), toNumber(parts.e), toNumber(parts.d)];
-  const [p, q, qi] = [toNumber(parts.p), toNumber(parts.q), toNumber(parts.qi)];
+  const [n, e, d] = [toBigInt(parts.n), toBigInt(parts.e), toBigInt(parts.d)];
+  const [p, q, qi] = [toBigInt(parts.p), toBigInt(parts.q), toBigInt(parts.qi)];
   const bits = bitsOf(n);
   const wrongSize = (): KeyProblem =>
     new KeyProblem(`is an RSA key of ${bits} bits, and SSH takes ${MIN_RSA_BITS} to ${MAX_RSA_BITS}`);
@@ -122,7 +112,7 @@ export function rsaPair(parts: Record<'n' | 'e' | 'd' | 'p' | 'q' | 'qi', Buffer
   );
   return {
     type: 'ssh-rsa',
-    publicBlob: encode('ssh-rsa', mpint(e), mpint(n)),
+    publicBlob: encode('ssh-rsa', toMpint(e), toMpint(n)),
     async sign(data, algorithm, signal) {
       const digest = RSA_HASHES[algorithm];
       const costMs = (primeBits / 1024) ** 3;
