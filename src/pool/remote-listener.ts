@@ -1,7 +1,8 @@
 import { onAbort } from '../core/abort.js';
 import { type Endpoint, formatAddress, parseListenAddress } from '../core/address.js';
 import { delayAfter } from '../core/time/backoff.js';
-import { ignore, warn } from '../core/callback.js';
+import { ignore } from '../core/callback.js';
+import { detached } from '../core/context.js';
 import { afterRunTime, type Cancel } from '../core/time/clock.js';
 import { drainMsOf, type Listener } from '../core/dialer.js';
 import { messageOf, TunnelError } from '../core/errors.js';
@@ -37,6 +38,12 @@ interface Carrier {
   tunnel: SshTunnel;
 }
 
+/** The cause lets a program that follows the `listener` event see that it has already heard of this. */
+function warnOfRefusal(cause: TunnelError): void {
+  const warning = new Error(`${cause.message}. Asking again`, { cause });
+  process.emitWarning(Object.assign(warning, { name: 'TunnelpoolWarning' }));
+}
+
 /**
  * A listener on the host of some name. It stays on its tunnel for as long as that answers, even if another has taken
  * over the dials: moving would drop clients, and sshd never frees the path of a unix socket.
@@ -47,8 +54,12 @@ export class RemoteListener {
   readonly #sockets: AcceptedSockets;
   readonly #life = new AbortController();
   #held: { tunnel: SshTunnel; forward: Forward; unwatch: Cancel } | undefined;
+  /** The caller's copy of the address. Each event carries this very object, which tells whose event it is. */
+  #shownAddress!: Endpoint;
   /** As the latest event had it. */
   #listening = false;
+  /** Requests that have failed since it last listened. */
+  #failures = 0;
 
   constructor(context: ListenerContext, name: string, onSocket: unknown) {
     this.#context = context;
@@ -59,6 +70,7 @@ export class RemoteListener {
   /** Like a dial, the first request rides out an outage for `dialMs`, and a refusal is final. */
   async start(at: unknown, dialMs: number): Promise<Listener> {
     const wanted = parseListenAddress('the address', at);
+    this.#shownAddress = { ...wanted };
     const { closing } = this.#context;
     closing.throwIfAborted();
     const unlink = onAbort(closing, () => this.#life.abort(closing.reason));
@@ -66,8 +78,10 @@ export class RemoteListener {
     const cancelDeadline = afterRunTime(dialMs, () => this.#life.abort(this.#explainLate(wanted, dialMs)));
     try {
       const address = await this.#listenFirst(wanted);
-      this.#keep(address).catch(ignore);
-      return { address, close: (options) => this.#close(options) };
+      this.#shownAddress = { ...address };
+      this.#report();
+      detached(() => Promise.all([this.#renew(address), this.#watchForRecovery()])).catch(ignore);
+      return { address: this.#shownAddress, close: (options) => this.#close(options) };
     } catch (error) {
       this.#life.abort();
       throw error;
@@ -90,36 +104,56 @@ export class RemoteListener {
       try {
         return await this.#request(carrier, at);
       } catch (error) {
-        if (signal.aborted || !carrier.tunnel.stopped) throw error;
+        if (!signal.aborted && carrier.tunnel.stopped) continue;
+        if (error instanceof TunnelError) this.#report(error);
+        throw error;
       }
     }
   }
 
-  /** Ends by rejecting, when the listener or the pool is closed. */
-  async #keep(address: Endpoint): Promise<void> {
+  /** Asks again whenever its tunnel is lost or silent. Ends by rejecting, when the listener or the pool is closed. */
+  async #renew(address: Endpoint): Promise<void> {
     const { waiters, settings } = this.#context;
     const { signal } = this.#life;
     const backoff = { ...settings.backoff, maxMs: Math.min(MAX_RETRY_MS, settings.backoff.maxMs) };
-    for (let failures = 0; ;) {
-      const carrier = await waiters.until({ signal }, () => {
-        const held = this.#held?.tunnel;
-        if (!held || held.silent) return this.#carrier(held);
-        // Its tunnel may have spoken again while we asked on the next.
-        if (!this.#listening) this.#report(address);
-        failures = 0;
-        return undefined;
-      });
+    for (;;) {
+      const carrier = await waiters.until({ signal }, () =>
+        this.#isReachable ? undefined : this.#carrier(),
+      );
       try {
         await this.#request(carrier, address);
+        this.#report();
       } catch (error) {
         signal.throwIfAborted();
-        if (carrier.tunnel.stopped) continue;
+        // If its own tunnel has spoken again meanwhile, the refusal only shows that the address is still ours.
+        if (carrier.tunnel.stopped || this.#isReachable) continue;
         // After a silent death, sshd holds the address for as long as it believes in the old connection.
-        if (error instanceof TunnelError) carrier.host.lastError = error;
-        (++failures === 1 ? warn : log)(`${messageOf(error)}. Asking again`);
-        await sleep(delayAfter(failures, false, backoff, Math.random()), signal);
+        this.#noteFailure(carrier.host, error);
+        await sleep(delayAfter(this.#failures, false, backoff, Math.random()), signal);
       }
     }
+  }
+
+  /** A silent tunnel may speak again while `#renew` sleeps or waits for an answer. This ends as that does. */
+  #watchForRecovery(): Promise<never> {
+    return this.#context.waiters.until<never>({ signal: this.#life.signal }, () => {
+      if (this.#isReachable && !this.#listening) this.#report();
+      return undefined;
+    });
+  }
+
+  /** Whether a tunnel that answers holds the address. */
+  get #isReachable(): boolean {
+    return this.#held !== undefined && !this.#held.tunnel.silent;
+  }
+
+  #noteFailure(host: Supervisor, error: unknown): void {
+    this.#failures++;
+    if (!(error instanceof TunnelError)) return log(`${this.#name}: ${messageOf(error)}. Asking again`);
+    host.lastError = error;
+    this.#report(error);
+    if (this.#failures === 1) warnOfRefusal(error);
+    else log(`${error.message}. Asking again`);
   }
 
   async #request({ host, tunnel }: Carrier, at: Endpoint): Promise<Endpoint> {
@@ -130,20 +164,16 @@ export class RemoteListener {
       host.carry(channel, host.slots.take());
       this.#sockets.add(channel, from);
     };
-    const forward = await tunnel.forwards.request(at, onIncoming, signal).catch((error: unknown) => {
-      if (error instanceof TunnelError && !tunnel.stopped) this.#report(at, error);
-      throw error;
-    });
+    const forward = await tunnel.forwards.request(at, onIncoming, signal);
     if (signal.aborted) void forward.cancel();
     signal.throwIfAborted();
     const unwatch = tunnel.onStop((error) => {
       this.#held = undefined;
-      if (this.#listening) this.#report(forward.address, error);
+      if (this.#listening) this.#report(error);
       this.#context.waiters.notify();
     });
     void this.#letGo();
     this.#held = { tunnel, forward, unwatch };
-    this.#report(forward.address);
     return forward.address;
   }
 
@@ -154,20 +184,23 @@ export class RemoteListener {
     await held?.forward.cancel();
   }
 
-  #report(address: Endpoint, error?: TunnelError): void {
+  /** Without an error, it reports that the host listens. */
+  #report(error?: TunnelError): void {
     if (this.#life.signal.aborted) return;
-    const listening = (this.#listening = !error);
+    this.#listening = !error;
+    if (!error) this.#failures = 0;
     this.#context.events.emit('listener', {
       host: this.#name,
-      address: { ...address },
-      listening,
+      address: this.#shownAddress,
+      listening: this.#listening,
       ...(error && { error }),
     });
   }
 
-  #carrier(except?: SshTunnel): Carrier | undefined {
+  /** Never a silent tunnel: the host might grant the address on it unheard, and then refuse it on the next. */
+  #carrier(): Carrier | undefined {
     const host = this.#context.hosts.named(this.#name);
-    if (!(host instanceof Supervisor) || !host.tunnel || host.tunnel === except) return undefined;
+    if (!(host instanceof Supervisor) || !host.tunnel || host.tunnel.silent) return undefined;
     return { host, tunnel: host.tunnel };
   }
 
@@ -175,7 +208,8 @@ export class RemoteListener {
     const { hosts } = this.#context;
     const what = `to listen at ${formatAddress(at)} within ${formatMs(ms)}`;
     const entry = hosts.named(this.#name);
-    if (!this.#carrier()) return noHost(`no tunnel ${what}`, entry ? [entry] : [], hosts);
+    const hasTunnel = entry instanceof Supervisor && entry.tunnel !== undefined;
+    if (!hasTunnel) return noHost(`no tunnel ${what}`, entry ? [entry] : [], hosts);
     const details = { phase: 'channel', host: this.#name } as const;
     return new TunnelError('timeout', `${this.#name}: no answer to the request ${what}`, details);
   }
