@@ -21,7 +21,10 @@ async function main(argv: string[]): Promise<number> {
 for (const stream of [process.stdout, process.stderr]) stream.on('error', () => undefined);
 
 // Node's own listener prints several lines, even under -q or in the middle of a prompt.
-process.removeAllListeners('warning').on('warning', ({ message }) => report.info(`warning: ${message}`));
+process.removeAllListeners('warning').on('warning', ({ message, cause }) => {
+  // Such a warning repeats the error of a `listener` event, which has its own line.
+  if (!(cause instanceof TunnelError)) report.info(`warning: ${message}`);
+});
 
 main(process.argv.slice(2)).then(
   (exitCode) => {

@@ -51,7 +51,8 @@ export async function run(args: Arguments): Promise<number> {
   const running: Running = { pool: createPool({ hosts: [] }), forwards: new Set(), statusServers: new Set() };
   try {
     const remote = await start(args, await resolveDestinations(args, signal), running, signal);
-    await Promise.race([stopped, ...remote.map((forward) => forward.keepOpen(signal))]);
+    await Promise.race([stopped, Promise.all(remote.map((forward) => forward.open(signal)))]);
+    await stopped;
   } catch (error) {
     if (!signal.aborted) throw error;
   } finally {

@@ -1,4 +1,4 @@
-import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { TunnelError, type Listener, type PoolEvents, type TunnelPool } from '../../index.js';
 import { forwardRemote } from '../../proxy/index.js';
 import { openProxyError } from './bind.js';
@@ -9,13 +9,15 @@ import { serveRemoteSocks } from './remote-socks.js';
 import { messageOf, report } from '../output/report.js';
 
 const RETRY_MS = 2000;
-const LONGEST_DRAIN_MS = 2 ** 31 - 1;
-/** The tunnel's failures, which the pool reports and mends. Any other is the host's answer. */
-const OUTAGES = ['no-host', 'lost', 'unhealthy', 'timeout', 'closed'];
+
+/** Any other failure is the tunnel's, which the pool reports and mends. */
+function isRefusal(error: TunnelError): boolean {
+  return error.reason === 'target-prohibited';
+}
 
 /**
- * One -R, on each of its destinations. The pool would renew a listener on each new tunnel, but not say when it
- * has. We ask again ourselves, so that the log and /readyz can tell while a host holds the old tunnel's port.
+ * One -R, on each of its destinations. It asks each host until that has granted the address once. From then on
+ * the pool renews the listener, and the log and /readyz follow the pool's `listener` event.
  */
 export class RemoteForward {
   readonly #pool: TunnelPool;
@@ -51,81 +53,60 @@ export class RemoteForward {
     return this.#serving.size > 0;
   }
 
-  /** Ends only by rejecting: after the signal, or because the command should give up. */
-  async keepOpen(signal: AbortSignal): Promise<void> {
+  /** Resolves once every destination has granted it. Rejects after the signal, or if the command should give up. */
+  async open(signal: AbortSignal): Promise<void> {
     await Promise.all(this.#forward.destinations.map((destination) => this.#openOn(destination, signal)));
   }
 
-  async #openOn(destination: Destination, signal: AbortSignal): Promise<never> {
-    const { name } = destination;
+  async #openOn(destination: Destination, signal: AbortSignal): Promise<void> {
     const to = await this.#targetFor(destination, signal);
-    // A port that the host picked is asked for by number from then on.
-    for (let listen = this.#listen; ;) {
-      const listener = await this.#request(destination, { listen, to }, signal);
-      await this.#keep(listener, signal);
-      listen = listener.address;
-      this.#serving.add(name);
-      this.#refused.delete(name);
-      this.#wasGranted = true;
-      report.info(`${name}: listening on ${formatEndpoint(listen)}: ${formatPurpose(this.#forward)}`);
-
-      await this.#endOfTunnel(name);
-      signal.throwIfAborted();
-      this.#serving.delete(name);
-      // A tunnel that was only replaced may still carry streams, which run to their end.
-      void listener.close({ drainMs: LONGEST_DRAIN_MS }).then(() => this.#listeners.delete(listener));
-      // The pool reports an attempt just before it puts the new tunnel to use.
-      await nextTurn(undefined, { signal });
-    }
+    const listener = await this.#requestUntilGranted(destination, to, signal);
+    await this.#closeWithCommand(listener, signal);
+    this.#noteGrant(destination, listener.address);
+    this.#pool.on('listener', (event) => {
+      // Two forwards may want one address on one host, so an equal address is not enough.
+      if (event.address === listener.address) this.#follow(destination, event);
+    });
   }
 
-  async #request(
-    destination: Destination,
-    options: { listen: Endpoint; to: Endpoint },
-    signal: AbortSignal,
-  ): Promise<Listener> {
+  async #requestUntilGranted(destination: Destination, to: Endpoint, signal: AbortSignal): Promise<Listener> {
     for (;;) {
       try {
-        return await forwardRemote(this.#pool.host(destination.name), options);
+        return await forwardRemote(this.#pool.host(destination.name), { listen: this.#listen, to });
       } catch (error) {
         if (!(error instanceof TunnelError) || error.reason === 'config') throw error;
-        if (!OUTAGES.includes(error.reason)) this.#noteRefusal(destination, error);
+        if (isRefusal(error)) this.#noteRefusal(destination, error);
         await sleep(RETRY_MS, undefined, { signal });
       }
     }
-  }
-
-  /** A host whose silent tunnel is replaced stays ready, and only its attempt shows that. */
-  #endOfTunnel(name: string): Promise<void> {
-    return new Promise((resolve) => {
-      const end = (): void => {
-        this.#pool.off('state', onState);
-        this.#pool.off('attempt', onAttempt);
-        resolve();
-      };
-      const onState = ({ host, from }: PoolEvents['state']): void => {
-        if (host === name && from === 'ready') end();
-      };
-      const onAttempt = ({ host, error }: PoolEvents['attempt']): void => {
-        if (host === name && !error) end();
-      };
-      this.#pool.on('state', onState);
-      this.#pool.on('attempt', onAttempt);
-    });
   }
 
   async #targetFor(destination: Destination, signal: AbortSignal): Promise<Endpoint> {
     const { to } = this.#forward;
     if (typeof to === 'object') return to;
     const proxy = await serveRemoteSocks(destination);
-    await this.#keep(proxy, signal);
+    await this.#closeWithCommand(proxy, signal);
     return proxy.address;
   }
 
-  async #keep(listener: Listener, signal: AbortSignal): Promise<void> {
+  async #closeWithCommand(listener: Listener, signal: AbortSignal): Promise<void> {
     if (signal.aborted) await listener.close({ drainMs: 0 });
     signal.throwIfAborted();
     this.#listeners.add(listener);
+  }
+
+  #follow(destination: Destination, { address, error }: PoolEvents['listener']): void {
+    if (!error) return this.#noteGrant(destination, address);
+    this.#serving.delete(destination.name);
+    if (isRefusal(error)) this.#noteRefusal(destination, error);
+    else report.detail(`${this.#forward.label} is down, and will be renewed: ${error.message}`);
+  }
+
+  #noteGrant({ name }: Destination, address: Endpoint): void {
+    this.#serving.add(name);
+    this.#refused.delete(name);
+    this.#wasGranted = true;
+    report.info(`${name}: listening on ${formatEndpoint(address)}: ${formatPurpose(this.#forward)}`);
   }
 
   #noteRefusal(destination: Destination, error: TunnelError): void {
