@@ -15,6 +15,9 @@ import { nextEvent, record, until, within } from '../fixtures/waits.js';
 
 type ListenerEvent = PoolEvents['listener'];
 
+/** On a loaded machine, a slow answer must not pass for silence. */
+const NEVER_SILENT = { hedgeMs: NEVER_MS };
+
 const sshd = await own(t, startSshd({ flavour: 'openssh' }));
 const echo = await own(t, startEcho());
 const warnings: Error[] = [];
@@ -57,7 +60,7 @@ async function silence({ relay, pool }: Scene): Promise<void> {
 }
 
 t.test('tells of a grant, a loss, each refusal and the next grant', async (t) => {
-  const { relay, pool, events } = await scene(t);
+  const { relay, pool, events } = await scene(t, NEVER_SILENT);
   const port = await freePort();
   const listener = await pool.host('a').listen(port, echoBack);
   t.strictSame(events, [{ host: 'a', address: { host: '127.0.0.1', port }, listening: true }]);
@@ -80,7 +83,7 @@ t.test('tells of a grant, a loss, each refusal and the next grant', async (t) =>
 });
 
 t.test('tells of a first refusal, and whose event it is', async (t) => {
-  const { relay, pool, events } = await scene(t);
+  const { relay, pool, events } = await scene(t, NEVER_SILENT);
   const listener = await pool.host('a').listen(0, echoBack);
   const port = 'port' in listener.address ? listener.address.port : 0;
   const error = await fails(t, pool.host('a').listen(port, echoBack), { reason: 'target-prohibited' });
@@ -126,12 +129,12 @@ t.test('a request is not sent into a tunnel that is known to be silent', async (
   // The host still hears this tunnel, and would bind the path for good.
   first?.down.hold();
   relay.link.stallAt = 'version';
-  const replacing = once(relay, 'connection');
   const dial = pool.dial(echo.address);
-  await within(replacing, 'a second tunnel');
+  const second = await until(() => relay.connections[1], 'a second tunnel');
+  await within(second.stalled, 'its version line');
   const listening = pool.host('a').listen(join(tempDir(), 'socket'), echoBack);
   relay.link.stallAt = undefined;
-  relay.connections[1]?.resume();
+  second.resume();
   (await dial).destroy();
   t.equal(await ask(await listening), 'hello');
 });
@@ -156,8 +159,7 @@ t.test('tells of nothing after a close', async (t) => {
 
 t.test('listeners outlast the replacement of a tunnel with 256 abandoned dials', async (t) => {
   const dropper = await own(t, startSynDropper());
-  // On a loaded machine, a slow answer must not pass for silence.
-  const { relay, pool, events } = await scene(t, { hedgeMs: NEVER_MS });
+  const { relay, pool, events } = await scene(t, NEVER_SILENT);
   const unix = await pool.host('a').listen(join(tempDir(), 'socket'), echoBack);
   const tcp = await pool.host('a').listen(0, echoBack);
   const kept = connect(tcp.address);
