@@ -5,7 +5,7 @@ import { ignore } from '../core/callback.js';
 import { detached } from '../core/context.js';
 import { afterRunTime, type Cancel } from '../core/time/clock.js';
 import { drainMsOf, type Listener } from '../core/dialer.js';
-import { messageOf, TunnelError } from '../core/errors.js';
+import { TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
 import { sleep } from '../core/time/deadline.js';
@@ -128,8 +128,8 @@ export class RemoteListener {
         // If its own tunnel has spoken again meanwhile, the refusal only shows that the address is still ours.
         if (carrier.tunnel.stopped || this.#isReachable) continue;
         // After a silent death, sshd holds the address for as long as it believes in the old connection.
-        this.#noteFailure(carrier.host, error);
-        await sleep(delayAfter(this.#failures, false, backoff, Math.random()), signal);
+        if (error instanceof TunnelError) this.#noteFailure(carrier.host, error);
+        await sleep(delayAfter(++this.#failures, false, backoff, Math.random()), signal);
       }
     }
   }
@@ -147,12 +147,10 @@ export class RemoteListener {
     return this.#held !== undefined && !this.#held.tunnel.silent;
   }
 
-  #noteFailure(host: Supervisor, error: unknown): void {
-    this.#failures++;
-    if (!(error instanceof TunnelError)) return log(`${this.#name}: ${messageOf(error)}. Asking again`);
+  #noteFailure(host: Supervisor, error: TunnelError): void {
     host.lastError = error;
     this.#report(error);
-    if (this.#failures === 1) warnOfRefusal(error);
+    if (this.#failures === 0) warnOfRefusal(error);
     else log(`${error.message}. Asking again`);
   }
 

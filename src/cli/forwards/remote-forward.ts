@@ -96,7 +96,10 @@ export class RemoteForward {
   }
 
   #follow(destination: Destination, { address, error }: PoolEvents['listener']): void {
-    if (!error) return this.#noteGrant(destination, address);
+    if (!error) {
+      this.#noteGrant(destination, address);
+      return;
+    }
     this.#serving.delete(destination.name);
     if (isRefusal(error)) this.#noteRefusal(destination, error);
     else report.detail(`${this.#forward.label} is down, and will be renewed: ${error.message}`);
