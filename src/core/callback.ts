@@ -2,14 +2,17 @@ import { messageOf } from './errors.js';
 import { printable } from './text.js';
 
 /** For trouble that no call or event is there to report. */
-export function warn(message: string, detail?: string): void {
-  process.emitWarning(printable(message), { type: 'TunnelpoolWarning', detail });
+export function warn(message: string, more?: { detail?: string; cause?: Error }): void {
+  process.emitWarning(Object.assign(new Error(printable(message)), { name: 'TunnelpoolWarning' }, more));
 }
 
 /** Runs a caller's callback. If it throws or rejects, that becomes a process warning and harms nothing else. */
 export function runCallback(what: string, callback: () => unknown, onFailure?: () => void): void {
   const report = (thrown: unknown): void => {
-    warn(`${what} threw: ${messageOf(thrown)}`, thrown instanceof Error ? thrown.stack : undefined);
+    warn(
+      `${what} threw: ${messageOf(thrown)}`,
+      thrown instanceof Error ? { detail: thrown.stack } : undefined,
+    );
     onFailure?.();
   };
   try {

@@ -1,7 +1,7 @@
 import { onAbort } from '../core/abort.js';
 import { type Endpoint, formatAddress, parseListenAddress } from '../core/address.js';
 import { delayAfter } from '../core/time/backoff.js';
-import { ignore } from '../core/callback.js';
+import { ignore, warn } from '../core/callback.js';
 import { detached } from '../core/context.js';
 import { afterRunTime, type Cancel } from '../core/time/clock.js';
 import { drainMsOf, type Listener } from '../core/dialer.js';
@@ -36,12 +36,6 @@ export interface ListenerContext {
 interface Carrier {
   host: Supervisor;
   tunnel: SshTunnel;
-}
-
-/** The cause lets a program that follows the `listener` event see that it has already heard of this. */
-function warnOfRefusal(cause: TunnelError): void {
-  const warning = new Error(`${cause.message}. Asking again`, { cause });
-  process.emitWarning(Object.assign(warning, { name: 'TunnelpoolWarning' }));
 }
 
 /**
@@ -150,7 +144,8 @@ export class RemoteListener {
   #noteFailure(host: Supervisor, error: TunnelError): void {
     host.lastError = error;
     this.#report(error);
-    if (this.#failures === 0) warnOfRefusal(error);
+    // The cause lets a program that follows the `listener` event see that it has already heard of this.
+    if (this.#failures === 0) warn(`${error.message}. Asking again`, { cause: error });
     else log(`${error.message}. Asking again`);
   }
 

@@ -50,7 +50,7 @@ export interface PoolEvents {
   attempt: { host: string; phasesMs: PhasesMs; error?: TunnelError };
   /** A dial has ended. */
   dial: { target: string; host?: string; ms: number; error?: Error };
-  /** A remote listener was granted, lost or refused. */
+  /** A remote listener was granted, lost or refused. Once it exists, `address` is that listener's own object. */
   listener: { host: string; address: Endpoint; listening: boolean; error?: TunnelError };
 }
 

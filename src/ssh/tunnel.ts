@@ -146,6 +146,10 @@ export class SshTunnel {
     return !this.silent && !this.#opens.full;
   }
 
+  get openRecord(): PendingOpens['record'] {
+    return this.#opens.record;
+  }
+
   /** From now on it tests for silence. */
   watch(watcher: TunnelWatcher): void {
     const { intervalMs, timeoutMs, replacedMs = timeoutMs } = this.settings.keepalive;

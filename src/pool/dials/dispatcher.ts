@@ -1,7 +1,6 @@
 import { detached } from '../../core/context.js';
 import { asError, TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
-import { afterWallTime, type Cancel } from '../../core/time/clock.js';
 import { boundedWait, type CallerLimits } from '../../core/time/deadline.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import { describeRequest, unansweredOpen } from '../../ssh/channels/pending-opens.js';
@@ -13,12 +12,11 @@ import { deadEnd, noHost } from './no-host.js';
 import { Outliers } from './outliers.js';
 import { DialQueue } from './queue.js';
 import { Race, type RaceContext } from './race.js';
+import { RouteSweep } from './route-sweep.js';
 import type { Choice, Route } from './routing.js';
 
 /** Waiting dials are routed for this long at a time, and then the event loop runs. */
 const SLICE_MS = 10;
-/** Asking the caller's `route` again about every waiting dial takes a tenth of the time at most. */
-const SWEEP_REST = 9;
 
 interface Active {
   reject(error: Error): void;
@@ -39,13 +37,20 @@ export class Dispatcher {
   readonly #openingOn = new Map<Supervisor, Set<Race>>();
   /** `soon` is at the end of this tick, and `later` in the next turn of the event loop. */
   #pass: 'none' | 'soon' | 'later' = 'none';
-  /** The dials that a sweep has yet to route, the earliest last, and whether another sweep must follow. */
-  #sweep: { rest: Race[]; again: boolean; cancel: Cancel } | undefined;
+  readonly #sweep: RouteSweep | undefined;
 
   constructor(hosts: HostSet, settings: PoolSettings) {
     this.#hosts = hosts;
     this.#settings = settings;
     this.#queue = new DialQueue(hosts);
+    this.#sweep =
+      settings.route &&
+      new RouteSweep({
+        queue: this.#queue,
+        isBusy: () => this.#pass !== 'none',
+        place: (race) => this.#place(race),
+        reroute: (race) => this.#review(race),
+      });
     this.#raceContext = {
       hedgeMs: settings.hedgeMs,
       outliers: new Outliers(),
@@ -95,12 +100,15 @@ export class Dispatcher {
     if (this.#queue.empty) return;
     if (host.failedPermanently || isFree(host)) this.#queue.wake(host);
     this.#advanceSoon();
-    if (this.#sweep) this.#sweep.again = true;
-    else if (this.#settings.route) this.#sweep = { rest: [], again: true, cancel: this.#sweepIn(0) };
+    this.#sweep?.request(isFree(host));
   }
 
   membershipChanged(): void {
-    for (const race of this.#queue.all()) this.#queue.reroute(race);
+    if (this.#queue.empty) return;
+    for (const race of this.#queue.all()) {
+      if (race.route.question === undefined || race.tried.length > 0) this.#queue.reroute(race);
+    }
+    this.#sweep?.request(true);
     this.#advanceSoon();
   }
 
@@ -110,7 +118,7 @@ export class Dispatcher {
 
   close(error: TunnelError): void {
     for (const race of [...this.#active.keys()]) this.#fail(race, error);
-    this.#sweep?.cancel();
+    this.#sweep?.stop();
   }
 
   #review(race: Race): void {
@@ -143,36 +151,10 @@ export class Dispatcher {
     this.#pass = 'none';
   }
 
-  #sweepIn(ms: number): Cancel {
-    return detached(() => afterWallTime(ms, () => this.#sweepSlice()));
-  }
-
-  /** The caller's `route` may give other hosts after any change. That is rare, so asking it is never urgent. */
-  #sweepSlice(): void {
-    const sweep = this.#sweep;
-    if (!sweep) return;
-    if (sweep.rest.length === 0) {
-      sweep.rest = this.#queue
-        .all()
-        .filter(({ route }) => route.dynamic)
-        .reverse();
-      sweep.again = false;
-    }
-    const startedAt = performance.now();
-    for (
-      let race;
-      this.#pass === 'none' && performance.now() - startedAt < SLICE_MS && (race = sweep.rest.pop());
-    ) {
-      if (this.#queue.has(race)) this.#place(race);
-    }
-    if (this.#queue.empty || (sweep.rest.length === 0 && !sweep.again)) this.#sweep = undefined;
-    else sweep.cancel = this.#sweepIn(SWEEP_REST * (performance.now() - startedAt));
-  }
-
   /** Starts an open for the dial, fails it, or has it wait. */
   #place(race: Race): void {
     try {
-      const choice = race.route.dynamic
+      const choice = race.route.question
         ? race.caller.runInAsyncScope(() => race.route.choose())
         : race.route.choose();
       // The caller's `route` may have closed the pool, or aborted the dial.
@@ -185,7 +167,8 @@ export class Dispatcher {
       if (!race.opening && !race.refusal) this.#throwIfInVain(race, choice);
       if (race.triedEnough) this.#queue.remove(race);
       else this.#queue.wait(race, choice.candidates);
-      if (isNew && this.#queue.counted > this.#settings.waitingDials) this.#shed(this.#queue.surplus(race));
+      const joins = (isNew || race.refusal !== undefined) && !race.opening;
+      if (joins && this.#queue.counted > this.#settings.waitingDials) this.#shed(this.#queue.surplus(race));
     } catch (error) {
       this.#fail(race, asError(error));
     }
@@ -210,7 +193,10 @@ export class Dispatcher {
     if (race.refusal) return race.refusal;
     if (race.opening && race.host) return unansweredOpen(race.host.settings, race.request, ms);
     const target = describeRequest(race.request);
-    const candidates = this.#active.get(race)?.candidates ?? this.#hosts.all;
+    const hosts = this.#hosts;
+    const routed = this.#active.get(race)?.candidates ?? hosts.all;
+    // `update` may have replaced some of them since.
+    const candidates = routed === hosts.all ? routed : routed.flatMap(({ name }) => hosts.named(name) ?? []);
     const full = candidates.find((entry) => entry instanceof Supervisor && entry.tunnel && entry.slots.full);
     if (!full) return noHost(`no tunnel for ${target} within ${formatMs(ms)}`, candidates, this.#hosts);
     const message = `${full.name}: the dial to ${target} waited ${formatMs(ms)} for a socket to close (limits.socketsPerHost)`;

@@ -3,7 +3,6 @@ import { hostError, type TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import { formatMs } from '../../core/text.js';
 import { dropOldest } from '../../core/weak-cache.js';
-import type { Allowed } from '../hosts/free-hosts.js';
 import type { Supervisor } from '../hosts/supervisor.js';
 
 const log = logger('pool');
@@ -17,23 +16,33 @@ interface Penalty {
   until: number;
 }
 
+/** `suspect`: it has failed the target lately, and its penalty is over or no other host did better. */
+export type Standing = 'clean' | 'suspect' | 'penalized';
+
 function keyOf(target: Endpoint): string {
   return formatAddress('host' in target ? { ...target, host: canonicalHost(target.host) } : target);
 }
 
 /**
  * Remembers which host failed a target that another host reached. Such a host has the fewest sockets, and would
- * otherwise attract every dial. A target that fails everywhere counts against no host.
+ * otherwise attract every dial. A target that fails everywhere moves no host to the end.
  */
 export class Outliers {
   readonly #targets = new Map<string, WeakMap<Supervisor, Penalty>>();
 
-  /** Tells the hosts that go last for this target, if there may be any. */
-  of(target: Endpoint): Allowed | undefined {
-    const penalties = this.#penalties(target);
-    if (!penalties) return undefined;
-    const now = performance.now();
-    return (host) => (penalties.get(host)?.until ?? 0) > now;
+  standingOf(target: Endpoint, host: Supervisor): Standing {
+    const penalty = this.#penalties(target)?.get(host);
+    if (!penalty) return 'clean';
+    const overMs = performance.now() - penalty.until;
+    if (overMs < 0) return 'penalized';
+    return overMs < MAX_PENALTY_MS ? 'suspect' : 'clean';
+  }
+
+  /** A dial has failed on all of these. The next should not spend all its tries on the same. */
+  failed(target: Endpoint, hosts: Iterable<Supervisor>): void {
+    for (const host of hosts) {
+      if (this.standingOf(target, host) === 'clean') this.#note(target, host, 0);
+    }
   }
 
   /** `winner` has reached the target, in a dial that these hosts had failed. */
@@ -46,22 +55,28 @@ export class Outliers {
     return this.#targets.size === 0 ? undefined : this.#targets.get(keyOf(target));
   }
 
-  #penalize(target: Endpoint, host: Supervisor, cause: TunnelError, winner: Supervisor): void {
+  #note(target: Endpoint, host: Supervisor, ms: number): void {
     const key = keyOf(target);
     const penalties = this.#targets.get(key) ?? new WeakMap<Supervisor, Penalty>();
-    const [last, now] = [penalties.get(host), performance.now()];
-    // Dials that failed together count once.
-    if (last && last.until > now) return;
-    const ms =
-      last && now - last.until < MAX_PENALTY_MS ? Math.min(MAX_PENALTY_MS, 2 * last.ms) : FIRST_PENALTY_MS;
-    penalties.set(host, { ms, until: now + ms });
+    penalties.set(host, { ms, until: performance.now() + ms });
     this.#targets.delete(key);
     this.#targets.set(key, penalties);
     dropOldest(this.#targets, MAX_TARGETS);
+  }
 
-    const message = `it goes last for ${key} for ${formatMs(ms)}, as ${winner.name} reached that and it did not: ${cause.withoutHostName}`;
+  #penalize(target: Endpoint, host: Supervisor, cause: TunnelError, winner: Supervisor): void {
+    const standing = this.standingOf(target, host);
+    // Dials that failed together count once.
+    if (standing === 'penalized') return;
+    const lastMs = standing === 'suspect' ? (this.#penalties(target)?.get(host)?.ms ?? 0) : 0;
+    const ms = Math.min(MAX_PENALTY_MS, Math.max(FIRST_PENALTY_MS, 2 * lastMs));
+    this.#note(target, host, ms);
+
+    const message = `it goes last for ${keyOf(target)} for ${formatMs(ms)}, as ${winner.name} reached that and it did not: ${cause.withoutHostName}`;
     const error = hostError(host.settings, cause.reason, message, { phase: cause.phase, cause });
     log(error.message);
+    // Until its stack is read, an error holds the objects of each frame, and through them the caller's context.
+    for (const each of [error, cause]) String(each.stack);
     // In any other state, lastError says why the host is down.
     if (host.state === 'ready') host.lastError = error;
   }

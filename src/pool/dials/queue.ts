@@ -7,11 +7,17 @@ interface Group {
   key: string;
   /** By order of arrival. */
   races: Race[];
-  waitsFor(host: Entry): boolean;
+  /** By name, since `update` may replace a host. Missing if every host is a candidate. */
+  candidates?: Set<string>;
+  tried: string[];
   /** They have no open, and so count against `waitingDials`. */
   counted: boolean;
   /** They have nowhere else to go. */
   stranded: boolean;
+}
+
+function isCandidate({ candidates }: Group, { name }: Entry): boolean {
+  return candidates?.has(name) ?? true;
 }
 
 /** Where a dial belongs in a list by order of arrival. */
@@ -31,7 +37,7 @@ export class DialQueue {
   readonly #groups = new Map<string, Group>();
   readonly #groupOf = new Map<Race, Group>();
   /** Dials whose hosts have to be worked out anew. */
-  readonly #unrouted: Group = { key: '', races: [], waitsFor: () => false, counted: false, stranded: false };
+  readonly #unrouted: Group = { key: '', races: [], tried: [], counted: false, stranded: false };
   /** The groups that have a new chance, and the hosts that gave it. */
   readonly #woken = new Map<Group, Set<Entry>>();
   #counted = 0;
@@ -49,8 +55,9 @@ export class DialQueue {
     return this.#groupOf.size === 0;
   }
 
-  has(race: Race): boolean {
-    return this.#groupOf.has(race);
+  /** Equal for dials that wait together, and missing for one that does not wait. */
+  keyOf(race: Race): string | undefined {
+    return this.#groupOf.get(race)?.key;
   }
 
   /** By order of arrival. */
@@ -65,22 +72,23 @@ export class DialQueue {
 
   /** None of its candidates can take it now. */
   wait(race: Race, candidates: readonly Entry[]): void {
-    const { tried, opening, onLiveTunnel, refusal } = race;
-    const everyHost = candidates === this.#hosts.all;
-    const names = (entries: readonly Entry[]): string[] => entries.map(({ name }) => name);
-    const key = JSON.stringify([
-      everyHost || names(candidates),
-      names(tried),
-      opening,
-      onLiveTunnel,
-      !refusal,
-    ]);
+    const { opening, onLiveTunnel } = race;
+    const namesOf = (entries: readonly Entry[]): string[] => entries.map(({ name }) => name);
+    const [names, tried] = [
+      candidates === this.#hosts.all ? undefined : namesOf(candidates),
+      namesOf(race.tried),
+    ];
+    const key = JSON.stringify([names, tried, opening, onLiveTunnel]);
     let group = this.#groups.get(key);
     if (!group) {
-      const listed = everyHost ? undefined : new Set(candidates);
-      const waitsFor = (host: Entry): boolean =>
-        (listed?.has(host) ?? true) && !tried.some((each) => each === host);
-      group = { key, races: [], waitsFor, counted: !opening, stranded: !onLiveTunnel && !refusal };
+      group = {
+        key,
+        races: [],
+        candidates: names && new Set(names),
+        tried,
+        counted: !opening,
+        stranded: !onLiveTunnel,
+      };
       this.#groups.set(key, group);
       if (group.stranded) for (const host of candidates) if (host instanceof Supervisor) host.hurry();
     }
@@ -102,7 +110,7 @@ export class DialQueue {
   /** A host can take a dial now, or never will. */
   wake(host: Entry): void {
     for (const group of this.#groups.values()) {
-      if (group.waitsFor(host))
+      if (isCandidate(group, host) && !group.tried.includes(host.name))
         this.#woken.set(group, (this.#woken.get(group) ?? new Set<Entry>()).add(host));
     }
   }
@@ -123,7 +131,7 @@ export class DialQueue {
   }
 
   isAwaited(host: Supervisor): boolean {
-    for (const group of this.#groups.values()) if (group.stranded && group.waitsFor(host)) return true;
+    for (const group of this.#groups.values()) if (group.stranded && isCandidate(group, host)) return true;
     return false;
   }
 

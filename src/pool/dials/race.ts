@@ -10,10 +10,11 @@ import { describeRequest, unansweredOpen } from '../../ssh/channels/pending-open
 import type { ChannelRequest } from '../../ssh/connection.js';
 import { SLOW_HEDGES } from '../../ssh/silence.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
+import type { Allowed } from '../hosts/free-hosts.js';
 import type { Entry } from '../hosts/host-set.js';
 import type { Release } from '../hosts/slots.js';
 import { Supervisor } from '../hosts/supervisor.js';
-import type { Outliers } from './outliers.js';
+import type { Outliers, Standing } from './outliers.js';
 import type { Choice, Route } from './routing.js';
 
 const log = logger('pool');
@@ -36,8 +37,14 @@ export interface RaceContext {
 interface Claim {
   release: Release;
   opens: Map<SshTunnel, Cancel>;
-  /** Another host had found the target down before, so this one gets no longer than a healthy host needs. */
+  startedAt: number;
+  /** Another host had refused the dial before. */
   secondOpinion: boolean;
+}
+
+/** A host that sits on an open may have a slow target. It is not believed if it has answered no other either. */
+function seemsMute({ openRecord }: SshTunnel, { startedAt, secondOpinion }: Claim): boolean {
+  return openRecord.stalledAt < startedAt || (secondOpinion && !openRecord.hasAnswered);
 }
 
 export class Race {
@@ -107,12 +114,15 @@ export class Race {
     const claim = this.#claims.get(host) ?? {
       release: host.slots.take(),
       opens: new Map<SshTunnel, Cancel>(),
-      secondOpinion: this.#refusal?.reason === 'target-unreachable',
+      startedAt: performance.now(),
+      secondOpinion: this.#refusal !== undefined,
     };
     this.#claims.set(host, claim);
-    const startedAt = performance.now();
     const slow = (): void => {
-      this.#failures.set(host, unansweredOpen(host.settings, this.request, performance.now() - startedAt));
+      this.#failures.set(
+        host,
+        unansweredOpen(host.settings, this.request, performance.now() - claim.startedAt),
+      );
       this.#context.changed(this);
     };
     claim.opens.set(
@@ -124,14 +134,22 @@ export class Race {
 
   /**
    * Throws its first refusal if it has one and nothing more to hope for. It waits for a host that is only full, and
-   * briefly for one that is just starting or whose tunnel fell silent under it. It never waits for a host that is down.
+   * briefly for one that is just starting or whose tunnel fell silent under it. It waits for a host that is down only
+   * if those that refused are known to fail this target.
    */
   giveUpIfRefused(candidates: readonly Entry[]): void {
-    if (!this.#refusal || this.#hasLiveOpen((_, claim) => !claim.secondOpinion)) return;
+    if (!this.#refusal) return;
+    const targetDown = this.#refusal.reason === 'target-unreachable';
+    if (this.#hasLiveOpen((_, claim, tunnel) => !(targetDown && seemsMute(tunnel, claim)))) return;
     const untried = candidates.filter((entry) => entry instanceof Supervisor).filter(this.#mayTry);
     const onSilentTunnel = [...this.#claims.keys()].some((host) => !this.#failures.has(host));
     const soon = !this.#graceOver && (onSilentTunnel || untried.some((host) => host.starting));
-    if (!soon && !untried.some((host) => host.tunnel?.usable)) throw this.#refusal;
+    const knownSick = [...this.#failures.keys()].every((host) => this.#standing(host) === 'penalized');
+    if (!soon && !untried.some((host) => (knownSick ? !host.failedPermanently : host.tunnel?.usable))) {
+      if (this.request !== 'session' && this.triedEnough)
+        this.#context.outliers.failed(this.request, this.#failures.keys());
+      throw this.#refusal;
+    }
     this.#cancelGrace ??= detached(() =>
       afterRunTime(SLOW_HEDGES * this.#context.hedgeMs, () => {
         this.#cancelGrace = undefined;
@@ -147,9 +165,9 @@ export class Race {
     for (const host of [...this.#claims.keys()]) this.#leave(host);
   }
 
-  #hasLiveOpen(counts: (host: Supervisor, claim: Claim) => boolean): boolean {
+  #hasLiveOpen(counts: (host: Supervisor, claim: Claim, tunnel: SshTunnel) => boolean): boolean {
     for (const [host, claim] of this.#claims) {
-      for (const tunnel of claim.opens.keys()) if (!tunnel.silent && counts(host, claim)) return true;
+      for (const tunnel of claim.opens.keys()) if (!tunnel.silent && counts(host, claim, tunnel)) return true;
     }
     return false;
   }
@@ -157,11 +175,22 @@ export class Race {
   readonly #mayTry = (host: Supervisor): boolean =>
     !this.triedEnough && !this.#claims.has(host) && !this.#failures.has(host);
 
+  #standing(host: Supervisor): Standing {
+    return this.request === 'session' ? 'clean' : this.#context.outliers.standingOf(this.request, host);
+  }
+
+  /** Sick hosts are the least loaded, so the fewer tries are left, the more a host must have to show. */
   #pick(choice: Choice): Supervisor | undefined {
     if (this.triedEnough) return undefined;
-    const goesLast = this.request === 'session' ? undefined : this.#context.outliers.of(this.request);
+    const tries = this.#failures.size;
+    const pick = (good: Allowed): Supervisor | undefined =>
+      choice.pick((host) => this.#mayTry(host) && good(host));
+    const clean: Allowed = (host) => this.#standing(host) === 'clean';
     return (
-      (goesLast && choice.pick((host) => this.#mayTry(host) && !goesLast(host))) ?? choice.pick(this.#mayTry)
+      (tries === MAX_FAILED_HOSTS - 1 ? pick((host) => clean(host) && host.slots.taken > 0) : undefined) ??
+      (tries > 0 ? pick(clean) : undefined) ??
+      pick((host) => this.#standing(host) !== 'penalized') ??
+      choice.pick(this.#mayTry)
     );
   }
 

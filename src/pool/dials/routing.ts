@@ -21,8 +21,8 @@ export interface Choice {
 export interface Route {
   /** Throws a `config` error if the caller's `route` fails. */
   choose(): Choice;
-  /** Its candidates may change with any host's status, and not only with the list of hosts. */
-  dynamic?: boolean;
+  /** Set if it asks the caller's `route`, whose answer may change with any host's status. Equal for equal questions. */
+  question?: string;
 }
 
 /** A dial waits for an empty pool to get hosts. */
@@ -101,7 +101,7 @@ export function customRoute(
     }
   };
   return {
-    dynamic: true,
+    question: JSON.stringify([formatAddress(target), ...(only ? ['only', ...only] : [])]),
     choose() {
       const names = hosts.all.length > 0 ? ask() : [];
       const wanted = only ? names.filter((name) => only.has(name)) : names;

@@ -40,21 +40,26 @@ export type OpenTunnel = (settings: HostSettings, options: AttemptOptions) => Pr
 
 /** What an attempt has fetched, and keeps when it moves on to another address. */
 interface Fetched {
+  /** The `auth` function's signal, which its credentials may go on using. It aborts if the last address fails. */
+  signal: AbortSignal;
   logins?: Login[];
   algorithms?: Algorithms;
   addresses?: Addresses;
 }
 
 export const openTunnel: OpenTunnel = async (settings, options) => {
-  const fetched: Fetched = {};
+  const failure = new AbortController();
+  const fetched: Fetched = { signal: failure.signal };
   for (let firstError: unknown; ;) {
     const attempt = new Attempt(settings, options, fetched);
     try {
       return await attempt.run();
     } catch (error) {
-      if (options.signal?.aborted || attempt.metServer) throw error;
+      const isFinal = options.signal?.aborted === true || attempt.metServer;
       firstError ??= error;
-      if (!attempt.mayMoveOn) throw firstError;
+      if (!isFinal && attempt.mayMoveOn) continue;
+      failure.abort(isFinal ? error : firstError);
+      throw failure.signal.reason;
     }
   }
 };
@@ -163,7 +168,7 @@ class Attempt {
   #fetchLogins(): Promise<Login[]> {
     this.#phases.current = 'auth';
     const { logins, name } = this.#settings;
-    const fetched = logins({ host: name, signal: this.#signal }).catch((cause: unknown) => {
+    const fetched = logins({ host: name, signal: this.#fetched.signal }).catch((cause: unknown) => {
       const bad = cause instanceof TunnelError && cause.reason === 'config';
       const message = `the auth function failed: ${messageOf(cause)}`;
       throw this.#phases.error(bad ? 'config' : 'auth', message, cause, isTransient(cause));

@@ -71,6 +71,8 @@ export class PendingOpens {
   readonly #context: PendingOpensContext;
   readonly #awaited = new Set<Open>();
   #abandoned = 0;
+  #hasAnswered = false;
+  #stalledAt = Infinity;
 
   constructor(context: PendingOpensContext) {
     this.#context = context;
@@ -88,6 +90,11 @@ export class PendingOpens {
     return this.#abandoned >= MAX_ABANDONED;
   }
 
+  /** Whether the host has ever answered an open, and since when it has left one slow and answered none. */
+  get record(): { hasAnswered: boolean; stalledAt: number } {
+    return { hasAnswered: this.#hasAnswered, stalledAt: this.#stalledAt };
+  }
+
   /** Calls back later, and once, unless it is cancelled. It throws if it is `full`. */
   open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
     const { connection, settings, silence } = this.#context;
@@ -97,9 +104,13 @@ export class PendingOpens {
     }
     const open: Open = { opened };
     this.#awaited.add(open);
-    const expectation = silence.expect(slow);
+    const expectation = silence.expect(() => {
+      this.#stalledAt = Math.min(this.#stalledAt, performance.now());
+      slow?.();
+    });
     connection.open(request, (result) => {
       expectation.met();
+      [this.#hasAnswered, this.#stalledAt] = [true, Infinity];
       this.#answer(open, request, result);
       silence.answered();
     });

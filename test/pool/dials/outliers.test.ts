@@ -14,7 +14,7 @@ t.test('a penalty doubles up to five minutes, counts a burst once, and ends with
   const penalty = () => {
     for (let dials = 0; dials < 3; dials++) outliers.reached(db, good, failed);
     let seconds = 0;
-    for (; outliers.of({ ...db, host: 'DB.' })(sick); now += 1000) seconds++;
+    for (; outliers.standingOf({ ...db, host: 'DB.' }, sick) === 'penalized'; now += 1000) seconds++;
     return seconds;
   };
   t.strictSame(Array.from({ length: 8 }, penalty), [5, 10, 20, 40, 80, 160, 300, 300]);
@@ -28,7 +28,7 @@ t.test('it remembers the latest 1,024 targets', async (t) => {
   const targets = Array.from({ length: 3000 }, (_, port) => ({ host: 'db', port }));
   for (const target of targets) outliers.reached(target, good, failed);
   t.strictSame(
-    targets.filter((target) => outliers.of(target)?.(sick)),
+    targets.filter((target) => outliers.standingOf(target, sick) !== 'clean'),
     targets.slice(-1024),
   );
 });

@@ -115,3 +115,31 @@ t.test('a waiting dial follows a route that changes its mind when a host fails',
   primary.reset();
   t.equal(await dial, 'standby');
 });
+
+t.test(
+  'route is asked once for all waiting dials to one target, after an update or a change of state',
+  async (t) => {
+    const late = await relayed(t, { stallAt: 'version' });
+    const hosts = named({ stuck: await relayed(t, { stallAt: 'version' }), late });
+    let calls = 0;
+    const route = (to, [, { state }]) => (
+      calls++,
+      [to.port === echo.port && state === 'ready' ? 'late' : 'stuck']
+    );
+    const pool = poolOf(t, sshd, { hosts, route, deadlines: { versionMs: NEVER_MS } });
+    for (let dials = 0; dials < 1000; dials++) pool.dial(down).catch(() => {});
+    const dials = [ask(pool), ask(pool)];
+    calls = 0;
+    pool.update(hosts);
+    late.resume();
+    t.strictSame(await Promise.all(dials), ['late', 'late']);
+    t.ok(calls < 20, `${calls} calls`);
+  },
+);
+
+t.test('with route, a waiting dial is served by a host that update has replaced', async (t) => {
+  const pool = poolOf(t, sshd, { hosts: named({ a: down }), route: () => ['a'] });
+  const dials = [ask(pool), ask(pool)];
+  pool.update(named({ a: sshd }));
+  t.strictSame(await Promise.all(dials), ['a', 'a']);
+});

@@ -6,7 +6,7 @@ import { startCrampedSshd, startMuteHost } from '../../fixtures/sick-hosts.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startSynDropper } from '../../fixtures/stalls.js';
 import { roundTrip, startEcho } from '../../fixtures/targets.js';
-import { record, rejection, until, within } from '../../fixtures/waits.js';
+import { nextEvent, record, rejection, until, within } from '../../fixtures/waits.js';
 
 const { sshd, echo, relayed, ask, readyPool } = await startRaceScene(t);
 const strict = await own(t, startSshd({ config: ['AllowTcpForwarding no'] }));
@@ -165,4 +165,52 @@ t.test('hosts narrows serves and route, and never widens them', async (t) => {
     t.strictSame(await keep(pool, 2, { hosts: ['a', 'c'] }), ['c', 'c']);
     await fails(t, pool.dial(echo.address, { hosts: ['a'] }), { reason: 'no-host' });
   }
+});
+
+t.test('three sick hosts do not use up the tries of every dial', async (t) => {
+  const pool = await readyPool(t, { x: strict, y: strict, z: strict, good: sshd });
+  await keep(pool.host('good'), 1);
+  t.strictSame(await keep(pool, 5), Array(5).fill('good'));
+});
+
+t.test('nor do three that route names first, after one dial has failed', async (t) => {
+  const hosts = { x: strict, y: strict, z: strict, good: sshd };
+  const pool = await readyPool(t, hosts, { route: () => Object.keys(hosts) });
+  await rejection(pool.dial(echo.address));
+  for (let dials = 0; dials < 5; dials++) t.equal(await ask(pool), 'good');
+});
+
+t.test('a host that is known to refuse does not keep a dial from riding out an outage', async (t) => {
+  const good = await relayed(t);
+  const pool = await readyPool(t, { strict, good }, { route: () => ['strict', 'good'] });
+  await ask(pool);
+  good.link.stallAt = 'version';
+  good.reset();
+  await nextEvent(good, 'stall');
+  const before = refusals(strict);
+  const dial = ask(pool);
+  await until(() => refusals(strict) > before);
+  await pool.host('strict').exec('true');
+  good.resume();
+  t.equal(await dial, 'good');
+});
+
+t.test('refused dials that wait for a full host count against waitingDials', async (t) => {
+  const pool = await readyPool(t, { strict, good: sshd }, { limits: { socketsPerHost: 1, waitingDials: 1 } });
+  await keep(pool.host('good'), 1);
+  const before = refusals(strict);
+  pool.dial(echo.address).catch(() => {});
+  await until(() => refusals(strict) > before);
+  await pool
+    .host('strict')
+    .exec('true')
+    .catch(() => {});
+  await fails(t, pool.dial(echo.address), { reason: 'target-prohibited' });
+});
+
+t.test('a host that is known to answer no open is not awaited for a target that is down', async (t) => {
+  const mute = await own(t, startMuteHost(sshd));
+  const pool = await readyPool(t, { mute, good: sshd }, { route: () => ['mute', 'good'], hedgeMs: 100 });
+  await ask(pool);
+  await fails(t, pool.dial(closed), { reason: 'target-unreachable', host: 'good' });
 });

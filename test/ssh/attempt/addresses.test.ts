@@ -27,10 +27,13 @@ t.test('addresses that accept and then fail are passed over in the same attempt'
     await peerAt(t, 3, (socket) => socket.resume().end('HTTP/1.1 400 Bad Request\r\n\r\n')),
     await peerAt(t, 4, (socket) => socket.resume().end('SSH-2.0-X\r\n')),
   ];
-  let fetched = 0;
-  const auth = () => (fetched++, sshd.options.auth);
+  const signals = [];
+  const auth = ({ signal }) => (signals.push(signal), sshd.options.auth);
   await tunnelTo(t, sshd, { address, auth, lookup: lookupOf(...peers, sshd) });
-  t.strictSame([peers.map(({ accepted }) => accepted), fetched], [[1, 1, 1], 1]);
+  t.strictSame(
+    [peers.map(({ accepted }) => accepted), signals.map(({ aborted }) => aborted)],
+    [[1, 1, 1], [false]],
+  );
 });
 
 t.test('if all fail, the error is that of the first, and no more than four are tried', async (t) => {
