@@ -4,7 +4,7 @@ import { join } from 'node:path';
 
 const PASSES = {
   speed: ['--rounds', '1', '--scale', '0.05'],
-  faults: ['--cutoff', '1'],
+  faults: ['--quick'],
   resilience: ['--quick'],
   soak: ['--minutes', '0.15'],
 };

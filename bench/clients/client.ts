@@ -5,6 +5,7 @@ export interface Login {
   port: number;
   username: string;
   keyFile: string;
+  passphrase?: string;
   /** The host's public key: its type, a space, and its base64. */
   hostKey: string;
   /** Lists `hostKey` under the name "bench". */
@@ -13,6 +14,8 @@ export interface Login {
 
 export interface Route extends Login {
   targetPort: number;
+  /** Sets the client up to give a silent tunnel up within about 2 s. */
+  impatient?: boolean;
   /** The programs and cipher of the clients that run OpenSSH's ssh. */
   ssh: { program: string; cipher?: string; autossh?: string };
 }
@@ -30,5 +33,9 @@ export type Open = (route: Route) => Promise<Client>;
 
 /** The peers get tunnelpool's default patience: an attempt's deadline, and a keepalive that gives up as soon. */
 export const PEER_READY_TIMEOUT_S = 10;
-export const PEER_KEEPALIVE_S = 5;
-export const PEER_KEEPALIVE_COUNT = 4;
+/** The longest wait between attempts, as tunnelpool's is while a dial waits. */
+export const PEER_RETRY_S = 7;
+
+export function peerKeepalive({ impatient }: Route): { seconds: number; count: number } {
+  return impatient ? { seconds: 1, count: 1 } : { seconds: 5, count: 4 };
+}

@@ -1,8 +1,9 @@
 // OpenSSH's `ssh -L`, alone or under autossh.
 import { spawn } from 'node:child_process';
+import { writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { connectTo, freePort, LOOPBACK } from '../rig/sockets.js';
-import { PEER_KEEPALIVE_COUNT, PEER_KEEPALIVE_S, PEER_READY_TIMEOUT_S } from './client.js';
+import { PEER_READY_TIMEOUT_S, PEER_RETRY_S, peerKeepalive } from './client.js';
 import type { Client, Open, Route } from './client.js';
 
 /** No outgoing connection takes a port of this address, so a port that was free stays free. */
@@ -10,7 +11,7 @@ export const FORWARD_HOST = '127.0.0.2';
 
 function argumentsOf(route: Route, port: number): string[] {
   const options = {
-    BatchMode: 'yes',
+    BatchMode: route.passphrase ? 'no' : 'yes',
     IdentitiesOnly: 'yes',
     IdentityAgent: 'none',
     HostKeyAlias: 'bench',
@@ -25,8 +26,8 @@ function argumentsOf(route: Route, port: number): string[] {
     ControlMaster: 'yes',
     ControlPath: join(dirname(route.knownHostsFile), `control-${process.pid}-${port}`),
     ConnectTimeout: PEER_READY_TIMEOUT_S,
-    ServerAliveInterval: PEER_KEEPALIVE_S,
-    ServerAliveCountMax: PEER_KEEPALIVE_COUNT,
+    ServerAliveInterval: peerKeepalive(route).seconds,
+    ServerAliveCountMax: peerKeepalive(route).count,
     ExitOnForwardFailure: 'yes',
     PermitLocalCommand: 'yes',
     LocalCommand: 'echo ready',
@@ -38,11 +39,19 @@ function argumentsOf(route: Route, port: number): string[] {
   ];
 }
 
+/** The environment in which ssh gets the key's passphrase from a program, and not from a terminal. */
+function askpass({ keyFile, passphrase }: Route): Record<string, string> {
+  if (!passphrase) return {};
+  const program = `${keyFile}.askpass`;
+  writeFileSync(program, '#!/bin/sh\necho "$PASSPHRASE"\n', { mode: 0o700 });
+  return { SSH_ASKPASS: program, SSH_ASKPASS_REQUIRE: 'force', PASSPHRASE: passphrase };
+}
+
 async function run(route: Route, program: string, flags: string[], env = {}, waits = true): Promise<Client> {
   const port = await freePort(FORWARD_HOST);
   const child = spawn(program, [...flags, ...argumentsOf(route, port)], {
     stdio: ['ignore', 'pipe', 'pipe'],
-    env: { PATH: process.env.PATH, SHELL: '/bin/sh', ...env },
+    env: { PATH: process.env.PATH, SHELL: '/bin/sh', ...askpass(route), ...env },
   });
   let stderr = '';
   child.stderr.on('data', (chunk: Buffer) => (stderr = (stderr + chunk.toString()).slice(-1000)));
@@ -71,7 +80,12 @@ export const openSsh: Open = (route) => run(route, route.ssh.program, []);
 export function autossh({ waits }: { waits: boolean }): Open {
   return (route) => {
     // Without a gate time of 0, autossh gives up for good when the first ssh ends within 30 s.
-    const env = { AUTOSSH_PATH: route.ssh.program, AUTOSSH_GATETIME: '0' };
+    // The poll time caps its wait between attempts, which otherwise grows to 10 minutes.
+    const env = {
+      AUTOSSH_PATH: route.ssh.program,
+      AUTOSSH_GATETIME: '0',
+      AUTOSSH_POLL: String(PEER_RETRY_S),
+    };
     return run(route, route.ssh.autossh ?? 'autossh', ['-M', '0'], env, waits);
   };
 }

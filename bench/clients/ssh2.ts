@@ -6,7 +6,7 @@ import type { ConnectConfig } from 'ssh2';
 import { createTunnel } from 'tunnel-ssh';
 import { connectTo, freePort, ignore, LOOPBACK } from '../rig/sockets.js';
 import { FORWARD_HOST } from './openssh.js';
-import { PEER_KEEPALIVE_COUNT, PEER_KEEPALIVE_S, PEER_READY_TIMEOUT_S } from './client.js';
+import { PEER_READY_TIMEOUT_S, peerKeepalive } from './client.js';
 import type { Open, Route } from './client.js';
 
 function configOf(route: Route): ConnectConfig {
@@ -15,10 +15,11 @@ function configOf(route: Route): ConnectConfig {
     port: route.port,
     username: route.username,
     privateKey: readFileSync(route.keyFile),
+    passphrase: route.passphrase,
     hostVerifier: (key: Buffer) => key.toString('base64') === route.hostKey.split(' ')[1],
     readyTimeout: PEER_READY_TIMEOUT_S * 1000,
-    keepaliveInterval: PEER_KEEPALIVE_S * 1000,
-    keepaliveCountMax: PEER_KEEPALIVE_COUNT,
+    keepaliveInterval: peerKeepalive(route).seconds * 1000,
+    keepaliveCountMax: peerKeepalive(route).count,
   };
 }
 

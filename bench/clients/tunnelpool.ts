@@ -8,7 +8,7 @@ import type { Login, Open } from './client.js';
 export function loginOptions(login: Login): Omit<PoolOptions, 'hosts'> {
   return {
     username: login.username,
-    auth: { privateKey: readFileSync(login.keyFile) },
+    auth: { privateKey: readFileSync(login.keyFile), passphrase: login.passphrase },
     hostKeys: pinnedHostKeys([login.hostKey]),
   };
 }

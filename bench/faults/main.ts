@@ -1,112 +1,69 @@
 // npm run bench:faults
 import { spawnSync } from 'node:child_process';
-import { debian } from '../../test/fixtures/programs.js';
-import { startRelay } from '../../test/fixtures/relay.js';
-import { startSynDropper } from '../../test/fixtures/stalls.js';
 import { publish, versionOf } from '../report/publish.js';
-import { table } from '../report/tables.js';
-import { Crash, startChild } from '../rig/child.js';
 import { command } from '../rig/command.js';
-import { startServer } from '../rig/server.js';
-import type { Target } from '../rig/target.js';
-import { now, Overdue, within } from '../rig/time.js';
-import { FAULT_NAMES, FAULTS } from './faults.js';
-import type { FaultName } from './faults.js';
-import { CLIENTS, describe, isBetter } from './outcome.js';
-import type { ClientName, Outcome, Seen } from './outcome.js';
-import type { Worker } from './worker.js';
+import { FAULT_NAMES } from './faults.js';
+import { runTrial, targetTable, TRIAL_NAMES } from './isolation/table.js';
+import { matrix, runFault } from './matrix.js';
+import { CLIENTS } from './outcome.js';
+import type { ClientName } from './outcome.js';
+import { startSetting } from './setting.js';
+
+const NAMES = [...FAULT_NAMES, ...TRIAL_NAMES];
 
 const USAGE = {
-  'faults LIST': FAULT_NAMES.join(','),
+  'faults LIST': NAMES.join(','),
   'clients LIST': CLIENTS.join(','),
   'cutoff SECONDS': 'a caller that waits this long has hung (60)',
-  save: 'put the matrix in docs/faults.md',
+  quick: 'a cutoff of 1 s, short waits, and no peers in the rows with a target; only shows that the rows run',
+  save: 'put the tables in docs/faults.md',
 };
 
-/** A cell has the machine to itself until its outcome, or for this long after its fault. Later it only waits. */
-const TURN_MS = 1000;
-
-interface Cell extends Outcome {
-  fault: FaultName;
-  client: ClientName;
-}
-
-async function observe(seen: Promise<Seen>, cutoffMs: number, withoutAnswer = 'hung'): Promise<Outcome> {
-  const startedAt = now();
-  const outcome = await within(cutoffMs, 'the caller', seen).catch((error: unknown): Seen => {
-    if (error instanceof Overdue) return { kind: 'hung', text: withoutAnswer };
-    if (error instanceof Crash) return { kind: 'crashed', text: 'process crashed', detail: error.message };
-    throw error;
-  });
-  return { ...outcome, ms: now() - startedAt };
-}
-
-function matrix(cells: Cell[], faults: FaultName[], clients: ClientName[]): string {
-  const rows = faults.map((fault) => {
-    const row = clients.flatMap((client) =>
-      cells.filter((cell) => cell.fault === fault && cell.client === client),
-    );
-    const ours = row.find(({ client }) => client === 'tunnelpool');
-    const winners = row.filter((cell) => ours && isBetter(cell, ours)).map(({ client }) => client);
-    return [FAULTS[fault].title, ...row.map(describe), winners.join(', ')];
-  });
-  return table(['fault', ...clients, 'tunnelpool loses to'], rows);
-}
-
-await command(USAGE, async (flags) => {
-  const faults = flags.list('faults', FAULT_NAMES);
-  const clients = flags.list('clients', CLIENTS);
-  const cutoffMs = flags.number('cutoff', 60) * 1000;
-  const shared = await startServer();
-  // Debian's bin/autossh is a wrapper that names the installed path of this program.
-  const autossh = (await debian('autossh')).lib('autossh/autossh');
-  const targetPort = await startChild<Target>('rig/target.ts').call('listen');
-  const { port: deafPort } = await startSynDropper();
-
-  async function runCell(fault: FaultName, client: ClientName, endTurn: () => void): Promise<Cell> {
-    const { sshd, login, ssh } = FAULTS[fault].needsOwnSshd ? await startServer() : shared;
-    const relay = await startRelay(sshd);
-    const worker = startChild<Worker>('faults/worker.ts');
-    const route = { ...login, port: relay.port, targetPort, ssh: { program: ssh, autossh } };
-    const watch = (seen: Promise<Seen>, withoutAnswer?: string): Promise<Outcome> => {
-      setTimeout(endTurn, Math.min(TURN_MS, cutoffMs / 10));
-      return observe(seen, cutoffMs, withoutAnswer);
-    };
-    try {
-      await worker.call('ready');
-      const running = FAULTS[fault].run({ client, route, relay, sshd, deafPort, worker, watch });
-      const outcome = await within(cutoffMs + 60_000, 'setting the scene', running);
-      console.error(`${fault.padEnd(16)}${client.padEnd(12)}${describe(outcome)}`);
-      return { fault, client, ...outcome };
-    } catch (cause) {
-      throw new Error(`could not run ${fault} with ${client}`, { cause });
-    } finally {
-      await worker.stop();
-      await relay.close();
-    }
-  }
-
+/** Starts each cell when the one before has ended or given up its turn. Gives the cells, which may still be running. */
+async function inTurns<Row, Cell>(
+  rows: Row[],
+  clients: ClientName[],
+  run: (row: Row, client: ClientName, endTurn: () => void) => Promise<Cell>,
+): Promise<Promise<Cell>[]> {
   const running: Promise<Cell>[] = [];
-  for (const fault of faults)
+  for (const row of rows)
     for (const client of clients)
       await new Promise<void>((endTurn, reject) => {
-        const cell = runCell(fault, client, endTurn);
+        const cell = run(row, client, endTurn);
         running.push(cell);
         cell.then(() => endTurn(), reject);
       });
-  const cells = await Promise.all(running);
+  return running;
+}
 
+await command(USAGE, async (flags) => {
+  const names = flags.list('faults', NAMES);
+  const faults = FAULT_NAMES.filter((name) => names.includes(name));
+  const trials = TRIAL_NAMES.filter((name) => names.includes(name));
+  const quick = flags.has('quick');
+  const clients = flags.list('clients', CLIENTS);
+  const trialClients = quick ? clients.filter((client) => client === 'tunnelpool') : clients;
+  const cutoffMs = flags.number('cutoff', quick ? 1 : 60) * 1000;
+  const setting = await startSetting({ cutoffMs, quick });
+
+  const runningFaults = await inTurns(faults, clients, runFault.bind(undefined, setting));
+  const runningTrials = await inTurns(trials, trialClients, runTrial.bind(undefined, setting));
+  const [cells, results] = await Promise.all([Promise.all(runningFaults), Promise.all(runningTrials)]);
+
+  const autossh = spawnSync(setting.autossh, ['-V']).stdout.toString().trim();
   await publish({
     script: 'bench:faults',
-    programs: [versionOf('tunnel-ssh'), spawnSync(autossh, ['-V']).stdout.toString().trim(), shared.version],
-    markdown:
-      `${matrix(cells, faults, clients)}\n\n` +
-      `"Hung" and "never served" mean that the caller still waited ${cutoffMs / 1000} s after the fault.`,
-    data: cells,
+    programs: [versionOf('tunnel-ssh'), autossh, setting.server.version],
+    markdown: [
+      ...(cells.length ? [matrix(cells, faults, clients)] : []),
+      ...(results.length ? [targetTable(results, trials, trialClients)] : []),
+      `"Hung" and "never served" mean that the caller still waited after ${cutoffMs / 1000} s.`,
+    ].join('\n\n'),
+    data: [...cells, ...results],
     saveTo: flags.has('save') ? 'docs/faults.md' : undefined,
   });
-  const broken = cells.filter(
-    ({ client, kind }) => client === 'tunnelpool' && ['wrong', 'crashed'].includes(kind),
+  const broken = [...cells, ...results].filter(
+    ({ client, kind }) => client === 'tunnelpool' && (kind === 'wrong' || kind === 'crashed'),
   );
   for (const { fault, text, detail = '' } of broken)
     console.error(`tunnelpool, ${fault}: ${text}\n${detail}`);

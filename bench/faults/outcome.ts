@@ -1,4 +1,6 @@
 import { duration } from '../report/statistics.js';
+import { Crash } from '../rig/child.js';
+import { now, Overdue, within } from '../rig/time.js';
 
 export const CLIENTS = ['tunnelpool', 'ssh2', 'tunnel-ssh', 'autossh'] as const;
 export type ClientName = (typeof CLIENTS)[number];
@@ -26,4 +28,19 @@ export function isBetter(one: Outcome, other: Outcome): boolean {
 export function describe({ kind, text, ms }: Outcome): string {
   const words = RANK[kind] === 0 ? `**${text}**` : text;
   return kind === 'hung' ? words : `${words}, ${duration(ms)}`;
+}
+
+/** Times what a caller sees from now on, and calls it hung at the cutoff. */
+export async function observe(
+  seen: Promise<Seen>,
+  cutoffMs: number,
+  withoutAnswer = 'hung',
+): Promise<Outcome> {
+  const startedAt = now();
+  const outcome = await within(cutoffMs, 'the caller', seen).catch((error: unknown): Seen => {
+    if (error instanceof Overdue) return { kind: 'hung', text: withoutAnswer };
+    if (error instanceof Crash) return { kind: 'crashed', text: 'process crashed', detail: error.message };
+    throw error;
+  });
+  return { ...outcome, ms: now() - startedAt };
 }

@@ -1,34 +1,11 @@
 // The process of one cell: a caller with no deadline of its own, using one client.
-import type { Client, Open, Route } from '../clients/client.js';
-import { autossh } from '../clients/openssh.js';
-import { openSsh2, tunnelSsh } from '../clients/ssh2.js';
-import { openTunnelpool } from '../clients/tunnelpool.js';
+import type { Client, Route } from '../clients/client.js';
 import { dialAndRequest, request } from '../rig/requests.js';
 import { serve } from '../rig/serve.js';
-import { sleep } from '../rig/time.js';
+import { failed, opener, requestUntilServed, served } from './caller.js';
 import type { ClientName, Seen } from './outcome.js';
 
 const DOWNLOAD_BYTES = 4 * 2 ** 20;
-const RETRY_MS = 250;
-
-function opener(name: ClientName, hostIsUp: boolean): Open {
-  return {
-    tunnelpool: openTunnelpool,
-    ssh2: openSsh2,
-    'tunnel-ssh': tunnelSsh({ reconnectOnError: true }),
-    autossh: autossh({ waits: hostIsUp }),
-  }[name];
-}
-
-function failed(error: unknown): Seen {
-  const { reason, code, message } = error as { reason?: unknown; code?: unknown; message: string };
-  if (code === 'EOF') return { kind: 'error', text: 'EOF, no reply' };
-  const name = [reason, code].find((each) => typeof each === 'string');
-  return { kind: 'error', text: name ? `\`${name}\`` : `"${message}"`, detail: message };
-}
-
-const served = (work: Promise<unknown>): Promise<Seen> =>
-  work.then(() => ({ kind: 'ok', text: 'served' }), failed);
 
 let opened: Client | undefined;
 let download: Promise<Seen> | undefined;
@@ -50,21 +27,7 @@ const api = {
 
   request: (): Promise<Seen> => served(dialAndRequest(client().dial)),
 
-  /** Starts a request every `RETRY_MS`, whatever became of the earlier ones, until one is served. */
-  async requestUntilServed(): Promise<Seen> {
-    const requests: Promise<Seen>[] = [];
-    let failures = 0;
-    for (;;) {
-      requests.push(
-        dialAndRequest(client().dial).then(
-          () => ({ kind: 'ok', text: failures ? `${failures} failed, then served` : 'served' }),
-          () => new Promise(() => failures++),
-        ),
-      );
-      const seen = await Promise.race([...requests, sleep(RETRY_MS)]);
-      if (seen) return seen;
-    }
-  },
+  requestUntilServed: (): Promise<Seen> => requestUntilServed(client().dial),
 
   /** Returns when the first bytes of a long download have come. */
   async startDownload(): Promise<void> {

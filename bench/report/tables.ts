@@ -14,14 +14,12 @@ export interface Verdict {
   met?: boolean;
 }
 
+export const resultOf = (met: boolean | undefined): string =>
+  met === undefined ? '' : met ? 'met' : '**missed**';
+
 export function verdictTable(verdicts: Verdict[]): string {
   return table(
     ['what', 'measured', 'target', 'result'],
-    verdicts.map(({ what, measured, target, met }) => [
-      what,
-      measured,
-      target ?? '',
-      met === undefined ? '' : met ? 'met' : '**missed**',
-    ]),
+    verdicts.map(({ what, measured, target, met }) => [what, measured, target ?? '', resultOf(met)]),
   );
 }

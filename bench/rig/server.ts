@@ -4,7 +4,7 @@ import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { condaForge, program } from '../../test/fixtures/programs.js';
 import { startSshd } from '../../test/fixtures/sshd.js';
-import type { Sshd } from '../../test/fixtures/sshd.js';
+import type { Sshd, SshdOptions } from '../../test/fixtures/sshd.js';
 import type { Login } from '../clients/client.js';
 
 /** "system" is the machine's own OpenSSH, or else its distribution's. */
@@ -19,8 +19,11 @@ export interface Server {
   login: Login;
 }
 
-export async function startServer(which: (typeof RELEASES)[number] = 'system'): Promise<Server> {
-  const sshd = await startSshd({ flavour: which === '10' ? 'openssh-10' : 'openssh' });
+export async function startServer(
+  which: (typeof RELEASES)[number] = 'system',
+  options: SshdOptions = {},
+): Promise<Server> {
+  const sshd = await startSshd({ ...options, flavour: which === '10' ? 'openssh-10' : 'openssh' });
   const ssh =
     which === '10'
       ? (await condaForge('openssh=10')).bin('ssh')

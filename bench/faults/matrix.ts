@@ -1,0 +1,61 @@
+// The first table: one tunnel, one fault, and which client serves its caller best.
+import { startRelay } from '../../test/fixtures/relay.js';
+import { table } from '../report/tables.js';
+import { startChild } from '../rig/child.js';
+import { startServer } from '../rig/server.js';
+import { within } from '../rig/time.js';
+import { FAULTS } from './faults.js';
+import type { FaultName } from './faults.js';
+import { describe, isBetter, observe } from './outcome.js';
+import type { ClientName, Outcome, Seen } from './outcome.js';
+import type { Setting } from './setting.js';
+import type { Worker } from './worker.js';
+
+/** A cell has the machine to itself until its outcome, or for this long after its fault. Later it only waits. */
+const TURN_MS = 1000;
+
+export interface Cell extends Outcome {
+  fault: FaultName;
+  client: ClientName;
+}
+
+export async function runFault(
+  setting: Setting,
+  fault: FaultName,
+  client: ClientName,
+  endTurn: () => void,
+): Promise<Cell> {
+  const { server, autossh, targetPort, deafPort, cutoffMs } = setting;
+  const { sshd, login, ssh } = FAULTS[fault].needsOwnSshd ? await startServer() : server;
+  const relay = await startRelay(sshd);
+  const worker = startChild<Worker>('faults/worker.ts');
+  const route = { ...login, port: relay.port, targetPort, ssh: { program: ssh, autossh } };
+  const watch = (seen: Promise<Seen>, withoutAnswer?: string): Promise<Outcome> => {
+    setTimeout(endTurn, Math.min(TURN_MS, cutoffMs / 10));
+    return observe(seen, cutoffMs, withoutAnswer);
+  };
+  try {
+    await worker.call('ready');
+    const running = FAULTS[fault].run({ client, route, relay, sshd, deafPort, worker, watch });
+    const outcome = await within(cutoffMs + 60_000, 'setting the scene', running);
+    console.error(`${fault.padEnd(16)}${client.padEnd(12)}${describe(outcome)}`);
+    return { fault, client, ...outcome };
+  } catch (cause) {
+    throw new Error(`could not run ${fault} with ${client}`, { cause });
+  } finally {
+    await worker.stop();
+    await relay.close();
+  }
+}
+
+export function matrix(cells: Cell[], faults: FaultName[], clients: ClientName[]): string {
+  const rows = faults.map((fault) => {
+    const row = clients.flatMap((client) =>
+      cells.filter((cell) => cell.fault === fault && cell.client === client),
+    );
+    const ours = row.find(({ client }) => client === 'tunnelpool');
+    const winners = row.filter((cell) => ours && isBetter(cell, ours)).map(({ client }) => client);
+    return [FAULTS[fault].title, ...row.map(describe), winners.join(', ')];
+  });
+  return table(['fault', ...clients, 'tunnelpool loses to'], rows);
+}
