@@ -5,8 +5,17 @@ import { ignore } from '../rig/sockets.js';
 import { sleep } from '../rig/time.js';
 import type { Random } from './random.js';
 
+interface Address {
+  host: string;
+  port: number;
+}
+
 export interface Victim {
   sshd: Sshd;
+  /** Where the relay takes new connections: to `sshd`, unless a fault has put a stand-in there. */
+  backend: Address;
+  /** Hosts with the same keys that log in and answer pings, but refuse every open, or answer none. */
+  standIns: Record<'refusing' | 'mute', Address>;
   relay: Relay;
   random: Random;
   setListed: (listed: boolean) => Promise<void>;
@@ -24,42 +33,60 @@ function onLink(cause: (relay: Relay, random: Random) => void): Fault {
   };
 }
 
-const FAULTS: Record<string, Fault> = {
+function replacedBy(standIn: keyof Victim['standIns']): Fault {
+  return async ({ sshd, backend, standIns, relay }, lasting) => {
+    const moveTo = ({ host, port }: Address): void => {
+      Object.assign(backend, { host, port });
+      relay.reset();
+    };
+    moveTo(standIns[standIn]);
+    await lasting();
+    moveTo(sshd);
+  };
+}
+
+const FAULTS = {
   reset: ({ relay }) => {
     relay.reset();
     return Promise.resolve();
   },
-  'black hole': onLink((relay) => relay.blackHole()),
-  'forgotten NAT entry': onLink((relay) => relay.forget()),
-  'stalled attempt': onLink((relay, random) => {
+  'black-hole': onLink((relay) => relay.blackHole()),
+  nat: onLink((relay) => relay.forget()),
+  stall: onLink((relay, random) => {
     relay.link.stallAt = random.pick(['version', 'handshake', 'auth']);
     relay.reset();
   }),
-  'slow link': onLink((relay, random) => {
+  'slow-link': onLink((relay, random) => {
     relay.link.delayMs = random.between(5, 150);
     relay.link.bytesPerSecond = random.between(500_000, 10_000_000);
   }),
-  'corrupt packet': ({ relay }) => {
+  'corrupt-packet': ({ relay }) => {
     // Enough to fill any packet that a false length announces.
     relay.connections.findLast(({ isClientClosed }) => !isClientClosed)?.inject(Buffer.alloc(2 ** 16, 0xa5));
     return Promise.resolve();
   },
-  'sshd restart': async ({ sshd }, lasting) => {
+  restart: async ({ sshd }, lasting) => {
     await sshd.stop();
     await lasting();
     await sshd.start();
   },
-  'frozen sshd': async ({ sshd }, lasting) => {
+  freeze: async ({ sshd }, lasting) => {
     sshd.freeze();
     await lasting();
     sshd.thaw();
   },
-  'host removed': async ({ setListed }, lasting) => {
+  removal: async ({ setListed }, lasting) => {
     await setListed(false);
     await lasting();
     await setListed(true);
   },
-};
+  'host-refuses': replacedBy('refusing'),
+  'host-mute': replacedBy('mute'),
+  'dead-uplink': onLink((relay) => relay.connections.forEach(({ up }) => up.hold())),
+} satisfies Record<string, Fault>;
+
+export type FaultName = keyof typeof FAULTS;
+export const FAULT_NAMES = Object.keys(FAULTS) as FaultName[];
 
 const wait = (ms: number, signal: AbortSignal): Promise<void> =>
   sleep(ms, undefined, { signal }).catch(ignore);
@@ -72,16 +99,17 @@ async function calm(ms: number, signal: AbortSignal): Promise<boolean> {
 
 export async function harass(
   victim: Victim,
+  names: FaultName[],
   signal: AbortSignal,
   onFault: (name: string) => void,
 ): Promise<void> {
   const { random, relay } = victim;
   while (await calm(random.between(500, 10_000), signal)) {
-    const [name, fault] = random.pick(Object.entries(FAULTS));
+    const name = random.pick(names);
     // Some outlast keepalive, and most end before it.
     const ms = random.between(200, 45_000);
     onFault(`${name} on ${relay.address}`);
-    await fault(victim, () => wait(ms, signal));
+    await FAULTS[name](victim, () => wait(ms, signal));
     relay.connections = relay.connections.filter(({ isClientClosed }) => !isClientClosed);
   }
 }

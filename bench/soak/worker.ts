@@ -1,68 +1,123 @@
 // The process of the soak's pool and its load.
+import type { Agent } from 'node:http';
 import { createPool, TunnelError } from 'tunnelpool';
-import type { TunnelPool } from 'tunnelpool';
+import type { TunnelPool, TunnelSocket } from 'tunnelpool';
+import { httpAgent } from 'tunnelpool/http';
 import type { Login } from '../clients/client.js';
 import { loginOptions } from '../clients/tunnelpool.js';
 import { serve } from '../rig/serve.js';
 import { LOOPBACK } from '../rig/sockets.js';
 import { now, Overdue, sleep, within } from '../rig/time.js';
 import { descriptors, heldBytes, MIB } from '../rig/usage.js';
+import { httpRequest, KeptSocket } from './kept-sockets.js';
 import { Random } from './random.js';
-import { transfer } from './streams.js';
+import { PATIENCE_MS, transfer, TRICKLE_BYTES_PER_MS } from './streams.js';
 import type { Ending, Order } from './streams.js';
+import { record, recordDial, tally } from './tally.js';
+import type { Tally, Use } from './tally.js';
 
-/** Three times the longest that the pool's defaults let a caller wait. */
-const PATIENCE_MS = 90_000;
 const STREAMS_PER_SECOND = 50;
 const MOST_STREAMS = 500;
+const LONGEST_TRICKLE_MS = 20_000;
+/** How many callers keep a socket, and how many more share the agent. */
+const CALLERS = 8;
 
-export interface Tally {
-  endings: Record<Ending, number>;
-  /** By the error's reason. */
-  failedDials: Record<string, number>;
-  slowestDialMs: number;
-  wholeBytes: number;
-  /** The first few streams that broke a guarantee. */
-  offences: string[];
+interface Ports {
+  streams: number;
+  web: number;
 }
 
-const tally: Tally = {
-  endings: { whole: 0, abandoned: 0, 'cut with an error': 0, 'silently short': 0, wrong: 0, hung: 0 },
-  failedDials: {},
-  slowestDialMs: 0,
-  wholeBytes: 0,
-  offences: [],
-};
 const running = new Set<Promise<void>>();
 let pool: TunnelPool;
-let target: { host: string; port: number };
-let random: Random;
+let agent: Agent;
+let ports: Ports;
+let randoms: { streams: Random; exchanges: Random[]; requests: Random[] };
 
-function record(ending: Ending, order: Order, via: string): void {
-  tally.endings[ending]++;
-  if (ending === 'whole') tally.wholeBytes += order.bytes;
-  if (['silently short', 'wrong', 'hung'].includes(ending) && tally.offences.length < 20)
-    tally.offences.push(`${new Date().toISOString()} ${ending}, via ${via}: ${JSON.stringify(order)}`);
+function track(work: Promise<void>): void {
+  const tracked = work.finally(() => running.delete(tracked));
+  running.add(tracked);
 }
 
-async function runStream(order: Order): Promise<void> {
-  const startedAt = now();
+function draw(random: Random, kind: Order['kind'], mostBytes: number): Order {
+  return {
+    kind,
+    bytes: random.between(1, mostBytes),
+    seed: random.between(1, 2 ** 31),
+    readAfterMs: random.next() < 0.1 ? random.between(10, 2000) : 0,
+    abandons: random.next() < 0.05,
+  };
+}
+
+/** Mostly a moment, and now and then long enough for a socket to count as idle. */
+const rest = (random: Random, endsAt: number): Promise<void> =>
+  sleep(Math.max(0, Math.min(random.between(1, 3000), endsAt - now())));
+
+async function dial(use: Use): Promise<TunnelSocket | undefined> {
   try {
-    const socket = await within(PATIENCE_MS, 'a dial', pool.dial(target));
-    tally.slowestDialMs = Math.max(tally.slowestDialMs, now() - startedAt);
-    record(await transfer(socket, order, PATIENCE_MS), order, String(socket.via));
+    return await within(PATIENCE_MS, 'a dial', pool.dial({ host: LOOPBACK, port: ports.streams }));
   } catch (error) {
-    if (error instanceof Overdue) record('hung', order, 'no host');
-    else if (error instanceof TunnelError)
-      tally.failedDials[error.reason] = (tally.failedDials[error.reason] ?? 0) + 1;
-    else throw error;
+    if (error instanceof Overdue) record(use, 'hung');
+    else if (!(error instanceof TunnelError)) throw error;
+    return undefined;
   }
 }
 
+async function runStream(order: Order): Promise<void> {
+  const socket = await dial('stream');
+  if (socket) record('stream', await transfer(socket, order), order, socket.via);
+}
+
+/** Starts streams on a schedule, so that those stuck on a faulty host do not thin the load. */
+async function startStreams(random: Random, endsAt: number): Promise<void> {
+  while (now() < endsAt) {
+    await sleep(1000 / STREAMS_PER_SECOND);
+    const trickleMs = Math.max(1, Math.min(LONGEST_TRICKLE_MS, endsAt - now()));
+    const order =
+      random.next() < 0.1
+        ? draw(random, 'trickle', trickleMs * TRICKLE_BYTES_PER_MS)
+        : draw(random, random.pick(['download', 'echo']), 8 * MIB);
+    if (running.size < MOST_STREAMS) track(runStream(order));
+  }
+}
+
+/** Uses one socket until it fails, and then the next. */
+async function keepExchanging(random: Random, endsAt: number): Promise<void> {
+  for (; now() < endsAt; await rest(random, endsAt)) {
+    const socket = await dial('exchange');
+    if (!socket) continue;
+    const kept = new KeptSocket(socket);
+    let ending: Ending;
+    do {
+      const order = { bytes: random.between(1, MIB / 4), seed: random.between(1, 2 ** 31) };
+      ending = await kept.exchange(order);
+      record('exchange', ending, order, socket.via);
+      if (ending === 'whole') await rest(random, endsAt);
+    } while (ending === 'whole' && now() < endsAt);
+    const failure = kept.close();
+    if (failure && ending === 'whole') record('exchange', failure, {}, socket.via);
+  }
+}
+
+async function keepRequesting(random: Random, endsAt: number): Promise<void> {
+  for (; now() < endsAt; await rest(random, endsAt)) {
+    const order = draw(random, 'download', MIB);
+    record('request', await httpRequest(agent, ports.web, order), order);
+  }
+}
+
+const openSockets = (): number => pool.status().reduce((sum, { sockets }) => sum + sockets, 0);
+
 const api = {
-  start(login: Login, hosts: string[], targetPort: number, seed: number): Promise<void> {
-    target = { host: LOOPBACK, port: targetPort };
-    random = new Random(seed, 'streams');
+  start(login: Login, hosts: string[], targetPorts: Ports, seed: number): Promise<void> {
+    ports = targetPorts;
+    const callers = (name: string): Random[] =>
+      Array.from({ length: CALLERS }, (_, at) => new Random(seed, `${name} ${at}`));
+    randoms = {
+      streams: new Random(seed, 'streams'),
+      exchanges: callers('exchanges'),
+      requests: callers('requests'),
+    };
+    const target = { host: LOOPBACK, port: ports.streams };
     pool = createPool({
       ...loginOptions(login),
       hosts,
@@ -70,34 +125,28 @@ const api = {
         probe: async ({ dialer, signal }) => (await dialer.dial(target, { signal })).destroy(),
         intervalMs: 5000,
       },
-    });
+    }).on('dial', recordDial);
+    agent = httpAgent(pool);
     return pool.ready({ count: hosts.length });
   },
 
   update: (hosts: string[]): void => pool.update(hosts),
 
-  /** Starts streams on a schedule, so that those stuck on a faulty host do not thin the load. */
-  async load(ms: number): Promise<void> {
-    for (const endsAt = now() + ms; now() < endsAt;) {
-      await sleep(1000 / STREAMS_PER_SECOND);
-      const order: Order = {
-        kind: random.pick(['download', 'echo']),
-        bytes: random.between(1, 8 * MIB),
-        seed: random.between(1, 2 ** 31),
-        readAfterMs: random.next() < 0.1 ? random.between(10, 2000) : 0,
-        abandons: random.next() < 0.05,
-      };
-      if (running.size >= MOST_STREAMS) continue;
-      const stream = runStream(order).finally(() => running.delete(stream));
-      running.add(stream);
-    }
+  load(ms: number): Promise<void> {
+    const endsAt = now() + ms;
+    for (const random of randoms.exchanges) track(keepExchanging(random, endsAt));
+    for (const random of randoms.requests) track(keepRequesting(random, endsAt));
+    return startStreams(randoms.streams, endsAt);
   },
 
-  /** Waits until every stream is over and every host is back. */
+  /** Waits until every use is over, every socket is closed and every host is back. */
   async settle(hosts: number): Promise<Tally> {
     await Promise.all(running);
+    agent.destroy();
     await pool.ready({ count: hosts, timeoutMs: PATIENCE_MS });
     await sleep(500);
+    for (const endsAt = now() + PATIENCE_MS; openSockets() > 0 && now() < endsAt;) await sleep(100);
+    tally.strandedSockets = Math.max(tally.strandedSockets, openSockets());
     return tally;
   },
 
