@@ -19,8 +19,9 @@ function argumentsOf(route: Route, port: number): string[] {
     GlobalKnownHostsFile: '/dev/null',
     StrictHostKeyChecking: 'yes',
     UpdateHostKeys: 'no',
-    // The same key exchange as the Node clients, which is quicker than ssh's post-quantum default.
-    KexAlgorithms: 'curve25519-sha256',
+    // First the key exchange of the Node clients, which is quicker than ssh's post-quantum default.
+    // The second is for a host that has no curves.
+    KexAlgorithms: 'curve25519-sha256,diffie-hellman-group-exchange-sha256',
     ...(route.ssh.cipher && { Ciphers: route.ssh.cipher }),
     // With -N, being a control master is what makes ssh 9.2 turn Nagle's algorithm off.
     ControlMaster: 'yes',
