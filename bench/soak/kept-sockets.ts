@@ -1,6 +1,6 @@
 // Both ends of the uses that keep a socket: exchanges as a database driver makes them, and HTTP with keep-alive.
 import { get } from 'node:http';
-import type { Agent, IncomingMessage, Server } from 'node:http';
+import type { Agent, IncomingMessage } from 'node:http';
 import type { Duplex } from 'node:stream';
 import type { Listening } from '../../test/fixtures/listen.js';
 import { seededChunks, seededStream, startHttp } from '../../test/fixtures/targets.js';
@@ -61,7 +61,7 @@ export async function startWebTarget(): Promise<Listening> {
     const [, bytes = 0, seed] = (request.url ?? '').split('/').map(Number);
     seededStream(bytes, seed).pipe(response);
   });
-  Object.assign(web.server as Server, { keepAliveTimeout: 0, headersTimeout: 0, requestTimeout: 0 });
+  Object.assign(web.server, { keepAliveTimeout: 0, headersTimeout: 0, requestTimeout: 0 });
   return web;
 }
 

@@ -1,5 +1,5 @@
 // npm run bench:soak
-import { startMuteHost } from '../../test/fixtures/mute-host.js';
+import { startMuteHost } from '../../test/fixtures/sick-hosts.js';
 import { startRelay } from '../../test/fixtures/relay.js';
 import { startTarget } from '../../test/fixtures/targets.js';
 import { publish } from '../report/publish.js';
@@ -90,7 +90,7 @@ await command(USAGE, async (flags) => {
   const servers = [await startServer(), await startServer(), await startServer('10')] as const;
   const standIns = {
     refusing: (await startServer('system', { config: ['AllowTcpForwarding no'] })).sshd,
-    mute: await startMuteHost(servers[0].sshd.hostKeys),
+    mute: await startMuteHost(servers[0].sshd),
   };
   const ports = { streams: (await startTarget(answer)).port, web: (await startWebTarget()).port };
   const worker = startChild<Worker>('soak/worker.ts');

@@ -82,9 +82,12 @@ async function startStreams(random: Random, endsAt: number): Promise<void> {
 
 /** Uses one socket until it fails, and then the next. */
 async function keepExchanging(random: Random, endsAt: number): Promise<void> {
-  for (; now() < endsAt; await rest(random, endsAt)) {
+  while (now() < endsAt) {
     const socket = await dial('exchange');
-    if (!socket) continue;
+    if (!socket) {
+      await rest(random, endsAt);
+      continue;
+    }
     const kept = new KeptSocket(socket);
     let ending: Ending;
     do {
@@ -99,9 +102,10 @@ async function keepExchanging(random: Random, endsAt: number): Promise<void> {
 }
 
 async function keepRequesting(random: Random, endsAt: number): Promise<void> {
-  for (; now() < endsAt; await rest(random, endsAt)) {
+  while (now() < endsAt) {
     const order = draw(random, 'download', MIB);
     record('request', await httpRequest(agent, ports.web, order), order);
+    await rest(random, endsAt);
   }
 }
 

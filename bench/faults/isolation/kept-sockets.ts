@@ -1,5 +1,4 @@
 // A NAT forgets a tunnel whose sockets are in use.
-import type { Server } from 'node:http';
 import type { Relay } from '../../../test/fixtures/relay.js';
 import { startHttp } from '../../../test/fixtures/targets.js';
 import { now, sleep } from '../../rig/time.js';
@@ -22,7 +21,8 @@ interface WarmAgent {
 
 async function warmAgent(stage: Stage): Promise<WarmAgent> {
   const [relay, web] = [await stage.relay(), await stage.own(startHttp())];
-  (web.server as Server).keepAliveTimeout = 0;
+  // Only the fault may end a kept socket.
+  Object.assign(web.server, { keepAliveTimeout: 0 });
   await stage.open(stage.route(relay, { targetPort: web.port }));
   const requests = (batches: number, cutoffMs = stage.setting.cutoffMs): Promise<Timed[]> =>
     stage.worker.call('httpRequests', web.port, { batches, size: KEPT_SOCKETS, everyMs: BATCH_MS, cutoffMs });

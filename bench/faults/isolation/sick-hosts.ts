@@ -1,15 +1,12 @@
 // One host of four logs the client in and answers its pings, but does not carry its dials.
-import { startMuteHost } from '../../../test/fixtures/mute-host.js';
-import { program } from '../../../test/fixtures/programs.js';
-import type { SshdOptions } from '../../../test/fixtures/sshd.js';
+import { startCrampedSshd, startMuteHost } from '../../../test/fixtures/sick-hosts.js';
+import type { Sshd } from '../../../test/fixtures/sshd.js';
 import type { Stage } from './stage.js';
 import { allServed } from './trial.js';
 import type { Trial } from './trial.js';
 
 const DIALS = 200;
 const EVERY_MS = 10;
-/** Room for about half of the host's share of the dials. */
-const DESCRIPTORS = 32;
 
 interface SickHost {
   port: number;
@@ -17,8 +14,7 @@ interface SickHost {
   hasFailed(): boolean;
 }
 
-async function sickSshd(stage: Stage, options: SshdOptions, complaint: RegExp): Promise<SickHost> {
-  const sshd = await stage.sshd(options);
+function complaining(sshd: Sshd, complaint: RegExp): SickHost {
   return { port: sshd.port, hasFailed: () => complaint.test(sshd.log()) };
 }
 
@@ -41,16 +37,15 @@ function oneOfFour(how: string, start: (stage: Stage) => Promise<SickHost>): Tri
   };
 }
 
-export const refusingHost: Trial = oneOfFour('refuses to forward', (stage) =>
-  sickSshd(stage, { config: ['AllowTcpForwarding no'] }, /refused local port forward/),
+export const refusingHost: Trial = oneOfFour('refuses to forward', async (stage) =>
+  complaining(await stage.sshd({ config: ['AllowTcpForwarding no'] }), /refused local port forward/),
 );
 
-export const fullHost: Trial = oneOfFour('runs out of descriptors', async (stage) => {
-  const prlimit = await program('prlimit', 'util-linux');
-  return sickSshd(stage, { prefix: [prlimit.path, `--nofile=${DESCRIPTORS}`] }, /Too many open files/);
-});
+export const fullHost: Trial = oneOfFour('runs out of descriptors', async (stage) =>
+  complaining(await stage.own(startCrampedSshd()), /Too many open files/),
+);
 
 export const muteHost: Trial = oneOfFour('answers pings and no open', async (stage) => {
-  const host = await stage.own(startMuteHost(stage.setting.server.sshd.hostKeys));
+  const host = await stage.own(startMuteHost(stage.setting.server.sshd));
   return { port: host.port, hasFailed: () => host.opens() > 0 };
 });
