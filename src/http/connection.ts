@@ -72,6 +72,7 @@ export function openSecure(
   secure.unref = () => (lower.unref(), secure);
   Object.defineProperty(secure, 'via', { get: () => lower.via });
   Object.defineProperty(secure, 'confirmAlive', { value: () => lower.confirmAlive() });
+  Object.defineProperty(secure, 'adoptContext', { value: () => lower.adoptContext() });
   limitHandshake(secure, lower, to);
   return secure;
 }

@@ -3,7 +3,7 @@ import type http from 'node:http';
 import type { Duplex } from 'node:stream';
 import type { TunnelSocket } from '../socket/tunnel-socket.js';
 
-/** A plain socket has both, and TLS passes `confirmAlive` on. */
+/** A plain socket has both, and TLS passes them on. */
 type Kept = Duplex & Partial<Pick<TunnelSocket, 'confirmAlive' | 'adoptContext'>>;
 
 /** Every request enters an agent here. Node's types leave it out. */
@@ -28,6 +28,18 @@ function weed(sockets: Kept[]): Promise<unknown>[] {
   });
 }
 
+/** Node reports on a request only once its agent has answered, so an abort or a throw meanwhile is an answer too. */
+function afterPings(request: http.ClientRequest, pings: Promise<unknown>[], add: () => void): void {
+  const withoutSocket = request.onSocket.bind(request) as (socket?: Duplex, error?: unknown) => void;
+  const destroy = request.destroy.bind(request);
+  const destroyed = new Promise<void>((resolve) => {
+    request.destroy = (error) => (resolve(), destroy(error));
+  });
+  Promise.race([Promise.all(pings), destroyed])
+    .then(() => (request.destroyed ? withoutSocket() : add()))
+    .catch((error: unknown) => withoutSocket(undefined, error));
+}
+
 /** Makes an agent reuse a socket only if its tunnel lives, and dial anew otherwise. */
 export function checkKeptSockets<Agent extends http.Agent>(agent: Agent): Agent {
   const entrance = agent as unknown as Entrance;
@@ -40,7 +52,7 @@ export function checkKeptSockets<Agent extends http.Agent>(agent: Agent): Agent 
       add(request, ...rest);
       return;
     }
-    void Promise.all(pings).then(() => {
+    afterPings(request, pings, () => {
       void weed(keptFor(agent, rest[0]));
       add(request, ...rest);
     });

@@ -1,5 +1,6 @@
 // Keepalive and replacedMs are out of reach, so a request that is written to a dead socket would hang.
 import { AsyncLocalStorage } from 'node:async_hooks';
+import { once } from 'node:events';
 import http from 'node:http';
 import https from 'node:https';
 import t from 'tap';
@@ -31,7 +32,7 @@ for (const [scheme, client, makeAgent, tls] of [
     const pool = await readyPool(t, hosts, options);
     const agent = makeAgent(pool, { ca });
     t.teardown(() => agent.destroy());
-    const request = (path = '/') => client.get(`${scheme}://localhost:${web.port}${path}`, { agent });
+    const request = (more = {}) => client.get(`${scheme}://localhost:${web.port}/`, { agent, ...more });
     const get = () =>
       new Promise((resolve, reject) => request().on('response', resolve).on('error', reject)).then(readText);
     const getFour = () => within(Promise.all([get(), get(), get(), get()]), 'four requests');
@@ -72,6 +73,39 @@ for (const [scheme, client, makeAgent, tls] of [
     skipAhead(t, 60_000);
     a.forget();
     t.strictSame([await getFour(), web.accepted], [FOUR, 6]);
+  });
+
+  t.test(`${scheme}: a request that waits for a ping can be aborted`, async (t) => {
+    const relay = await relayed(t);
+    const { request } = await setUp(t, { only: relay }, { hedgeMs: 600_000 });
+    skipAhead(t, 60_000);
+    relay.forget();
+    const abort = new AbortController();
+    const failed = once(request({ signal: abort.signal }), 'error');
+    abort.abort();
+    t.match(await within(failed, 'the abort'), [{ name: 'AbortError' }]);
+  });
+
+  t.test(`${scheme}: what Node throws after the ping is the request's error`, async (t) => {
+    const { request } = await setUp(t, { only: sshd }, { hedgeMs: 10_000 });
+    skipAhead(t, 60_000);
+    const failed = once(request({ headers: { host: ['a', 'b'] } }), 'error');
+    t.match(await within(failed, 'the error'), [{ code: 'ERR_INVALID_ARG_TYPE' }]);
+  });
+
+  t.test(`${scheme}: the cut of a reused socket is reported in the context of its request`, async (t) => {
+    const relay = await relayed(t);
+    const { request } = await setUp(t, { only: relay }, { hedgeMs: 10_000 });
+    const storage = new AsyncLocalStorage();
+    relay.connections[0].up.hold();
+    const seen = new Promise((resolve) =>
+      storage.run('present', () =>
+        request()
+          .on('socket', () => relay.connections[0].reset())
+          .on('error', () => resolve(storage.getStore())),
+      ),
+    );
+    t.equal(await within(seen, 'the cut'), 'present');
   });
 
   t.test(`${scheme}: a reused socket's events run in the context of its present request`, async (t) => {
