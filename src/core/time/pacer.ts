@@ -1,6 +1,5 @@
 // Spreads work over turns of the event loop. It rations our own CPU only: nothing is held here while a peer is
 // awaited. The time is shared by all pools and tunnels of the process, as the event loop is.
-import { setImmediate as setRealImmediate } from 'node:timers';
 import { detached } from '../context.js';
 import { Queue } from '../queue.js';
 
@@ -10,13 +9,17 @@ const STARTS_PER_TURN = 8;
 /** Hosts that rekey without end could keep steps waiting for good, so one attempt starts after this many turns. */
 const MAX_TURNS_WITHOUT_START = 10;
 
-const steps = new Queue<() => void>();
+/** The two lines take turns, so that a tunnel in use does not wait behind a fleet's logins, nor they behind it. */
+const loginSteps = new Queue<() => void>();
+const rekeySteps = new Queue<() => void>();
+let rekeysNext = true;
+let scheduledBy: typeof setImmediate | undefined;
 /** When this turn's first step and first slice began, and how many slices it has had. */
 let turn: { stepsFrom?: number; slicesFrom?: number; slices: number } | undefined;
 
 function currentTurn(): NonNullable<typeof turn> {
   // A program's tests may fake the global timers. A turn that they dropped would stop every later handshake.
-  if (!turn) detached(() => setRealImmediate(nextTurn));
+  if (!turn || scheduledBy !== setImmediate) detached(() => (scheduledBy = setImmediate)(nextTurn));
   return (turn ??= { slices: 0 });
 }
 
@@ -25,9 +28,17 @@ function hasStepTime(): boolean {
   return now - (currentTurn().stepsFrom ??= now) < STEP_MS_PER_TURN;
 }
 
+function stepsWait(): boolean {
+  return loginSteps.length + rekeySteps.length > 0;
+}
+
 function nextTurn(): void {
   turn = undefined;
-  while (steps.length > 0 && hasStepTime()) steps.shift()?.();
+  while (stepsWait() && hasStepTime()) {
+    const step = (rekeysNext && rekeySteps.shift()) || (loginSteps.shift() ?? rekeySteps.shift());
+    rekeysNext = !rekeysNext;
+    step?.();
+  }
 }
 
 /** One pool's way to the shared time, with its own line of attempts that wait to start. */
@@ -37,12 +48,12 @@ export class Pacer {
 
   /** Whether a step, which is a costly piece of a handshake or a rekey, may run now. If not, queue it. */
   mayStep(): boolean {
-    return hasStepTime() && steps.length === 0;
+    return hasStepTime() && !stepsWait();
   }
 
   /** Runs a step in a later turn, after those that wait already. */
-  queueStep(work: () => void): void {
-    steps.push(work);
+  queueStep(work: () => void, rekey = false): void {
+    (rekey ? rekeySteps : loginSteps).push(work);
     currentTurn();
   }
 
@@ -68,7 +79,7 @@ export class Pacer {
 
   readonly #startSome = (): void => {
     const overdue = ++this.#turnsWithoutStart >= MAX_TURNS_WITHOUT_START;
-    const allowed = steps.length === 0 ? STARTS_PER_TURN : Number(overdue);
+    const allowed = stepsWait() ? Number(overdue) : STARTS_PER_TURN;
     if (allowed > 0) this.#turnsWithoutStart = 0;
     for (let count = 0; count < allowed; count++) this.#starts.shift()?.();
     if (this.#starts.length > 0) setImmediate(this.#startSome);

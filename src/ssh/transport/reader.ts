@@ -11,6 +11,13 @@ const RATE_MS = 20;
 const FAST_BYTES = 2 * 1024 * 1024;
 /** No login takes more packets. A host that sends more must not crowd out the handshakes of others. */
 const LOGIN_PACKETS = 64;
+/**
+ * How much is read ahead of packets that wait for their turn. What stays in the kernel is lost to a reset, and a
+ * write of ours draws one from a host that has closed after its last bytes.
+ */
+const AHEAD_BYTES = 4 * 1024 * 1024;
+const AHEAD_BYTES_IN_LOGIN = 64 * 1024;
+const BYTES_PER_CHUNK = 256;
 /** The message numbers of a key exchange (RFC 4250, section 4.1.2). */
 const KEX_MESSAGES = { first: 20, last: 49 };
 
@@ -42,6 +49,8 @@ export class TransportReader {
   #loginPacketsLeft = LOGIN_PACKETS;
   #gathering = false;
   #holds = 0;
+  #aheadBytes = 0;
+  #readOn: (() => void) | undefined;
 
   constructor(transport: Duplex, pacer: Pacer, events: ReaderEvents) {
     this.#transport = transport;
@@ -50,7 +59,11 @@ export class TransportReader {
     transport.pause().on('data', (chunk: Buffer) => {
       this.bulk = chunk.length >= BULK_READ_BYTES;
       if (this.bulk && this.#recent.add(chunk.length) >= FAST_BYTES) this.#gather();
-      this.#inOrder(() => events.data(chunk));
+      this.#noteAhead(chunk.length + BYTES_PER_CHUNK);
+      this.#inOrder(() => {
+        this.#noteAhead(-chunk.length - BYTES_PER_CHUNK);
+        events.data(chunk);
+      });
     });
     transport.on('error', (error) => this.#inOrder(() => events.closed(asError(error))));
     for (const event of ['end', 'close']) transport.on(event, () => this.#inOrder(() => events.closed()));
@@ -86,8 +99,9 @@ export class TransportReader {
         const mayRun = isStep ? this.#pacer.mayStep() : packets === 0 || performance.now() <= sliceEnd;
         if (!mayRun && input !== first) {
           waits = true;
-          if (isStep) this.#pacer.queueStep(this.#putOff(input));
-          else setImmediate(this.#putOff(input));
+          const goOn = this.#work.bind(this, input);
+          if (isStep) this.#pacer.queueStep(goOn, this.#loginPacketsLeft === 0);
+          else setImmediate(goOn);
           return;
         }
         if (typeof input !== 'function') packets++;
@@ -117,16 +131,14 @@ export class TransportReader {
     this.#events.packet(input);
   }
 
-  /** Stops reading, and gives the function that goes on, beginning with `input`. */
-  #putOff(input: Input): () => void {
-    const release = this.#hold();
-    return () => {
-      try {
-        this.#work(input);
-      } finally {
-        release();
-      }
-    };
+  #noteAhead(bytes: number): void {
+    this.#aheadBytes += bytes;
+    const limit = this.#loginPacketsLeft > 0 ? AHEAD_BYTES_IN_LOGIN : AHEAD_BYTES;
+    if (this.#aheadBytes > limit) this.#readOn ??= this.#hold();
+    else if (this.#aheadBytes <= limit / 2) {
+      this.#readOn?.();
+      this.#readOn = undefined;
+    }
   }
 
   /** In a fast download, waking for each packet costs both ends more than its cipher does. */

@@ -65,3 +65,21 @@ t.test('steps that never run out keep no attempt from starting', async (t) => {
   await t.resolves(other.start());
   started = true;
 });
+
+t.test('a rekey does not wait behind every login', async (t) => {
+  const pacer = new Pacer();
+  const order = [];
+  const step = (name, rekey) =>
+    new Promise((resolve) => pacer.queueStep(() => resolve(order.push(name)), rekey));
+  await Promise.all([...Array.from({ length: 100 }, () => step('login', false)), step('rekey', true)]);
+  t.ok(order.indexOf('rekey') <= 1);
+});
+
+t.test('a turn that fake timers have dropped stops no later step', async (t) => {
+  const pacer = new Pacer();
+  await new Promise(setImmediate);
+  const { restore } = t.capture(globalThis, 'setImmediate', () => {});
+  pacer.queueStep(() => {});
+  restore();
+  await t.resolves(new Promise((resolve) => pacer.queueStep(resolve)));
+});
