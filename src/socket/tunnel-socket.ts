@@ -61,6 +61,7 @@ export class TunnelSocket extends Duplex {
   #pending: { callback: Callback; start?: (stream: ByteStream) => void } | undefined;
   #idleTimer: NodeJS.Timeout | undefined;
   #ref = true;
+  #listenerThrew = false;
 
   /** @internal */
   static open(stream: ByteStream, peer: Endpoint, allowHalfOpen = false): TunnelSocket {
@@ -169,9 +170,12 @@ export class TunnelSocket extends Duplex {
    */
   override emit(event: string | symbol, ...args: unknown[]): boolean {
     if (event !== 'data') return super.emit(event, ...args);
+    // Other listeners have missed a chunk, and must not get those after it.
+    if (this.#listenerThrew) return false;
     try {
       return super.emit(event, ...args);
     } catch (thrown) {
+      this.#listenerThrew = true;
       this.#destroyWith(asError(thrown));
       return true;
     }

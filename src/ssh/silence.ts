@@ -1,5 +1,6 @@
 import { detached } from '../core/context.js';
 import { afterRunTime, afterWallTime, type Cancel } from '../core/time/clock.js';
+import type { SendScheduler } from './flow/send-scheduler.js';
 import type { Liveness } from './liveness.js';
 
 /** An open is slow once a live host has left it unanswered for this many times `hedgeMs`. */
@@ -18,10 +19,15 @@ const MOVING_BYTES_PER_MS = 2;
 const QUIET_MS = 1000;
 const QUIET_ROUND_TRIPS = 50;
 
+/** Behind this much of an upload, a ping may merely be waiting for a slow link. */
+const QUEUED_BYTES = 32 * 1024;
+
 export interface SilenceOptions {
   hedgeMs: number;
   replacedMs: number;
-  /** How long a write may go with bytes arriving, and no sign that the host has had it. */
+  /** Takes the place of a shorter `replacedMs` while the ping is behind an upload. */
+  timeoutMs: number;
+  /** How long a write may go with bytes arriving, before a ping checks that the host has had it. */
   unconfirmedMs: number;
   /** `silent` or `overdue` has changed. */
   changed(): void;
@@ -59,17 +65,19 @@ export class SilenceDetector {
   /** The ping has gone unanswered for `replacedMs`. */
   overdue = false;
   readonly #liveness: Liveness;
+  readonly #uploads: SendScheduler;
   /** Oldest first. */
   readonly #expected = new Set<Expected>();
   #options: SilenceOptions | undefined;
-  /** The first write since the last byte arrived, and the first since the host last answered. */
+  /** The first write since the last byte arrived, and the first since the last test began. */
   #unfollowedWriteAt: number | undefined;
   #unconfirmedWriteAt: number | undefined;
   #test: Test | undefined;
   #testEndedAt = -Infinity;
   #cancelWait: Cancel | undefined;
 
-  constructor(liveness: Liveness) {
+  constructor(liveness: Liveness, uploads: SendScheduler) {
+    this.#uploads = uploads;
     this.#liveness = liveness;
   }
 
@@ -109,11 +117,11 @@ export class SilenceDetector {
     if (this.#options && this.#liveness.lastHeardAt - writtenAt > this.#options.unconfirmedMs) {
       this.#startTest(this.#options);
     }
+    if (this.#uploads.unconfirmedBytes > 0) this.#schedule();
   }
 
   /** The host has reacted to something that we sent, so both directions work. */
   answered(): void {
-    this.#unconfirmedWriteAt = undefined;
     if (!this.#test) return;
     this.#endTest(true);
     this.#set(false, false);
@@ -141,6 +149,8 @@ export class SilenceDetector {
     const since = Math.min(
       Math.max(oldest?.since ?? Infinity, this.#testEndedAt),
       this.#unfollowedWriteAt ?? Infinity,
+      // An upload that is held up writes nothing more.
+      this.#uploads.unconfirmedBytes > 0 ? this.#liveness.lastHeardAt : Infinity,
     );
     if (since === Infinity) return;
     const leftMs = since + this.#hedgeMs(options) - performance.now();
@@ -159,13 +169,17 @@ export class SilenceDetector {
   #startTest(options: SilenceOptions): Test {
     if (this.#test) return this.#test;
     const test: Test = (this.#test = { bytes: 0, thinPeriods: 0, waiting: [] });
+    // No other answer will do, since it may be to something that was sent before the write.
+    this.#unconfirmedWriteAt = undefined;
     for (const expected of this.#expected) if (expected.abandoned) this.#expected.delete(expected);
     // Only the reply to this ping shows that the host has had those opens, and for that long.
     const slowSince = performance.now() - SLOW_HEDGES * this.#hedgeMs(options);
+    const behindUpload = this.#uploads.unconfirmedBytes > QUEUED_BYTES;
+    const replacedMs = Math.max(options.replacedMs, behindUpload ? options.timeoutMs : 0);
     detached(() => {
       this.#liveness.ping(() => this.#reportSlow(slowSince));
-      this.#awaitPeriod(test, options);
-      this.#awaitOverdue(test, options.replacedMs);
+      this.#awaitPeriod(test, { ...options, replacedMs });
+      this.#awaitOverdue(test, replacedMs);
     });
     return test;
   }

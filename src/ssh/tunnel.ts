@@ -30,6 +30,8 @@ export interface TunnelWatcher {
   changed(): void;
   /** Its distance may have changed. */
   measured(): void;
+  /** The tunnel that its host has now. */
+  current(): SshTunnel | undefined;
 }
 
 /** The life of one logged-in connection: its channels, its keepalive, and its end. */
@@ -77,8 +79,8 @@ export class SshTunnel {
         );
       },
     }));
-    const silence = (this.#silence = new SilenceDetector(liveness));
     const scheduler = new SendScheduler(connection, liveness);
+    const silence = (this.#silence = new SilenceDetector(liveness, scheduler));
     this.#context = {
       settings,
       resources,
@@ -157,10 +159,15 @@ export class SshTunnel {
     this.#silence.start({
       hedgeMs: watcher.hedgeMs,
       replacedMs,
+      timeoutMs,
       unconfirmedMs: intervalMs,
       changed: () => {
         watcher.changed();
-        this.#loseIfOverdue();
+        if (!this.#overdue) return;
+        // That a fresh tunnel worked once is no proof now: the whole link may be down.
+        watcher.current()?.liveness.ping((rttMs) => {
+          if (rttMs <= Math.max(replacedMs, watcher.hedgeMs)) this.#loseIfOverdue();
+        });
       },
     });
   }
@@ -215,9 +222,13 @@ export class SshTunnel {
     else this.#opens.failAll(error);
   }
 
+  get #overdue(): boolean {
+    return this.#state.name === 'retired' && this.silent && this.#silence.overdue;
+  }
+
   /** The host is up, as the fresh tunnel shows, so it is this connection that is gone. */
   #loseIfOverdue(): void {
-    if (this.#state.name !== 'retired' || !this.silent || !this.#silence.overdue) return;
+    if (!this.#overdue) return;
     const message =
       'it left a ping unanswered, while a fresh tunnel to the host works (keepalive.replacedMs)';
     this.#lose({ kind: 'hangup', message }, 'keepalive');

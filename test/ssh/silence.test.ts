@@ -79,6 +79,43 @@ t.test('a write into a tunnel that only receives ends in an error', async (t) =>
   await fails(t, readText(tail), LOST);
 });
 
+t.test('a tunnel that falls silent amid an upload is replaced', async (t) => {
+  const relay = await relayed(t);
+  const pool = await readyPool(t, { only: relay }, { ...replacedIn(1), hedgeMs: 700 });
+  const socket = await pool.dial(echo.address);
+  const { up, down } = relay.connections[0];
+  down.hold();
+  socket.write('first');
+  await until(() => echo.sockets.size > 0 && [...echo.sockets].some((target) => target.bytesRead === 5));
+  up.hold();
+  await new Promise((resolve) => socket.write(Buffer.alloc(100_000), resolve));
+  // The last thing that happens is that bytes arrive, and not that some are written.
+  down.resume();
+  await nextEvent(pool, 'attempt');
+  t.equal(await ask(pool), 'only');
+  up.resume();
+  t.equal((await readText(socket.end())).length, 100_005, 'the link was only slow, and the upload is whole');
+});
+
+t.test('a replaced tunnel that has recovered outlasts an outage of the whole link', async (t) => {
+  const relay = await relayed(t);
+  const deadlines = { versionMs: 700, dialMs: NEVER_MS };
+  const pool = await readyPool(t, { only: { ...relay } }, { ...replacedIn(1500), deadlines });
+  const socket = await pool.dial(echo.address);
+  relay.connections[0].up.hold();
+  const fresh = await pool.dial(echo.address);
+  relay.connections[0].up.resume();
+  socket.write('a');
+  await once(socket, 'data');
+  socket.pause();
+  relay.blackHole();
+  for (const stream of [socket, fresh]) stream.write('b');
+  for (let attempts = 0; attempts < 3; attempts++) await nextEvent(pool, 'attempt');
+  relay.connections[0].resume();
+  t.equal(await roundTrip(socket.resume()), 'bhello');
+  fresh.destroy();
+});
+
 t.test('a listen on a forgotten tunnel is granted on a fresh one', async (t) => {
   const relay = await relayed(t);
   const pool = await readyPool(t, { only: relay });

@@ -134,7 +134,7 @@ export class Race {
 
   /**
    * Throws its first refusal if it has one and nothing more to hope for. It waits for a host that is only full, and
-   * briefly for one that is just starting or whose tunnel fell silent under it. It waits for a host that is down only
+   * briefly for one that is just starting or whose tunnel has fallen silent. It waits for a host that is down only
    * if those that refused are known to fail this target.
    */
   giveUpIfRefused(candidates: readonly Entry[]): void {
@@ -143,7 +143,8 @@ export class Race {
     if (this.#hasLiveOpen((_, claim, tunnel) => !(targetDown && seemsMute(tunnel, claim)))) return;
     const untried = candidates.filter((entry) => entry instanceof Supervisor).filter(this.#mayTry);
     const onSilentTunnel = [...this.#claims.keys()].some((host) => !this.#failures.has(host));
-    const soon = !this.#graceOver && (onSilentTunnel || untried.some((host) => host.starting));
+    const soon =
+      !this.#graceOver && (onSilentTunnel || untried.some((host) => host.starting || host.tunnel?.silent));
     const knownSick = [...this.#failures.keys()].every((host) => this.#standing(host) === 'penalized');
     if (!soon && !untried.some((host) => (knownSick ? !host.failedPermanently : host.tunnel?.usable))) {
       if (this.request !== 'session' && this.triedEnough)

@@ -230,7 +230,8 @@ export class Supervisor {
           }
           this.#context.changed(this);
         };
-        tunnel.watch({ hedgeMs, changed, measured: () => this.#context.loadChanged(this) });
+        const measured = (): void => this.#context.loadChanged(this);
+        tunnel.watch({ hedgeMs, changed, measured, current: () => this.tunnel });
         if (healthCheck) {
           const condemn = (error: TunnelError): boolean => this.#condemn(error, healthCheck.minReady);
           untilUnhealthy(tunnel, healthCheck, health, condemn, watching.signal).then(resolve, ignore);

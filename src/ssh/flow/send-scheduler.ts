@@ -24,6 +24,8 @@ export interface Upload {
 export class SendScheduler {
   /** All payload bytes so far. */
   sentBytes = 0;
+  /** Those ahead of a ping that is yet to be answered. */
+  unconfirmedBytes = 0;
   readonly #connection: Connection;
   readonly #liveness: Liveness;
   readonly #turns = new Queue<Upload>();
@@ -58,10 +60,12 @@ export class SendScheduler {
     if (this.#bytesSincePing < this.#spacingBytes) return;
     const covered = this.#bytesSincePing;
     this.#bytesSincePing = 0;
+    this.unconfirmedBytes += covered;
     this.#liveness.ping(() => this.#confirm(covered));
   }
 
   #confirm(covered: number): void {
+    this.unconfirmedBytes -= covered;
     const spacingBytes = Math.floor(this.#confirmed.add(covered) / PINGS_PER_SECOND);
     this.#spacingBytes = Math.max(MIN_PING_SPACING_BYTES, Math.min(MAX_PING_SPACING_BYTES, spacingBytes));
   }

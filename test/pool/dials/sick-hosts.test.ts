@@ -45,6 +45,16 @@ t.test('dials that wait for a new pool are not lost to the first host that is up
   t.equal(await dial, 'late');
 });
 
+t.test('a refused dial waits for a host that is replacing its silent tunnel', async (t) => {
+  const good = await relayed(t);
+  const pool = await readyPool(t, { strict, good }, { hedgeMs: 1000 });
+  const socket = (await pool.host('good').dial(echo.address)).on('error', () => {});
+  good.forget();
+  socket.write('query');
+  await until(() => good.connections.length === 2);
+  t.equal(await ask(pool), 'good');
+});
+
 t.test('a host that is down or stuck does not hold a refusal up', async (t) => {
   const hosts = named({
     good: sshd,
