@@ -2,8 +2,10 @@ import { messageOf } from './errors.js';
 import { printable } from './text.js';
 
 /** For trouble that no call or event is there to report. */
-export function warn(message: string, more?: { detail?: string; cause?: Error }): void {
-  process.emitWarning(Object.assign(new Error(printable(message)), { name: 'TunnelpoolWarning' }, more));
+export function warn(message: string, { detail, cause }: { detail?: string; cause?: Error } = {}): void {
+  const [text, type] = [printable(message), 'TunnelpoolWarning'];
+  if (cause) process.emitWarning(Object.assign(new Error(text, { cause }), { name: type }));
+  else process.emitWarning(text, { type, detail });
 }
 
 /** Runs a caller's callback. If it throws or rejects, that becomes a process warning and harms nothing else. */
