@@ -50,7 +50,8 @@ export const busyAgent: Trial = {
   async run(stage) {
     const { relay, requests } = await warmAgent(stage);
     const [beforeMs, afterMs] = [stage.scaled(500), 1000 + stage.scaled(2000)];
-    stage.onlyWaitsAfter(beforeMs + afterMs);
+    // The next cell starts a process, which must not delay the last requests.
+    stage.onlyWaitsAfter(beforeMs + afterMs + 4 * AT_ONCE_MS);
     const [all, faultAt] = await Promise.all([
       requests((beforeMs + afterMs) / BATCH_MS),
       sleep(beforeMs).then(() => {

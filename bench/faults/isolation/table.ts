@@ -11,7 +11,7 @@ import { fullHost, muteHost, refusingHost } from './sick-hosts.js';
 import { Stage } from './stage.js';
 import type { Result, Trial } from './trial.js';
 
-// The rows that wait longest come first, so that they wait while the others run.
+// The rows that wait come first.
 const TRIALS = {
   outage: longOutage,
   'agent-quiet': quietAgent,
@@ -67,8 +67,8 @@ export function targetTable(cells: TrialCell[], trials: TrialName[], clients: Cl
   const rows = trials.map((trial) => [
     TRIALS[trial].title,
     TRIALS[trial].target,
-    ...cells
-      .filter(({ fault }) => fault === trial)
+    ...clients
+      .flatMap((client) => cells.filter((cell) => cell.fault === trial && cell.client === client))
       .flatMap(({ client, text, met }) => (client === 'tunnelpool' ? [text, resultOf(met)] : [text])),
   ]);
   return table(['fault', 'target', ...header], rows);
