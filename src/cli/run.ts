@@ -48,7 +48,11 @@ export async function run(args: Arguments): Promise<number> {
   process.on('SIGUSR1', ignoreSignal);
 
   // The pool starts empty, so that a busy port is found before anything logs in.
-  const running: Running = { pool: createPool({ hosts: [] }), forwards: new Set(), statusServers: new Set() };
+  const running: Running = {
+    pool: createPool({ hosts: [], tunnels: args.tunnels }),
+    forwards: new Set(),
+    statusServers: new Set(),
+  };
   try {
     const remote = await start(args, await resolveDestinations(args, signal), running, signal);
     await Promise.race([stopped, Promise.all(remote.map((forward) => forward.open(signal)))]);

@@ -1,10 +1,30 @@
 import { type BackoffPolicy, checkBackoff } from '../core/time/backoff.js';
-import { checkDrainMs, checkFunction, checkInteger, checkMs, checkObject, optional } from '../core/check.js';
+import {
+  checkDrainMs,
+  checkFunction,
+  checkInteger,
+  checkMs,
+  checkObject,
+  configError,
+  optional,
+} from '../core/check.js';
 import { DEFAULT_DRAIN_MS, type Probe } from '../core/dialer.js';
 import { checkDefaults, type Defaults, TUNNEL_OPTIONS } from '../ssh/settings.js';
 import { createResources, type PoolResources, WINDOW_LIMITS } from '../ssh/resources.js';
 
-const POOL_OPTIONS = ['hosts', 'backoff', 'healthCheck', 'route', 'hedgeMs', 'drainMs', 'limits'] as const;
+const POOL_OPTIONS = [
+  'hosts',
+  'backoff',
+  'healthCheck',
+  'route',
+  'hedgeMs',
+  'drainMs',
+  'limits',
+  'tunnels',
+] as const;
+
+/** For each host. A dial looks at every one. */
+const MAX_TUNNELS = 64;
 
 export interface HealthCheck {
   probe: Probe;
@@ -20,6 +40,7 @@ export interface PoolSettings {
   backoff: BackoffPolicy;
   healthCheck: HealthCheck | undefined;
   route: ((...args: unknown[]) => unknown) | undefined;
+  tunnels: { min: number; max: number; idleMs: number };
   hedgeMs: number;
   drainMs: number;
   socketsPerHost: number;
@@ -38,6 +59,15 @@ function checkHealthCheck(name: string, value: unknown): HealthCheck {
   };
 }
 
+function checkTunnels(value: unknown): PoolSettings['tunnels'] {
+  const given = checkObject('tunnels', value, ['min', 'max', 'idleMs']);
+  const count = (name: string, each: unknown): number => checkInteger(name, each, 1, MAX_TUNNELS);
+  const min = optional('tunnels.min', given.min, count) ?? 1;
+  const max = optional('tunnels.max', given.max, count) ?? Math.max(4, min);
+  if (min > max) throw configError(`tunnels.min (${min}) must not exceed tunnels.max (${max})`);
+  return { min, max, idleMs: optional('tunnels.idleMs', given.idleMs, checkMs) ?? 60_000 };
+}
+
 /** Checks all but `hosts`, whose entries fail one by one. */
 export function checkPoolOptions(options: unknown): { hosts: unknown; settings: PoolSettings } {
   const given = checkObject('the options of createPool', options, [...POOL_OPTIONS, ...TUNNEL_OPTIONS]);
@@ -48,6 +78,7 @@ export function checkPoolOptions(options: unknown): { hosts: unknown; settings: 
     backoff: checkBackoff(given.backoff),
     healthCheck: optional('healthCheck', given.healthCheck, checkHealthCheck),
     route: optional('route', given.route, checkFunction),
+    tunnels: checkTunnels(given.tunnels),
     hedgeMs: checkMs('hedgeMs', hedgeMs),
     drainMs: checkDrainMs('drainMs', drainMs),
     socketsPerHost: checkInteger('limits.socketsPerHost', socketsPerHost, 1),

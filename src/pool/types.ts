@@ -20,6 +20,15 @@ export interface PoolOptions extends TunnelOptions {
   };
   /** The names of the hosts that may carry a dial, best first. */
   route?: (to: { host: string; port: number } | { path: string }, hosts: readonly HostStatus[]) => string[];
+  /** How many tunnels each host has. It opens another when all that it has are full or carry bulk traffic. */
+  tunnels?: {
+    /** Default: 1. */
+    min?: number;
+    /** Default: 4, or `min` if that is larger. */
+    max?: number;
+    /** A tunnel past `min` closes after this long with no socket. Default: 60 s. */
+    idleMs?: number;
+  };
   /** How long an open, and then a ping, may go unanswered before a dial races. 250 ms, or three round trips. */
   hedgeMs?: number;
   /** How long the sockets of a host that leaves may take to end. Default: 5 s. */
@@ -39,6 +48,8 @@ export interface HostStatus {
   /** In a row. It returns to 0 after `backoff.resetAfterMs` of uptime. */
   failures: number;
   sockets: number;
+  /** How many tunnels take its dials. */
+  tunnels?: number;
   rttMs?: number;
   lastError?: TunnelError;
   retryAt?: Date;

@@ -58,7 +58,7 @@ export interface ConnectionEvents {
   drained(): void;
   failed(failure: Failure): void;
   /** Somebody connected to an address that the host listens at. Not calling `accept` at once refuses them. */
-  incoming(at: Endpoint, from: Endpoint, accept: () => RawChannel): void;
+  incoming(at: Endpoint, from: Endpoint, accept: (windowBytes: number) => RawChannel): void;
 }
 
 export interface Connection {
@@ -66,7 +66,8 @@ export interface Connection {
   attach(events: ConnectionEvents): void;
   /** Unless the tunnel is idle, the reply is acknowledged at once, lest it hold up what follows. */
   ping(replied: () => void, idle: boolean): void;
-  open(request: ChannelRequest, answered: (result: RawChannel | Refusal) => void): void;
+  /** `windowBytes` is how much the host may send before the first `grant`. */
+  open(request: ChannelRequest, windowBytes: number, answered: (result: RawChannel | Refusal) => void): void;
   /** Answers with the address that was bound, or with nothing if the host refused. */
   listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void;
   unlisten(at: Endpoint, answered: () => void): void;

@@ -35,6 +35,8 @@ export class Liveness {
   readonly #options: LivenessOptions;
   #quietSamples: number[] = [];
   #pingsInFlight = 0;
+  /** Since when a ping has been in flight with no reply to any. */
+  #awaitingReplySince = 0;
   #replies = 0;
   #lastHeardAt = performance.now();
   #cancelKeepalive: Cancel | undefined;
@@ -49,6 +51,11 @@ export class Liveness {
 
   get lastHeardAt(): number {
     return this.#lastHeardAt;
+  }
+
+  /** The latest round trip, or more if a ping is taking longer. */
+  get delayMs(): number {
+    return Math.max(this.rttMs, this.#pingsInFlight > 0 ? performance.now() - this.#awaitingReplySince : 0);
   }
 
   /** The base round trip, once it is known well enough to route by. */
@@ -77,9 +84,11 @@ export class Liveness {
 
     // Pings that overlap wait in the same queue, or through the same pause, and are no independent samples.
     const alone = this.#pingsInFlight++ === 0;
+    if (alone) this.#awaitingReplySince = sentAt;
     this.#connection.ping(() => {
       this.#pingsInFlight--;
-      const rttMs = (this.rttMs = performance.now() - sentAt);
+      this.#awaitingReplySince = performance.now();
+      const rttMs = (this.rttMs = this.#awaitingReplySince - sentAt);
       if (alone && this.trafficBytes - trafficBefore < QUIET_BYTES) {
         // The least of a few, so that a pause of this process is outvoted, and a longer route is not.
         this.#quietSamples = [...this.#quietSamples, rttMs].slice(-QUIET_SAMPLES);

@@ -1,5 +1,6 @@
 import { checkInteger, optional } from '../core/check.js';
 import { Pacer } from '../core/time/pacer.js';
+import { WindowBudget } from './flow/window-budget.js';
 import { MIN_WINDOW_BYTES } from './flow/window-policy.js';
 
 export const WINDOW_LIMITS = ['windowBytes', 'totalWindowBytes'] as const;
@@ -8,8 +9,7 @@ const MIB = 1024 * 1024;
 /** What all tunnels of one pool share. */
 export interface PoolResources {
   pacer: Pacer;
-  /** `spareBytes` is what is left of `totalWindowBytes`. */
-  windows: { maxBytes: number; spareBytes: number };
+  windows: WindowBudget;
   traffic: { bytesRead: number; bytesWritten: number };
 }
 
@@ -19,12 +19,12 @@ export function createResources(
   const maxBytes = optional('limits.windowBytes', limits.windowBytes, (name, value) =>
     checkInteger(name, value, MIN_WINDOW_BYTES),
   );
-  const spareBytes = optional('limits.totalWindowBytes', limits.totalWindowBytes, (name, value) =>
+  const totalBytes = optional('limits.totalWindowBytes', limits.totalWindowBytes, (name, value) =>
     checkInteger(name, value, 0, Number.MAX_SAFE_INTEGER),
   );
   return {
     pacer: new Pacer(),
-    windows: { maxBytes: maxBytes ?? 16 * MIB, spareBytes: spareBytes ?? 256 * MIB },
+    windows: new WindowBudget(maxBytes ?? 16 * MIB, totalBytes ?? 256 * MIB),
     traffic: { bytesRead: 0, bytesWritten: 0 },
   };
 }

@@ -11,6 +11,7 @@ import {
 } from '../core/address.js';
 import {
   checkArray,
+  checkBoolean,
   checkDurations,
   checkFunction,
   checkObject,
@@ -39,6 +40,7 @@ export const TUNNEL_OPTIONS = [
   'algorithms',
   'deadlines',
   'keepalive',
+  'hostNoDelay',
 ] as const;
 const HOST_OPTIONS = ['host', 'name', 'serves', ...TUNNEL_OPTIONS] as const;
 type GivenOptions = Partial<Record<(typeof TUNNEL_OPTIONS)[number], unknown>>;
@@ -78,6 +80,7 @@ export interface Defaults {
   algorithms: Algorithms;
   deadlines: typeof DEADLINES;
   keepalive: typeof KEEPALIVE;
+  hostNoDelay: boolean;
 }
 
 export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, NamedHost {
@@ -114,6 +117,7 @@ function override(base: Defaults, given: GivenOptions, decrypt: Decrypt): Defaul
     algorithms: checkAlgorithms(given.algorithms, base.algorithms),
     deadlines: checkDurations('deadlines', given.deadlines, base.deadlines),
     keepalive: checkDurations('keepalive', given.keepalive, base.keepalive),
+    hostNoDelay: optional('hostNoDelay', given.hostNoDelay, checkBoolean) ?? base.hostNoDelay,
   };
 }
 
@@ -134,6 +138,7 @@ export function checkDefaults(given: GivenOptions, decrypt: Decrypt = 'now'): De
     algorithms: DEFAULT_ALGORITHMS,
     deadlines: DEADLINES,
     keepalive: KEEPALIVE,
+    hostNoDelay: false,
   };
   const defaults = override(builtIn, given, decrypt);
   // A bad jump host would fail every host, so it is the pool's error. Each host may still bring the user.

@@ -132,7 +132,12 @@ export class SilenceDetector {
   confirm(): boolean | Promise<boolean> {
     const { lastHeardAt, baseRttMs } = this.#liveness;
     const quiet = performance.now() - lastHeardAt > Math.max(QUIET_MS, QUIET_ROUND_TRIPS * baseRttMs);
-    if (!this.#options || this.silent || !quiet) return !this.silent;
+    return !this.#options || this.silent || !quiet ? !this.silent : this.test();
+  }
+
+  /** Pings now, and gives whether the tunnel is alive. */
+  test(): Promise<boolean> {
+    if (!this.#options) return Promise.resolve(false);
     const { waiting } = this.#startTest(this.#options);
     return new Promise((resolve) => waiting.push(resolve));
   }

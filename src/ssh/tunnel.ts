@@ -5,6 +5,8 @@ import { formatMs } from '../core/text.js';
 import { Channel, type ChannelContext } from './channels/channel.js';
 import type { ChannelRequest, Connection, Failure, RawChannel } from './connection.js';
 import { RemoteForwards } from './channels/remote-forwards.js';
+import { BulkMeter } from './flow/bulk-meter.js';
+import { type WindowLease } from './flow/window-budget.js';
 import { Liveness } from './liveness.js';
 import { type Opened, PendingOpens } from './channels/pending-opens.js';
 import { SendScheduler } from './flow/send-scheduler.js';
@@ -18,7 +20,7 @@ const log = logger('ssh');
 
 type State =
   | { name: 'open' }
-  /** Another tunnel has taken its place. It closes when the last of its opens, sockets and listeners has ended. */
+  /** Its host's dials go to other tunnels. It closes when the last of its opens, sockets and listeners has ended. */
   | { name: 'retired' }
   | { name: 'draining'; error: TunnelError; timers: NodeJS.Timeout[] }
   | { name: 'ended'; error: TunnelError };
@@ -28,16 +30,20 @@ export interface TunnelWatcher {
   hedgeMs: number;
   /** `silent`, `needsReplacement` or `usable` may have changed. */
   changed(): void;
+  /** It is `full`, or carries `bulk` traffic. This is called again while that lasts. */
+  busy(): void;
   /** Its distance may have changed. */
   measured(): void;
-  /** The tunnel that its host has now. */
-  current(): SshTunnel | undefined;
+  /** The other tunnels that take its host's dials. */
+  others(): SshTunnel[];
 }
 
 /** The life of one logged-in connection: its channels, its keepalive, and its end. */
 export class SshTunnel {
   readonly settings: HostSettings;
   readonly info: Tunnel['info'];
+  /** Whether somebody had to answer a prompt or touch a key, here or at a jump host. */
+  readonly loginNeededPerson: boolean;
   readonly liveness: Liveness;
   readonly forwards: RemoteForwards;
   /** Resolves once everything is released, with the cause if the tunnel was lost. */
@@ -51,13 +57,17 @@ export class SshTunnel {
   #watcher: TunnelWatcher | undefined;
   #resolveClosed!: (loss: TunnelError | undefined) => void;
   #state: State = { name: 'open' };
+  /** When it last lost a socket, an open or a listener. */
+  #usedAt = performance.now();
 
   constructor(
     connection: Connection,
     settings: HostSettings,
     resources: PoolResources,
     info: Tunnel['info'],
+    loginNeededPerson = false,
   ) {
+    this.loginNeededPerson = loginNeededPerson;
     this.#connection = connection;
     this.settings = settings;
     this.info = info;
@@ -81,20 +91,22 @@ export class SshTunnel {
     }));
     const scheduler = new SendScheduler(connection, liveness);
     const silence = (this.#silence = new SilenceDetector(liveness, scheduler));
+    const busy = (): void => this.#watcher?.busy();
     this.#context = {
       settings,
       resources,
       scheduler,
       silence,
       tuner: new WindowTuner(liveness, scheduler, info.serverVersion),
+      meter: new BulkMeter(liveness, busy),
       changed: (channel) => {
         if (channel.gone) this.#channels.delete(channel);
         this.#endIfDrained();
       },
       violated: (message) => this.#lose({ kind: 'protocol', message }, 'stream'),
     };
-    const adopt = (raw: RawChannel): Channel => {
-      const channel = new Channel(raw, this.#context);
+    const adopt = (raw: RawChannel, lease: WindowLease): Channel => {
+      const channel = new Channel(raw, lease, this.#context);
       this.#channels.add(channel);
       return channel;
     };
@@ -104,14 +116,18 @@ export class SshTunnel {
       connection,
       settings,
       silence,
+      windows: resources.windows,
       adopt,
+      channelCount: () => this.#channels.size,
       changed,
+      filled: busy,
       idle,
     });
     this.forwards = new RemoteForwards({
       connection,
       settings,
       silence,
+      windows: resources.windows,
       adopt,
       idle,
       onStop: (callback) => this.onStop(callback),
@@ -145,7 +161,26 @@ export class SshTunnel {
 
   /** Whether a pool may give it another dial. */
   get usable(): boolean {
-    return !this.silent && !this.#opens.full;
+    return !this.silent && !this.#opens.overloaded;
+  }
+
+  /** Whether the host seems to have no room for another socket on it. */
+  get full(): boolean {
+    return this.#opens.full;
+  }
+
+  get bulk(): boolean {
+    return this.#channels.size > 0 && this.#context.meter.bulk;
+  }
+
+  /** Commands, and opens that somebody waits for, count too. */
+  get sockets(): number {
+    return this.#channels.size + this.#opens.awaited;
+  }
+
+  /** For how long it has had no socket and no listener. */
+  get idleMs(): number {
+    return this.sockets + this.forwards.count > 0 ? 0 : performance.now() - this.#usedAt;
   }
 
   get openRecord(): PendingOpens['record'] {
@@ -164,12 +199,19 @@ export class SshTunnel {
       changed: () => {
         watcher.changed();
         if (!this.#overdue) return;
-        // That a fresh tunnel worked once is no proof now: the whole link may be down.
-        watcher.current()?.liveness.ping((rttMs) => {
-          if (rttMs <= Math.max(replacedMs, watcher.hedgeMs)) this.#loseIfOverdue();
-        });
+        // That another tunnel worked once is no proof now: the whole link may be down.
+        for (const other of watcher.others()) {
+          other.liveness.ping((rttMs) => {
+            if (rttMs <= Math.max(replacedMs, watcher.hedgeMs)) this.#loseIfOverdue();
+          });
+        }
       },
     });
+  }
+
+  /** Pings it, and gives whether it is alive. It must be watched. */
+  test(): Promise<boolean> {
+    return this.#silence.test();
   }
 
   /** Calls back in the instant in which the tunnel is lost or begins to close. Throws if it already has. */
@@ -185,7 +227,7 @@ export class SshTunnel {
     return this.#opens.open(request, opened, slow);
   }
 
-  /** Call it once a fresh tunnel to the same host has answered. */
+  /** Call it if it is idle, or once a fresh tunnel to the same host has answered. */
   retire(): void {
     if (this.#state.name !== 'open') return;
     this.#state = { name: 'retired' };
@@ -223,10 +265,10 @@ export class SshTunnel {
   }
 
   get #overdue(): boolean {
-    return this.#state.name === 'retired' && this.silent && this.#silence.overdue;
+    return !this.stopped && this.silent && this.#silence.overdue;
   }
 
-  /** The host is up, as the fresh tunnel shows, so it is this connection that is gone. */
+  /** The host is up, as another tunnel shows, so it is this connection that is gone. */
   #loseIfOverdue(): void {
     if (!this.#overdue) return;
     const message =
@@ -236,7 +278,8 @@ export class SshTunnel {
 
   #endIfDrained(): void {
     const state = this.#state;
-    if (state.name === 'retired' && this.#channels.size + this.#opens.awaited + this.forwards.count === 0) {
+    this.#usedAt = performance.now();
+    if (state.name === 'retired' && this.sockets + this.forwards.count === 0) {
       this.#end(this.#closedError());
     } else if (state.name === 'draining') {
       for (const channel of this.#channels) if (channel.holdsDrain) return;

@@ -58,12 +58,17 @@ export interface TunnelOptions {
     /** In a pool, how long after its ping a silent tunnel is lost, once a fresh one is up. Default: `timeoutMs`. */
     replacedMs?: number;
   };
+  /**
+   * Runs the command `true` on each new tunnel to OpenSSH before 10, which then stops delaying small packets. It shows in
+   * the host's logs, and starts a forced command. Default: false.
+   */
+  hostNoDelay?: boolean;
 }
 
 export interface WindowLimits {
   /** The largest receive window of one socket. Default: 16 MiB. */
   windowBytes?: number;
-  /** What all sockets together may have above the first 2 MiB of each. Default: 256 MiB. */
+  /** How much all sockets together may grow past the windows that they opened with. Default: 256 MiB. */
   totalWindowBytes?: number;
 }
 

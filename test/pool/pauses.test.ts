@@ -23,6 +23,8 @@ const options = {
   ),
   keepalive: { intervalMs: 100, timeoutMs: DEADLINE_MS },
   hedgeMs: DEADLINE_MS / 2,
+  // So that a second connection can only be a replacement.
+  tunnels: { max: 1 },
 };
 
 const isStopped = (pid) => /\) T /.test(readFileSync(`/proc/${pid}/stat`, 'utf8'));

@@ -15,6 +15,7 @@ export interface Arguments {
   forwards: Forward[];
   insecureOpenProxy: boolean;
   status?: Bind;
+  tunnels?: { min: number; max?: number };
   verbosity?: Verbosity;
   json: boolean;
   target?: Endpoint;
@@ -92,6 +93,11 @@ const FLAGS: Record<string, Flag | undefined> = {
     only: 'run',
     apply: (args, value) => (args.status = parseBind('--status', value)),
   },
+  '--tunnels': {
+    takesValue: true,
+    only: 'run',
+    apply: (args, value) => (args.tunnels = parseTunnels(value)),
+  },
   '--json': { only: 'check', apply: (args) => (args.json = true) },
   '--target': {
     takesValue: true,
@@ -100,6 +106,8 @@ const FLAGS: Record<string, Flag | undefined> = {
   },
 };
 
+/** As `createPool` allows. */
+const MAX_TUNNELS = 64;
 const NO_SESSION = 'tunnelpool opens no session. Leave it out';
 const CURES: Record<string, string | undefined> = {
   '-f': 'tunnelpool stays in the foreground. Run it under a service manager, or with nohup and &',
@@ -115,6 +123,14 @@ const CURES: Record<string, string | undefined> = {
 function checkPort(value: string): string {
   if (/^\d{1,5}$/.test(value) && Number(value) >= 1 && Number(value) <= 65535) return value;
   throw new UsageError(`-p ${value}: expected a port from 1 to 65535`);
+}
+
+function parseTunnels(value: string): Arguments['tunnels'] {
+  const [min = 0, max] = /^\d+(:\d+)?$/.test(value) ? value.split(':').map(Number) : [];
+  if (min >= 1 && (max ?? min) >= min && (max ?? min) <= MAX_TUNNELS) return { min, max };
+  throw new UsageError(
+    `--tunnels ${value}: expected MIN or MIN:MAX, from 1 to ${MAX_TUNNELS}, with MIN no larger than MAX`,
+  );
 }
 
 /** ssh would drop whatever follows a space, and so skip hops. */

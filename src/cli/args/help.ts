@@ -25,6 +25,7 @@ Connection:
   -o Key=Value                an option of ssh_config(5)
   -c ciphers, -m macs         as in ssh
   -4, -6                      IPv4 or IPv6 only
+  --tunnels MIN[:MAX]         tunnels to each destination; more open under load (1:4)
   -N -T -n -a -k -x, -M 0     accepted: they ask for what always holds
 
 Other:

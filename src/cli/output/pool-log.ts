@@ -8,7 +8,11 @@ export function logPool(pool: TunnelPool): void {
     const cause = error && error.reason !== 'closed' ? `: ${error.withoutHostName}` : '';
     report.info(`${host}: ${to}${wait}${cause}`);
   });
-  pool.on('attempt', ({ host, phasesMs }) => {
+  pool.on('attempt', ({ host, phasesMs, error }) => {
+    // No change of state reports this failure.
+    if (error && pool.status().some(({ name, state }) => name === host && state === 'ready')) {
+      report.info(`${host}: could not open another tunnel: ${error.withoutHostName}`);
+    }
     const phases = Object.entries(phasesMs).map(([phase, ms]) => `${phase} ${formatMs(ms)}`);
     if (phases.length > 0) report.detail(`${host}: attempt took ${phases.join(', ')}`);
   });

@@ -1,5 +1,5 @@
-// One dial, and the opens that race for it. It starts on another tunnel when its own falls silent (ssh/silence.ts),
-// and on another host when one refuses it or sits on it. The first channel to open wins.
+// One dial, and the opens that race for it. It starts on another tunnel when its own falls silent (ssh/silence.ts)
+// or is full, and on another host when one refuses it or sits on it. The first channel to open wins.
 import { ignore } from '../../core/callback.js';
 import { currentContext, detached } from '../../core/context.js';
 import { TunnelError } from '../../core/errors.js';
@@ -11,7 +11,7 @@ import type { ChannelRequest } from '../../ssh/connection.js';
 import { SLOW_HEDGES } from '../../ssh/silence.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
 import type { Allowed } from '../hosts/free-hosts.js';
-import type { Entry } from '../hosts/host-set.js';
+import { type Entry, isFree } from '../hosts/host-set.js';
 import type { Release } from '../hosts/slots.js';
 import { Supervisor } from '../hosts/supervisor.js';
 import type { Outliers, Standing } from './outliers.js';
@@ -47,6 +47,10 @@ function seemsMute({ openRecord }: SshTunnel, { startedAt, secondOpinion }: Clai
   return openRecord.stalledAt < startedAt || (secondOpinion && !openRecord.hasAnswered);
 }
 
+function hasRoom(host: Supervisor): boolean {
+  return host.tunnel?.full === false && isFree(host);
+}
+
 export class Race {
   static #count = 0;
   /** Lower for a dial that came earlier. */
@@ -62,6 +66,8 @@ export class Race {
   readonly #claims = new Map<Supervisor, Claim>();
   /** The hosts that refused it, and those that still sit on it. */
   readonly #failures = new Map<Supervisor, TunnelError>();
+  /** Of those, the hosts that refused it on a tunnel that is full. Another of their tunnels may have room. */
+  #crowded: Supervisor[] = [];
   #refusal: TunnelError | undefined;
   #cancelGrace: Cancel | undefined;
   #graceOver = false;
@@ -103,14 +109,13 @@ export class Race {
 
   /** Starts an open on the best tunnel that it has not tried. Returns false if there is none now. */
   start(choice: Choice): boolean {
-    const host = this.#pick(choice) ?? this.#renewedHost();
+    const host = this.#crowded.find(hasRoom) ?? this.#pick(choice) ?? this.#renewedHost();
     const tunnel = host?.tunnel;
     if (!host || !tunnel) return false;
     if (this.opening) log(`${describeRequest(this.request)}: no answer, so the dial races on ${host.name}`);
     this.#context.opening(this, host);
     this.host = host;
-    // An open on a fresh tunnel is a fresh chance for a host that sat on the last one.
-    this.#failures.delete(host);
+    this.#forgive(host);
     const claim = this.#claims.get(host) ?? {
       release: host.slots.take(),
       opens: new Map<SshTunnel, Cancel>(),
@@ -133,12 +138,12 @@ export class Race {
   }
 
   /**
-   * Throws its first refusal if it has one and nothing more to hope for. It waits for a host that is only full, and
-   * briefly for one that is just starting or whose tunnel has fallen silent. It waits for a host that is down only
+   * Throws its first refusal if it has one and nothing more to hope for. It waits for a host that is only full or is
+   * opening a tunnel to make room, and briefly for one that is just starting or whose tunnel has fallen silent. It waits for a host that is down only
    * if those that refused are known to fail this target.
    */
   giveUpIfRefused(candidates: readonly Entry[]): void {
-    if (!this.#refusal) return;
+    if (!this.#refusal || this.#crowded.some((host) => host.growing)) return;
     const targetDown = this.#refusal.reason === 'target-unreachable';
     if (this.#hasLiveOpen((_, claim, tunnel) => !(targetDown && seemsMute(tunnel, claim)))) return;
     const untried = candidates.filter((entry) => entry instanceof Supervisor).filter(this.#mayTry);
@@ -204,6 +209,16 @@ export class Race {
     return undefined;
   }
 
+  /** An open on another tunnel is a fresh chance for a host that sat on the last one, or had no room for it. */
+  #forgive(host: Supervisor): void {
+    const failure = this.#failures.get(host);
+    if (!failure) return;
+    this.#failures.delete(host);
+    this.#crowded = this.#crowded.filter((each) => each !== host);
+    if (this.#refusal === failure)
+      this.#refusal = [...this.#failures.values()].find(({ reason }) => reason !== 'timeout');
+  }
+
   #leave(host: Supervisor): void {
     const claim = this.#claims.get(host);
     this.#claims.delete(host);
@@ -223,6 +238,7 @@ export class Race {
     if (!tunnel.stopped) {
       this.#refusal ??= result;
       this.#failures.set(host, result);
+      if (tunnel.full) this.#crowded.push(host);
       this.#leave(host);
     } else if (claim.opens.size === 0) {
       // The tunnel died, which is not the host's word on this target.

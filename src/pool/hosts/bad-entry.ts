@@ -37,6 +37,6 @@ export class BadEntry {
 
   status(): HostStatus {
     const { name, state, lastError } = this;
-    return { name, state, since: new Date(this.#since), failures: 0, sockets: 0, lastError };
+    return { name, state, since: new Date(this.#since), failures: 0, sockets: 0, tunnels: 0, lastError };
   }
 }

@@ -7,8 +7,7 @@ export type Allowed = (host: Supervisor) => boolean;
 const UNMEASURED = 0;
 
 /** Each band of round trips is twice as far as the one before it. */
-function bandOf({ tunnel }: Supervisor): number {
-  const distanceMs = tunnel?.liveness.distanceMs;
+function bandOf({ distanceMs }: Supervisor): number {
   return distanceMs === undefined ? UNMEASURED : 1 + Math.max(0, Math.ceil(Math.log2(distanceMs / NEAR_MS)));
 }
 

@@ -1,7 +1,5 @@
 import { canonicalHost } from '../../core/address.js';
 import { detached } from '../../core/context.js';
-import { ignore } from '../../core/callback.js';
-import { boundedWait } from '../../core/time/deadline.js';
 import { hostError, type HostState, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import type { OpenTunnel } from '../../ssh/attempt/attempt.js';
@@ -10,7 +8,9 @@ import { credentialsOf, type HostSettings } from '../../ssh/settings.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
 import type { PhasesMs } from '../../ssh/types.js';
 import type { Events } from '../events.js';
-import { type HealthRecord, probe, unhealthy, untilUnhealthy } from './health-check.js';
+import { probe, unhealthy } from './health-check.js';
+import { ExtraAttempts } from './extra-attempts.js';
+import { HostTunnels } from './host-tunnels.js';
 import type { PoolSettings } from '../options.js';
 import { Retry } from './retry.js';
 import { type Release, Slots } from './slots.js';
@@ -23,7 +23,7 @@ const STARTING_MS = 5000;
 
 type State =
   | { name: 'connecting' }
-  | { name: 'ready'; tunnel: SshTunnel; readyAt: number }
+  | { name: 'ready'; tunnels: HostTunnels; readyAt: number }
   | { name: 'backoff'; wait: Retry }
   | { name: 'draining' }
   | { name: 'closed' };
@@ -32,7 +32,7 @@ export interface SupervisorContext {
   settings: PoolSettings;
   events: Events;
   openTunnel: OpenTunnel;
-  /** Its state or its tunnel has changed, or one of its tunnels fell silent or spoke. */
+  /** Its state or its tunnels have changed, or one of its tunnels fell silent or spoke. */
   changed(host: Supervisor): void;
   /** Its load or its distance has changed. */
   loadChanged(host: Supervisor): void;
@@ -52,10 +52,11 @@ export class Supervisor {
   lastError: TunnelError | undefined;
   readonly #context: SupervisorContext;
   readonly #life = new AbortController();
-  /** All that are not yet closed: the current one, and those that were replaced or are being probed. */
+  /** All that are not yet closed: those that take dials, and those that are retired or being probed. */
   readonly #tunnels = new Set<SshTunnel>();
   readonly #supervising: Promise<void>;
   readonly #failedAddresses = new Set<string>();
+  readonly #extraAttempts: ExtraAttempts;
   #settings: HostSettings;
   /** Those of the latest attempt. */
   #triedCredentials: string | undefined;
@@ -75,6 +76,7 @@ export class Supervisor {
     this.address = canonicalHost(settings.hostname);
     this.#context = context;
     this.slots = new Slots(context.settings.socketsPerHost, () => context.loadChanged(this));
+    this.#extraAttempts = new ExtraAttempts(context.settings.backoff, context.settings.tunnels.max);
     this.#supervising = detached(() =>
       this.#supervise(this.#life.signal).catch((error: unknown) => {
         if (!this.#life.signal.aborted) throw error;
@@ -98,9 +100,22 @@ export class Supervisor {
     return this.#state.name;
   }
 
-  /** The current tunnel, even if it is silent. */
+  /** The tunnel for the next dial. It is silent if none is known to answer. */
   get tunnel(): SshTunnel | undefined {
-    return this.#state.name === 'ready' && !this.#state.tunnel.stopped ? this.#state.tunnel : undefined;
+    return this.#serving?.best;
+  }
+
+  /** Whether it is ready, and about to have another tunnel if all goes well. */
+  get growing(): boolean {
+    return this.#serving?.opening ?? false;
+  }
+
+  get distanceMs(): number | undefined {
+    return this.#serving?.oldest?.liveness.distanceMs;
+  }
+
+  get #serving(): HostTunnels | undefined {
+    return this.#state.name === 'ready' ? this.#state.tunnels : undefined;
   }
 
   get staysReady(): boolean {
@@ -122,6 +137,7 @@ export class Supervisor {
   }
 
   status(): HostStatus {
+    const { tunnel } = this;
     const state = this.#state;
     return {
       name: this.name,
@@ -129,7 +145,8 @@ export class Supervisor {
       since: new Date(this.#since),
       failures: this.#failuresInARow(),
       sockets: this.#sockets,
-      ...(state.name === 'ready' && { rttMs: state.tunnel.liveness.rttMs }),
+      tunnels: this.#serving?.all.length ?? 0,
+      ...(tunnel && { rttMs: tunnel.liveness.rttMs }),
       ...(this.lastError && { lastError: this.lastError }),
       ...(state.name === 'backoff' && { retryAt: new Date(this.#since.getTime() + state.wait.ms) }),
     };
@@ -138,7 +155,10 @@ export class Supervisor {
   /** New settings apply from the next attempt. With new credentials, that is not put off. */
   update(settings: HostSettings): void {
     this.#settings = settings;
-    if (this.#hasNewCredentials) this.#retry?.skip();
+    if (!this.#hasNewCredentials) return;
+    this.#retry?.skip();
+    this.#extraAttempts.forgive();
+    this.#serving?.review();
   }
 
   /** A dial that has nowhere else to go has begun to wait for it. */
@@ -185,91 +205,46 @@ export class Supervisor {
   }
 
   async #serveUntilFailure(signal: AbortSignal): Promise<TunnelError> {
-    let next = await this.#attempt(signal);
-    let tunnel: SshTunnel | undefined;
-    const readyAt = performance.now();
-    const health: HealthRecord = { cutOff: 0 };
-    while (!(next instanceof TunnelError)) {
-      signal.throwIfAborted();
-      const replaced = tunnel;
-      tunnel = next;
-      this.#move({ name: 'ready', tunnel, readyAt });
-      replaced?.retire();
-      next = tunnel.stopped ?? (await this.#watch(tunnel, health, signal));
-    }
+    const first = await this.#attempt(signal);
+    signal.throwIfAborted();
+    if (first instanceof TunnelError) return first;
+    const tunnels = this.#newTunnels();
+    this.#move({ name: 'ready', tunnels, readyAt: performance.now() });
+    const cause = await tunnels.serve(first, signal);
     signal.throwIfAborted();
     this.#failures = this.#failuresInARow();
-    if (tunnel && next.reason === 'unhealthy') {
+    if (cause.reason === 'unhealthy') {
       this.#mustPassProbe = true;
-      this.#move({ name: 'draining' }, next);
-      await tunnel.close(this.#context.settings.drainMs, next);
+      this.#move({ name: 'draining' }, cause);
+      await Promise.all(tunnels.all.map((tunnel) => tunnel.close(this.#context.settings.drainMs, cause)));
     }
-    return next;
+    return cause;
   }
 
-  /** Waits until a tunnel is lost, is condemned by the health check, or has a successor. */
-  #watch(tunnel: SshTunnel, health: HealthRecord, signal: AbortSignal): Promise<SshTunnel | TunnelError> {
-    const { healthCheck, hedgeMs } = this.#context.settings;
-    return boundedWait({
-      signal,
-      start: (resolve) => {
-        const watching = new AbortController();
-        let replacing = false;
-        tunnel.onStop((error) => {
-          resolve(error);
-          this.#context.changed(this);
-        });
-        const changed = (): void => {
-          if (tunnel.needsReplacement && !replacing && !watching.signal.aborted) {
-            replacing = true;
-            const done = (fresh?: SshTunnel): void => {
-              replacing = false;
-              if (fresh) resolve(fresh);
-            };
-            void detached(() => this.#replace(tunnel, watching.signal, done).catch(ignore));
-          }
-          this.#context.changed(this);
-        };
-        const measured = (): void => this.#context.loadChanged(this);
-        tunnel.watch({ hedgeMs, changed, measured, current: () => this.tunnel });
-        if (healthCheck) {
-          const condemn = (error: TunnelError): boolean => this.#condemn(error, healthCheck.minReady);
-          untilUnhealthy(tunnel, healthCheck, health, condemn, watching.signal).then(resolve, ignore);
-        }
-        return () => watching.abort();
+  #newTunnels(): HostTunnels {
+    const context = this.#context;
+    return new HostTunnels({
+      settings: context.settings,
+      extraAttempts: this.#extraAttempts,
+      attempt: (signal, extra) => this.#attempt(signal, extra),
+      backOff: (failures, cause, signal) => {
+        this.lastError = cause;
+        return this.#planRetry(failures, cause).elapsed(signal);
       },
+      lostOne: (error) => (this.lastError = error),
+      condemn: (error, minReady) => this.#condemn(error, minReady),
+      changed: () => context.changed(this),
+      measured: () => context.loadChanged(this),
     });
   }
 
-  /**
-   * Tries for a second tunnel for as long as the first is in doubt. The host stays ready meanwhile. If the
-   * first speaks again, an attempt that has begun is still finished, since sshd penalises one that is dropped.
-   */
-  async #replace(old: SshTunnel, signal: AbortSignal, done: (fresh?: SshTunnel) => void): Promise<void> {
-    log(`${this.settings.label}: the tunnel does not answer, so another is opened beside it`);
-    const needed = (): boolean => old.needsReplacement && !signal.aborted;
-    for (let failures = 1; needed(); failures++) {
-      const result = await this.#attempt(signal);
-      if (result instanceof TunnelError) {
-        signal.throwIfAborted();
-        this.lastError = result;
-        await this.#planRetry(failures, result).elapsed(signal);
-      } else if (!needed()) {
-        void result.close(0);
-        break;
-      } else {
-        done(result);
-        return;
-      }
-    }
-    done();
-  }
-
-  /** Rejects only if the signal aborts. */
-  async #attempt(signal: AbortSignal): Promise<SshTunnel | TunnelError> {
+  /** Rejects only if the signal aborts. `extra` says that the host works without it. */
+  async #attempt(signal: AbortSignal, extra = false): Promise<SshTunnel | TunnelError> {
     const { settings, events, openTunnel } = this.#context;
     const phasesMs = (this.phasesMs = {});
-    await this.#unlockKeys(signal);
+    this.#extraAttempts.started();
+    // An extra attempt decrypts in its login, where a mistake fails that attempt alone.
+    if (!extra) await this.#unlockKeys(signal);
     await settings.resources.pacer.start();
     this.#triedCredentials = credentialsOf(this.#settings);
     let tunnel: SshTunnel;

@@ -12,6 +12,7 @@ import type { Failure } from '../connection.js';
 import { objectionTo, policyFailure } from '../../trust/host-keys/verdict.js';
 import { Addresses } from './addresses.js';
 import { LoginExchange } from './login.js';
+import { turnOffHostDelay } from './no-delay.js';
 import { remoteOf } from '../remote.js';
 import { Ssh2Connection } from '../transport/ssh2-connection.js';
 import type { HostSettings } from '../settings.js';
@@ -158,11 +159,17 @@ class Attempt {
     this.#phases.complete(`${key.type} ${key.fingerprint}`);
 
     this.#phases.enter('auth');
-    await this.#logIn(new LoginExchange(connection.handshake, this.#settings.username, logins, this.#signal));
+    const login = new LoginExchange(connection.handshake, this.#settings.username, logins, this.#signal);
+    await this.#logIn(login);
     this.#phases.complete(`as ${this.#settings.username}`);
 
     const info = { serverVersion, fingerprint: key.fingerprint, phasesMs: { ...phasesMs } };
-    return () => new SshTunnel(connection, this.#settings, resources, info);
+    const neededPerson = login.neededPerson || this.#jump?.loginNeededPerson;
+    return () => {
+      const tunnel = new SshTunnel(connection, this.#settings, resources, info, neededPerson);
+      if (this.#settings.hostNoDelay) turnOffHostDelay(tunnel);
+      return tunnel;
+    };
   }
 
   #fetchLogins(): Promise<Login[]> {

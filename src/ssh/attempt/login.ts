@@ -26,6 +26,8 @@ interface Outcome {
 export class LoginExchange {
   /** What a password function threw. */
   passwordFailure: unknown;
+  /** Whether it put a prompt to the caller, called a password function, or had a hardware key sign. */
+  neededPerson = false;
   readonly #handshake: Handshake;
   readonly #username: string;
   readonly #signal: AbortSignal;
@@ -128,9 +130,13 @@ export class LoginExchange {
   async *#present(offer: Exclude<Offer, { signers: unknown }>): Exchange<Outcome> {
     if (offer.method === 'publickey') return this.#presentKey(offer.signer);
     if (offer.method === 'keyboard-interactive') {
-      return yield* this.#converse(offer.method, (prompts) => offer.answer(prompts));
+      return yield* this.#converse(offer.method, (prompts) => {
+        this.neededPerson = true;
+        return offer.answer(prompts);
+      });
     }
     const given = offer.password;
+    this.neededPerson ||= typeof given !== 'string';
     const password = typeof given === 'string' ? given : yield () => outcomeOf(given);
     if (typeof password !== 'string') {
       if (password instanceof Error) this.passwordFailure = password.cause;
@@ -155,6 +161,7 @@ export class LoginExchange {
       if (reply.type !== 'key-ok') return { label, reply };
     }
     const request = this.#encodeRequest('publickey', true, algorithm, publicBlob);
+    this.neededPerson ||= keyType.startsWith('sk-');
     let signature: Buffer;
     try {
       const signed = Buffer.concat([encode(this.#handshake.sessionId), request]);

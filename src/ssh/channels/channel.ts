@@ -2,7 +2,9 @@ import { ignore } from '../../core/callback.js';
 import { hostError, type TunnelError } from '../../core/errors.js';
 import type { ByteStream, ByteSink } from '../../socket/byte-stream.js';
 import type { RawChannel, SessionRequests } from '../connection.js';
+import { type BulkMeter } from '../flow/bulk-meter.js';
 import type { SendScheduler, Upload } from '../flow/send-scheduler.js';
+import { type WindowLease } from '../flow/window-budget.js';
 import type { HostSettings } from '../settings.js';
 import type { SilenceDetector } from '../silence.js';
 import type { PoolResources } from '../resources.js';
@@ -17,6 +19,7 @@ export interface ChannelContext {
   scheduler: SendScheduler;
   silence: SilenceDetector;
   tuner: WindowTuner;
+  meter: BulkMeter;
   /** Its `gone` or `holdsDrain` may have changed. */
   changed(channel: Channel): void;
   violated(message: string): void;
@@ -55,10 +58,10 @@ export class Channel implements ByteStream, Upload {
   #ref = true;
   #onEnd: ((error?: TunnelError) => void)[] = [];
 
-  constructor(raw: RawChannel, context: ChannelContext) {
+  constructor(raw: RawChannel, lease: WindowLease, context: ChannelContext) {
     this.#raw = raw;
     this.#context = context;
-    this.#window = new ReceiveWindow((bytes) => raw.grant(bytes), context.resources.windows);
+    this.#window = new ReceiveWindow((bytes) => raw.grant(bytes), lease);
     raw.listen({
       data: (chunk) => this.#receive(chunk),
       extendedData: (chunk) => {
@@ -133,6 +136,7 @@ export class Channel implements ByteStream, Upload {
     this.#uploadingHalfOpen = this.#eof !== 'no';
     this.#context.resources.traffic.bytesWritten += taken;
     this.#context.scheduler.sent(taken);
+    this.#context.meter.add(taken);
     if (taken === write.rest.length) {
       this.#write = undefined;
       write.done();
@@ -226,6 +230,7 @@ export class Channel implements ByteStream, Upload {
     }
     this.#context.resources.traffic.bytesRead += chunk.length;
     this.#context.tuner.received(this.#window, chunk.length);
+    this.#context.meter.add(chunk.length);
     return true;
   }
 

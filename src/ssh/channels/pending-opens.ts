@@ -3,6 +3,7 @@ import { hostError, type Reason, type TunnelError } from '../../core/errors.js';
 import { clip, formatMs } from '../../core/text.js';
 import type { Cancel } from '../../core/time/clock.js';
 import type { ChannelRequest, Connection, RawChannel, Refusal } from '../connection.js';
+import type { WindowBudget, WindowLease } from '../flow/window-budget.js';
 import type { HostSettings } from '../settings.js';
 import type { SilenceDetector } from '../silence.js';
 import type { Channel } from './channel.js';
@@ -14,22 +15,39 @@ const REPLACE_AFTER_ABANDONED = 256;
 const MAX_ABANDONED = 768;
 const THRESHOLDS = [REPLACE_AFTER_ABANDONED, MAX_ABANDONED];
 
+/** With fewer channels than this, a refusal cannot be for want of descriptors. */
+const MIN_CHANNELS_WHEN_FULL = 8;
+/** For how long a tunnel counts as full after such a refusal. */
+const FULL_MS = 10_000;
+/** "Resource shortage", which Dropbear answers once it holds 1,000 channels. */
+const NO_ROOM = 4;
+const CONNECT_FAILED = 2;
+/** sshd's words for a failure that comes before any packet is sent, such as having no descriptor left. */
+const FAILED_AT_ONCE = 'open failed';
+
 export type Opened = (result: Channel | TunnelError) => void;
 
 export interface PendingOpensContext {
   connection: Connection;
   settings: HostSettings;
   silence: SilenceDetector;
-  adopt(raw: RawChannel): Channel;
+  windows: WindowBudget;
+  adopt(raw: RawChannel, lease: WindowLease): Channel;
+  channelCount(): number;
   /** Nobody waits for an open any more. */
   idle(): void;
-  /** `manyAbandoned` or `full` has changed. */
+  /** `manyAbandoned` or `overloaded` has changed. */
   changed(): void;
+  /** It is `full`, as a refusal has just shown. */
+  filled(): void;
 }
 
 interface Open {
   /** Missing once it was answered or given up. */
   opened: Opened | undefined;
+  lease: WindowLease;
+  /** How many opens were unanswered when it was sent. The host may have given each a descriptor before it answers any. */
+  behind: number;
 }
 
 export function describeRequest(request: ChannelRequest): string {
@@ -45,8 +63,7 @@ export function unansweredOpen(settings: HostSettings, request: ChannelRequest, 
 
 function explain(request: ChannelRequest, { code, description }: Refusal): [Reason, string] {
   const [target, said] = [describeRequest(request), description ? ` (${clip(description)})` : ''];
-  // "Resource shortage", which Dropbear answers once it holds 1,000 channels.
-  if (code === 4) return ['overloaded', `it has no room for another channel, to ${target}${said}`];
+  if (code === NO_ROOM) return ['overloaded', `it has no room for another channel, to ${target}${said}`];
   if (request === 'session') return ['target-prohibited', `it refused a session${said}. See MaxSessions`];
   // 1 is "administratively prohibited", and 3 a kind of channel that the host does not know.
   if (code === 1 || code === 3) {
@@ -57,8 +74,7 @@ function explain(request: ChannelRequest, { code, description }: Refusal): [Reas
   }
   const doubts = [
     ...('path' in request ? ['AllowStreamLocalForwarding forbids it'] : []),
-    // Its words for a failure that comes before any packet is sent.
-    ...(description === 'open failed'
+    ...(description === FAILED_AT_ONCE
       ? ['it has run out of file descriptors (its ulimit -n, or LimitNOFILE)']
       : []),
   ];
@@ -73,6 +89,7 @@ export class PendingOpens {
   #abandoned = 0;
   #hasAnswered = false;
   #stalledAt = Infinity;
+  #fullUntil = 0;
 
   constructor(context: PendingOpensContext) {
     this.#context = context;
@@ -86,8 +103,13 @@ export class PendingOpens {
     return this.#abandoned >= REPLACE_AFTER_ABANDONED;
   }
 
-  get full(): boolean {
+  get overloaded(): boolean {
     return this.#abandoned >= MAX_ABANDONED;
+  }
+
+  /** Whether the host lately seemed to have no room for another channel on this connection. */
+  get full(): boolean {
+    return this.#fullUntil > 0 && performance.now() < this.#fullUntil;
   }
 
   /** Whether the host has ever answered an open, and since when it has left one slow and answered none. */
@@ -95,20 +117,20 @@ export class PendingOpens {
     return { hasAnswered: this.#hasAnswered, stalledAt: this.#stalledAt };
   }
 
-  /** Calls back later, and once, unless it is cancelled. It throws if it is `full`. */
+  /** Calls back later, and once, unless it is cancelled. It throws if it is `overloaded`. */
   open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
-    const { connection, settings, silence } = this.#context;
-    if (this.full) {
+    const { connection, settings, silence, windows } = this.#context;
+    if (this.overloaded) {
       const message = `the host has not answered ${this.#abandoned} opens that were given up`;
       throw hostError(settings, 'overloaded', message, { phase: 'channel' });
     }
-    const open: Open = { opened };
+    const open: Open = { opened, lease: windows.lease(), behind: this.awaited + this.#abandoned };
     this.#awaited.add(open);
     const expectation = silence.expect(() => {
       this.#stalledAt = Math.min(this.#stalledAt, performance.now());
       slow?.();
     });
-    connection.open(request, (result) => {
+    connection.open(request, open.lease.openingBytes, (result) => {
       expectation.met();
       [this.#hasAnswered, this.#stalledAt] = [true, Infinity];
       this.#answer(open, request, result);
@@ -133,6 +155,7 @@ export class PendingOpens {
 
   #abandon(open: Open): Opened | undefined {
     const opened = this.#take(open);
+    if (opened) open.lease.release();
     if (opened && THRESHOLDS.includes(++this.#abandoned)) this.#context.changed();
     return opened;
   }
@@ -141,15 +164,24 @@ export class PendingOpens {
     const context = this.#context;
     const opened = this.#take(open);
     if (!opened) {
-      if (!('code' in result)) context.adopt(result).close();
+      if (!('code' in result)) context.adopt(result, open.lease).close();
       if (THRESHOLDS.includes(this.#abandoned--)) context.changed();
       return;
     }
-    opened(
-      'code' in result
-        ? hostError(context.settings, ...explain(request, result), { phase: 'channel' })
-        : context.adopt(result),
-    );
+    if ('code' in result) {
+      open.lease.release();
+      if (request !== 'session') this.#noteIfFull(open, result);
+      opened(hostError(context.settings, ...explain(request, result), { phase: 'channel' }));
+    } else opened(context.adopt(result, open.lease));
     if (this.awaited === 0) context.idle();
+  }
+
+  /** sshd has no code for this. It refuses a missing unix socket, or an address with no route, in the same words. */
+  #noteIfFull({ behind }: Open, { code, description }: Refusal): void {
+    const held = this.#context.channelCount() + Math.min(behind, this.awaited + this.#abandoned);
+    const failedAtOnce = code === CONNECT_FAILED && description === FAILED_AT_ONCE;
+    if (!(code === NO_ROOM ? held > 0 : failedAtOnce && held >= MIN_CHANNELS_WHEN_FULL)) return;
+    this.#fullUntil = performance.now() + FULL_MS;
+    this.#context.filled();
   }
 }

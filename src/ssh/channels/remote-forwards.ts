@@ -6,6 +6,7 @@ import { hostError, type TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import type { Channel } from './channel.js';
 import type { Connection, RawChannel } from '../connection.js';
+import type { WindowBudget, WindowLease } from '../flow/window-budget.js';
 import type { HostSettings } from '../settings.js';
 import type { SilenceDetector } from '../silence.js';
 
@@ -16,7 +17,8 @@ export interface RemoteForwardsContext {
   connection: Connection;
   settings: HostSettings;
   silence: SilenceDetector;
-  adopt(raw: RawChannel): Channel;
+  windows: WindowBudget;
+  adopt(raw: RawChannel, lease: WindowLease): Channel;
   /** `count` has fallen. */
   idle(): void;
   onStop(callback: (error: TunnelError) => void): Cancel;
@@ -44,8 +46,17 @@ export class RemoteForwards {
     return this.#routes.size;
   }
 
-  incoming(at: Endpoint, from: Endpoint, accept: () => RawChannel): void {
-    this.#routes.get(formatAddress(at))?.(() => this.#context.adopt(accept()), from);
+  incoming(at: Endpoint, from: Endpoint, accept: (windowBytes: number) => RawChannel): void {
+    const adopt = (): Channel => {
+      const lease = this.#context.windows.lease();
+      try {
+        return this.#context.adopt(accept(lease.openingBytes), lease);
+      } catch (error) {
+        lease.release();
+        throw error;
+      }
+    };
+    this.#routes.get(formatAddress(at))?.(adopt, from);
   }
 
   request(at: Endpoint, onIncoming: OnIncoming, signal?: AbortSignal): Promise<Forward> {

@@ -4,6 +4,8 @@ import { Queue } from '../../core/queue.js';
 const SMALL_BYTES = 4096;
 const PACKET_OVERHEAD_BYTES = 64;
 const MAX_DILUTION = 4;
+/** For a chunk that has to wait, since a window's worth may pile up behind it. */
+const MAX_WAITING_DILUTION = 1.1;
 
 /** For each read of which views were handed out, the channel that has them. */
 const viewers = new WeakMap<ArrayBufferLike, ReceiveBuffer>();
@@ -50,7 +52,8 @@ export class ReceiveBuffer {
       return;
     }
     if (last) this.#chunks.push(last);
-    const wasteful = this.#dilution > MAX_DILUTION && readBytes > chunk.length * MAX_DILUTION;
+    const maxDilution = last ? MAX_WAITING_DILUTION : MAX_DILUTION;
+    const wasteful = this.#dilution > maxDilution && readBytes > chunk.length * maxDilution;
     const shared = chunk.length <= Buffer.poolSize || (viewers.get(chunk.buffer) ?? this) !== this;
     if (!wasteful && !shared) viewers.set(chunk.buffer, this);
     this.#chunks.push(wasteful || shared ? takeOut(chunk) : chunk);

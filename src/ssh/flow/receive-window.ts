@@ -1,5 +1,5 @@
-import type { PoolResources } from '../resources.js';
-import { INITIAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
+import type { WindowLease } from './window-budget.js';
+import { USUAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
 
 const MAX_STEP_BYTES = 256 * 1024;
 /** A grown window is refilled at most this much faster than one window a round trip, bar one burst. */
@@ -11,68 +11,64 @@ const WARY_SAMPLES = 8;
 /** How many bytes the host may send on one channel before its reader takes some. */
 export class ReceiveWindow {
   readonly #grant: (bytes: number) => void;
-  readonly #budget: PoolResources['windows'];
+  readonly #lease: WindowLease;
   /** What we aim at, and what we have reached on the way there. */
   #goalBytes: number;
   #sizeBytes: number;
   /** Granted, and not yet received. */
-  #creditBytes = INITIAL_WINDOW_BYTES;
-  #unreadBytes = 0;
-  #borrowedBytes = 0;
+  #creditBytes: number;
   #baseRttMs = 0;
   #waryFor = 0;
-  #released = false;
   /** When all grants so far would have been made, at an even pace. */
   #pacedUntil = 0;
   #paceTimer: NodeJS.Timeout | undefined;
 
-  constructor(grant: (bytes: number) => void, budget: PoolResources['windows']) {
+  constructor(grant: (bytes: number) => void, lease: WindowLease) {
     this.#grant = grant;
-    this.#budget = budget;
-    this.#goalBytes = this.#sizeBytes = Math.min(INITIAL_WINDOW_BYTES, budget.maxBytes);
+    this.#lease = lease;
+    this.#goalBytes = this.#sizeBytes = this.#creditBytes = lease.openingBytes;
   }
 
-  /** False if the host sent more than it was granted. */
+  /** False if the host has sent more than it was granted, beyond the tenth of the window that ssh forgives too. */
   received(bytes: number): boolean {
     this.#creditBytes -= bytes;
-    this.#unreadBytes += bytes;
-    return this.#creditBytes >= 0;
+    this.#lease.unreadBytes += bytes;
+    return this.#creditBytes >= -this.#sizeBytes / 10;
   }
 
   consumed(bytes: number): void {
-    if (this.#released) return;
-    this.#unreadBytes -= bytes;
+    if (this.#lease.released) return;
+    this.#lease.unreadBytes -= bytes;
     // Growth keeps step with the data. sshd reads ahead by all that it is granted, and chokes on a leap.
-    const affordableBytes = INITIAL_WINDOW_BYTES + this.#borrowedBytes + this.#budget.spareBytes;
-    this.#sizeBytes = Math.min(this.#goalBytes, this.#sizeBytes + bytes, affordableBytes);
+    this.#sizeBytes = this.#lease.afford(Math.min(this.#goalBytes, this.#sizeBytes + bytes));
 
     if (!this.#paceTimer) this.#refill();
     // Credit cannot be taken back, so a window that shrinks repays only as its bytes are read.
-    this.#borrow(Math.max(this.#sizeBytes, this.#creditBytes + this.#unreadBytes) - INITIAL_WINDOW_BYTES);
+    this.#lease.cover(Math.max(this.#sizeBytes, this.#creditBytes + this.#lease.unreadBytes));
   }
 
   tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes' | 'shrankLately'>, ceilingBytes: number): void {
+    this.#lease.use();
     this.#baseRttMs = sample.baseRttMs;
     const own = {
       windowBytes: this.#sizeBytes,
-      unreadBytes: this.#unreadBytes,
+      unreadBytes: this.#lease.unreadBytes,
       shrankLately: this.#waryFor-- > 0,
     };
-    this.#goalBytes = nextWindow({ ...sample, ...own }, Math.min(ceilingBytes, this.#budget.maxBytes));
+    this.#goalBytes = nextWindow({ ...sample, ...own }, Math.min(ceilingBytes, this.#lease.budget.maxBytes));
     if (this.#goalBytes < this.#sizeBytes) this.#waryFor = WARY_SAMPLES;
   }
 
   /** No more will come: it grants no more, and returns its part of the budget. */
   release(): void {
-    this.#released = true;
     clearTimeout(this.#paceTimer);
-    this.#borrow(0);
+    this.#lease.release();
   }
 
   #refill(): void {
-    const freeBytes = this.#sizeBytes - this.#creditBytes - this.#unreadBytes;
+    const freeBytes = this.#sizeBytes - this.#creditBytes - this.#lease.unreadBytes;
     if (freeBytes < Math.min(MAX_STEP_BYTES, this.#sizeBytes / 8)) return;
-    const bytes = this.#sizeBytes > INITIAL_WINDOW_BYTES ? this.#pace(freeBytes) : freeBytes;
+    const bytes = this.#sizeBytes > USUAL_WINDOW_BYTES ? this.#pace(freeBytes) : freeBytes;
     if (bytes === 0) return;
     this.#creditBytes += bytes;
     this.#grant(bytes);
@@ -96,11 +92,5 @@ export class ReceiveWindow {
       );
     }
     return bytes;
-  }
-
-  #borrow(bytes: number): void {
-    const borrowedBytes = Math.max(0, bytes);
-    this.#budget.spareBytes -= borrowedBytes - this.#borrowedBytes;
-    this.#borrowedBytes = borrowedBytes;
   }
 }

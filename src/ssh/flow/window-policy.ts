@@ -1,9 +1,9 @@
 // How large a socket's receive window should be. Pure: window-tuner.ts measures, and receive-window.ts acts.
 
-/** What ssh2 grants when it opens a channel. */
-export const INITIAL_WINDOW_BYTES = 2 * 1024 * 1024;
+/** What ssh grants, and what a socket opens with while there are few. */
+export const USUAL_WINDOW_BYTES = 2 * 1024 * 1024;
 export const MIN_WINDOW_BYTES = 64 * 1024;
-/** The least that a queue on the link shrinks a window to. */
+/** The least that a socket opens with, or that a queue on the link shrinks it to, unless `windowBytes` is less. */
 export const FLOOR_BYTES = 256 * 1024;
 
 /**
@@ -53,18 +53,16 @@ function wanted(sample: Sample): number {
     const fitting =
       Math.min(windowBytes, Math.max(receivedBytes, windowBytes / 2)) *
       ((baseRttMs + toleratedMs) / swollenMs);
-    return shrunk(fitting, sample.delayHasOtherCause ? INITIAL_WINDOW_BYTES : FLOOR_BYTES);
+    return shrunk(fitting, sample.delayHasOtherCause ? USUAL_WINDOW_BYTES : FLOOR_BYTES);
   }
 
   // The reader, the target or sshd is the limit: give the budget back.
   const carriedBytes = receivedBytes * Math.min(1, (baseRttMs * 1.2) / rttMs);
   const usefulBytes = unreadBytes > windowBytes / 2 ? 0 : carriedBytes + HEADROOM_BYTES;
-  if (usefulBytes < windowBytes)
-    return shrunk(Math.max(usefulBytes, windowBytes * 0.8), INITIAL_WINDOW_BYTES);
+  if (usefulBytes < windowBytes) return shrunk(Math.max(usefulBytes, windowBytes * 0.8), USUAL_WINDOW_BYTES);
 
   const windowIsTheLimit = receivedBytes > windowBytes / 2 && unreadBytes < windowBytes / 4;
   const linkHasRoom = rttMs < baseRttMs + toleratedMs / 2;
-  return windowIsTheLimit && linkHasRoom
-    ? Math.min(usefulBytes, windowBytes * (sample.shrankLately ? 1.125 : 1.5))
-    : windowBytes;
+  const step = sample.shrankLately ? 1.125 : windowBytes < USUAL_WINDOW_BYTES ? 2 : 1.5;
+  return windowIsTheLimit && linkHasRoom ? Math.min(usefulBytes, windowBytes * step) : windowBytes;
 }

@@ -1,5 +1,5 @@
 import { Duplex } from 'node:stream';
-import ssh2, { type ClientChannel, type ConnectConfig } from 'ssh2';
+import ssh2, { type ConnectConfig } from 'ssh2';
 import type { Endpoint } from '../../core/address.js';
 import { ignore } from '../../core/callback.js';
 import { asError } from '../../core/errors.js';
@@ -18,7 +18,7 @@ import type {
 import { TransportReader } from './reader.js';
 import { Handshake } from './handshake.js';
 import { TransportWriter } from './writer.js';
-import { refusalOf, Ssh2Internals } from './ssh2-internals.js';
+import { Ssh2Internals } from './ssh2-internals.js';
 
 const IGNORE = encodeMessage(2, '');
 
@@ -89,12 +89,6 @@ export class Ssh2Connection implements Connection {
         handshake.keysExchanged();
         this.#events?.drained();
       })
-      .on('tcp connection', ({ destIP, destPort, srcIP, srcPort }, accept, reject) => {
-        this.#offer({ host: destIP, port: destPort }, { host: srcIP, port: srcPort }, accept, reject);
-      })
-      .on('unix connection', ({ socketPath: path }, accept, reject) => {
-        this.#offer({ path }, { path }, accept as () => ClientChannel, reject);
-      })
       .connect({
         sock: this.#sock,
         username: '',
@@ -118,6 +112,8 @@ export class Ssh2Connection implements Connection {
           handshake.noteSignatureAlgorithms(names);
         },
         loginReply: (reply) => handshake.noteLoginReply(reply),
+        incoming: (at, from, accept) => this.#events?.incoming(at, from, accept),
+        received: this.#acknowledge,
         windowAdjusted: () => this.#events?.acknowledged(),
         notice: this.#acknowledge,
         disconnect: (description) => {
@@ -144,14 +140,8 @@ export class Ssh2Connection implements Connection {
     if (this.#events) this.#internals.ping(idle ? () => this.#events && replied() : this.#onAnswer(replied));
   }
 
-  open(request: ChannelRequest, answered: (result: RawChannel | Refusal) => void): void {
-    if (!this.#events) return;
-    const opened = this.#onAnswer((error: Error | undefined, channel: ClientChannel) => {
-      answered(error ? refusalOf(error) : this.#internals.adopt(channel, this.#acknowledge));
-    });
-    if (request === 'session') this.#internals.openSession(opened);
-    else if ('path' in request) this.#client.openssh_forwardOutStreamLocal(request.path, opened);
-    else this.#client.forwardOut('127.0.0.1', 0, request.host, request.port, opened);
+  open(request: ChannelRequest, windowBytes: number, answered: (result: RawChannel | Refusal) => void): void {
+    if (this.#events) this.#internals.channels.open(request, windowBytes, this.#onAnswer(answered));
   }
 
   listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void {
@@ -176,6 +166,7 @@ export class Ssh2Connection implements Connection {
   async end(): Promise<void> {
     if (this.#events) {
       this.#events = undefined;
+      this.#internals.channels.stop();
       this.#client.end();
       await this.#writer.end();
     }
@@ -185,6 +176,7 @@ export class Ssh2Connection implements Connection {
 
   destroy(): void {
     this.#events = undefined;
+    this.#internals.channels.stop();
     this.#writer.destroy();
     this.#sock.destroy();
   }
@@ -225,14 +217,5 @@ export class Ssh2Connection implements Connection {
       this.#acknowledge();
       callback(...args);
     };
-  }
-
-  #offer(at: Endpoint, from: Endpoint, accept: () => ClientChannel, reject: () => void): void {
-    let answer = reject;
-    this.#events?.incoming(at, from, () => {
-      answer = ignore;
-      return this.#internals.adopt(accept(), this.#acknowledge);
-    });
-    answer();
   }
 }

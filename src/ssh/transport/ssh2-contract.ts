@@ -3,7 +3,7 @@
 import { configError } from '../../core/check.js';
 
 /** `field` is one that must be there, and may still be undefined. */
-type Kind = 'function' | 'number' | 'string' | 'boolean' | 'field';
+type Kind = 'function' | 'number' | 'string' | 'field';
 type Parts = Record<string, Kind>;
 
 const functions = (owner: string, ...names: string[]): Parts =>
@@ -11,32 +11,38 @@ const functions = (owner: string, ...names: string[]): Parts =>
 
 export const CLIENT_PARTS: Parts = {
   ...functions('_callbacks', 'push'),
-  ...functions('_chanMgr', 'add', 'remove'),
-  ...functions('_protocol', 'ping', 'requestFailure', 'session', 'exec', 'signal'),
-  ...functions('_protocol', 'channelData', 'channelWindowAdjust', '_parse'),
+  ...functions('_protocol', 'ping', 'requestFailure', 'session', 'exec', 'signal', '_parse'),
+  ...functions(
+    '_protocol',
+    'directTcpip',
+    'openssh_directStreamLocal',
+    'channelOpenConfirm',
+    'channelOpenFail',
+  ),
+  ...functions(
+    '_protocol',
+    'channelData',
+    'channelWindowAdjust',
+    'channelFailure',
+    'channelEOF',
+    'channelClose',
+  ),
   ...functions('_protocol._handlers', 'SERVICE_ACCEPT', 'DISCONNECT', 'GLOBAL_REQUEST', 'EXT_INFO'),
   ...functions('_protocol._handlers', 'USERAUTH_SUCCESS', 'USERAUTH_FAILURE', 'USERAUTH_PK_OK'),
   ...functions('_protocol._handlers', 'USERAUTH_PASSWD_CHANGEREQ', 'USERAUTH_INFO_REQUEST'),
-  ...functions('_protocol._handlers', 'CHANNEL_OPEN_CONFIRMATION', 'CHANNEL_WINDOW_ADJUST'),
+  ...functions('_protocol._handlers', 'CHANNEL_OPEN', 'CHANNEL_OPEN_CONFIRMATION', 'CHANNEL_OPEN_FAILURE'),
+  ...functions('_protocol._handlers', 'CHANNEL_DATA', 'CHANNEL_EXTENDED_DATA', 'CHANNEL_WINDOW_ADJUST'),
+  ...functions('_protocol._handlers', 'CHANNEL_REQUEST', 'CHANNEL_SUCCESS', 'CHANNEL_FAILURE'),
+  ...functions('_protocol._handlers', 'CHANNEL_EOF', 'CHANNEL_CLOSE'),
   ...functions('_protocol._packetRW.write', 'alloc', 'finalize'),
   ...functions('_protocol._authsQueue', 'push'),
   ...functions('_protocol._cipher', 'allocPacket', 'encrypt'),
   '_protocol._packetRW.write.allocStart': 'number',
+  _forwarding: 'field',
   '_protocol._handlers.DEBUG': 'field',
   '_protocol._decipher': 'field',
   '_protocol._kex': 'field',
   '_protocol._kexinit': 'field',
-};
-
-export const CHANNEL_PARTS: Parts = {
-  ...functions('_callbacks', 'push'),
-  _chunkcb: 'field',
-  _waitWindow: 'boolean',
-  'incoming.window': 'number',
-  'outgoing.id': 'number',
-  'outgoing.packetSize': 'number',
-  'outgoing.state': 'string',
-  'outgoing.window': 'number',
 };
 
 /** These exist only once the host has spoken, so they are looked for at the start of each key exchange. */
@@ -66,32 +72,9 @@ function lacking(root: unknown, parts: Parts): string[] {
   return Object.entries(parts).flatMap(([path, kind]) => (has(path, kind) ? [] : path));
 }
 
-interface ChannelMaker {
-  _chanMgr: { add(opened: (error: unknown, channel: unknown) => void): number; remove(id: number): void };
-  _protocol: { _handlers: { CHANNEL_OPEN_CONFIRMATION(protocol: unknown, info: object): void } };
-}
-
-/** Has ssh2 build a channel as if the host had confirmed an open. Nothing is sent. */
-function sampleChannel({ _chanMgr, _protocol }: ChannelMaker): unknown {
-  let sample: unknown;
-  const recipient = _chanMgr.add((_, channel) => (sample = channel));
-  _protocol._handlers.CHANNEL_OPEN_CONFIRMATION(_protocol, {
-    recipient,
-    sender: 0,
-    window: 0,
-    packetSize: 0,
-  });
-  _chanMgr.remove(recipient);
-  return sample;
-}
-
 /** Throws a `config` error that names what a client lacks. `connect` must have been called on it. */
 export function checkContract(client: object): void {
-  let missing = lacking(client, CLIENT_PARTS);
-  if (missing.length === 0) {
-    missing = lacking(sampleChannel(client as ChannelMaker), CHANNEL_PARTS).map((path) => `channel.${path}`);
-  }
-  refuseIfAny(missing);
+  refuseIfAny(lacking(client, CLIENT_PARTS));
 }
 
 /** The same, for the object that ssh2 makes for one key exchange. */

@@ -96,7 +96,7 @@ t.test('a host goes last for one target only, and is still used if no other is l
 
 t.test('an sshd that is out of descriptors fails no dial, and its error names the limit', async (t) => {
   const cramped = await own(t, startCrampedSshd());
-  const pool = await readyPool(t, { cramped, good: sshd });
+  const pool = await readyPool(t, { cramped, good: sshd }, { tunnels: { max: 1 } });
   const vias = await keep(pool, 80);
   t.ok(vias.includes('cramped') && vias.filter((via) => via === 'good').length > 55);
   await fails(

@@ -44,7 +44,7 @@ t.test('a long round trip starts no race', async (t) => {
 for (const direction of ['download', 'upload']) {
   t.test(`a link that an endless ${direction} saturates starts no race`, async (t) => {
     const first = await relayed(t, { bytesPerSecond: 700_000 });
-    const pool = await readyPool(t, { first, second: sshd }, calm);
+    const pool = await readyPool(t, { first, second: sshd }, { ...calm, tunnels: { max: 1 } });
     const bulk = await pool.dial(
       (await own(t, direction === 'upload' ? startSink() : startSource(Infinity))).address,
     );

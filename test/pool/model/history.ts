@@ -12,10 +12,17 @@ const DIAL_MS = 4000;
 /** A deadline in run time waits one more turn for I/O. */
 const MOMENT_MS = 2;
 const REPLACED_MS = 600;
+const IDLE_MS = 1500;
+/** The longest wait after an extra attempt has failed. */
+const EXTRA_WAIT_MS = 900_000;
+/** Enough to count as bulk traffic on the world's short link. */
+const UPLOAD = Buffer.alloc(8 * 2 ** 20);
 /** A dial may meet every other host's silence, twice, and be left unanswered by it, before it finds the good one. */
 const RACE_MS = (NAMES.length - 1) * (2 * 3 + 6) * HEDGE_MS;
 /** From a write to its echo or its socket's error, while the host takes new tunnels. Keepalive would take 5 s. */
 const WRITE_MS = 2 * HEDGE_MS + REPLACED_MS;
+
+const FULL_BUDGET = { spareBytes: 256 * 2 ** 20, openingSpareBytes: 128 * 2 ** 20 };
 
 const LEGAL = {
   connecting: ['ready', 'backoff', 'draining', 'closed'],
@@ -42,6 +49,8 @@ class Run {
   troubledAt = new Map();
   writtenAt = new Map();
   everDown = new Set();
+  everSick = new Set();
+  uploaded = false;
   dialEvents = 0;
   /** What was found wrong inside a callback, where a throw would not reach the test. */
   broken = [];
@@ -61,6 +70,7 @@ class Run {
       keepalive: { intervalMs: 3000, timeoutMs: 2000, replacedMs: REPLACED_MS },
       backoff: { initialMs: 50, maxMs: 1000, resetAfterMs: 1000 },
       limits: { socketsPerHost: setup.socketsPerHost, waitingDials: 3 },
+      tunnels: { ...setup.tunnels, idleMs: IDLE_MS },
       healthCheck: setup.probes
         ? { probe: this.probe, intervalMs: 500, timeoutMs: 300, failures: 2 }
         : undefined,
@@ -97,7 +107,12 @@ class Run {
   onEnd({ host, faulted, channels }) {
     if (channels.size > 0) this.lastCutAt = Date.now();
     const recently = (times) => Date.now() - (times.get(host) ?? -Infinity) <= DRAIN_MS + 300 + MOMENT_MS;
-    const spare = this.world.on(host).some((other) => other.faulted);
+    const others = this.world.on(host);
+    const spare =
+      others.some((other) => other.faulted) ||
+      (channels.size === 0 && others.length >= this.setup.tunnels.min);
+    if (spare && !this.troubledAt.has(host) && !this.removedAt.has(host) && !this.closing)
+      this.seen.add('closed an idle tunnel');
     const excused =
       faulted || spare || this.closing || recently(this.removedAt) || recently(this.probeFailedAt);
     this.expect(excused, `an innocent tunnel to ${host} was closed`);
@@ -166,10 +181,10 @@ class Run {
     );
   }
 
-  write(socket) {
+  write(socket, data = 'x') {
     if (!socket?.writable) return;
     if (!this.writtenAt.has(socket)) this.writtenAt.set(socket, Date.now());
-    socket.write('x');
+    socket.write(data);
   }
 
   close(drainMs) {
@@ -187,12 +202,16 @@ class Run {
     if (step.do === 'hang up') pick(this.sockets)?.destroy();
     if (step.do === 'mode') this.world.modes.set(step.name, step.mode);
     if (step.do === 'fault') for (const connection of this.world.on(step.name)) connection[step.fault]();
-    if (step.do === 'fault') this.goodSince.delete(step.name);
+    if (step.do === 'fault one') pick(this.world.on(step.name))?.[step.fault]();
+    if (step.do.startsWith('fault')) this.goodSince.delete(step.name);
     if (step.do === 'mode' && step.mode !== 'up') this.everDown.add(step.name);
     if (step.do === 'sicken') this.world.sicknesses.set(step.name, step.sickness);
+    if (step.do === 'sicken') this.everSick.add(step.name);
     if (step.do === 'sicken') this.goodSince.delete(step.name);
     if (step.do === 'write') this.write(pick(this.sockets));
-    if (['mode', 'fault', 'probe'].includes(step.do)) this.troubledAt.set(step.name, Date.now());
+    if (step.do === 'upload') this.write(pick(this.sockets), UPLOAD);
+    if (step.do === 'upload') this.uploaded = true;
+    if (['mode', 'fault', 'fault one', 'probe'].includes(step.do)) this.troubledAt.set(step.name, Date.now());
     if (step.do === 'probe') this.probes.set(step.name, step.mode);
     if (step.do === 'late probes end')
       for (const settle of this.late.splice(0)) settle[step.index % 2](new Error('late'));
@@ -217,8 +236,14 @@ class Run {
     // The sockets of a lost tunnel fail one turn later.
     assert.ok(channels === this.sockets.size || this.lastCutAt >= now - 1, 'a socket outlived its channel');
     assert.equal(sum(statuses.map(({ sockets }) => sockets)), channels, 'status counts the sockets');
-    for (const { sockets } of statuses)
+    for (const { name, state, sockets, tunnels } of statuses) {
       assert.ok(sockets <= this.setup.socketsPerHost, 'a host is over its limit');
+      assert.equal(tunnels > 0, state === 'ready', 'a host is ready while it has a tunnel');
+      assert.ok(tunnels <= Math.min(this.setup.tunnels.max, this.world.on(name).length), 'too many tunnels');
+      if (tunnels <= this.setup.tunnels.min) continue;
+      assert.ok(this.uploaded || this.everSick.has(name), 'light traffic opened a tunnel');
+      this.seen.add('grew past min');
+    }
 
     for (const name of NAMES) {
       const [connections, attempts] = [
@@ -245,7 +270,9 @@ class Run {
       // An attempt that was stuck, or refused, may hold up the next.
       const retryMs = this.everDown.has(via) ? 6000 + STUCK_MS : 0;
       const since = Math.max(writtenAt, (this.troubledAt.get(via) ?? 0) + retryMs);
-      assert.ok(now - since <= WRITE_MS, 'a write hangs although its host takes new tunnels');
+      // Behind an upload a ping gets keepalive's time, and a host's other tunnels are tested before they are replaced.
+      const limitMs = WRITE_MS + (this.uploaded ? 2000 : 0) + (this.setup.tunnels.max > 1 ? HEDGE_MS : 0);
+      assert.ok(now - since <= limitMs, 'a write hangs although its host takes new tunnels');
     }
 
     const pending = this.dials.filter((dial) => !dial.outcome);
@@ -275,7 +302,16 @@ class Run {
     await this.wait(10, clock);
     const states = Object.fromEntries(this.pool.status().map(({ name, state }) => [name, state]));
     assert.deepEqual(states, Object.fromEntries([...this.wanted.keys()].map((name) => [name, 'ready'])));
-    assert.equal(this.world.connections.size, this.wanted.size, 'one tunnel a host');
+    const settled = () =>
+      [...this.wanted.keys()].every((name) => this.world.on(name).length === this.setup.tunnels.min);
+    for (let leftMs = EXTRA_WAIT_MS; !settled() && leftMs > 0; leftMs -= 2 * IDLE_MS)
+      await this.wait(2 * IDLE_MS, clock);
+    assert.ok(settled(), 'each host is back at tunnels.min');
+    assert.equal(
+      this.world.connections.size,
+      this.wanted.size * this.setup.tunnels.min,
+      'no other has a tunnel',
+    );
 
     const first = this.dials.length;
     const slots = Math.min(2, this.setup.socketsPerHost);
@@ -314,6 +350,8 @@ export async function play(setup, steps, seen) {
       sockets: run.sockets.size,
     };
     assert.deepEqual(left, { timers: 0, tunnels: 0, sockets: 0 });
+    const { spareBytes, openingSpareBytes } = run.world.windows ?? FULL_BUDGET;
+    assert.deepEqual({ spareBytes, openingSpareBytes }, FULL_BUDGET, 'every window is given back');
     assert.deepEqual([...run.states.values()].flat(), [], 'every host has closed');
   } finally {
     Math.random = random;

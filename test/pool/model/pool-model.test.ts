@@ -27,8 +27,10 @@ const steps = fc.array(
     step('hang up', 5, { index }),
     step('mode', 6, { name, mode: one('up', 'up', 'down', 'stuck', 'denying') }),
     step('fault', 14, { name, fault: one('silence', 'silence', 'speak', 'reset') }),
-    step('sicken', 8, { name, sickness: one('well', 'forbidding', 'full', 'mute') }),
+    step('sicken', 8, { name, sickness: one('well', 'forbidding', 'full', 'cramped', 'cramped', 'mute') }),
+    step('fault one', 5, { name, index, fault: one('silence', 'speak', 'reset') }),
     step('write', 14, { index }),
+    step('upload', 3, { index }),
     step('probe', 5, { name, mode: one('pass', 'fail', 'late') }),
     step('late probes end', 2, { index }),
     step('close', 1, { drainMs: one(0, 50, 400) }),
@@ -41,6 +43,13 @@ const setup = fc.record({
   seed: fc.integer({ min: 1, max: 1e9 }),
   socketsPerHost: one(1, 2, 4096, 4096),
   probes: fc.boolean(),
+  tunnels: one(
+    { min: 1, max: 1 },
+    { min: 1, max: 4 },
+    { min: 1, max: 4 },
+    { min: 2, max: 3 },
+    { min: 3, max: 3 },
+  ),
 });
 
 t.test('every dial settles once and in time, states change legally, and close leaves nothing', async (t) => {
@@ -75,6 +84,8 @@ t.test('every dial settles once and in time, states change legally, and close le
     'write: echo',
     'write: error',
     'goes last',
+    'grew past min',
+    'closed an idle tunnel',
   ].filter((each) => !seen.has(each));
   t.same(missed, [], 'the histories reached every outcome');
 });

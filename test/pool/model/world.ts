@@ -8,6 +8,9 @@ export const SLOW_TARGET_MS = 1500;
 /** A target's port says how it answers. */
 export const PORTS = { open: 1, refusing: 2, slow: 3, never: 4 };
 
+/** What one tunnel to a cramped host holds. */
+const CRAMPED_CHANNELS = 1;
+
 const REFUSALS = { forbidding: 1, full: 4 };
 
 class MemoryConnection {
@@ -16,6 +19,8 @@ class MemoryConnection {
   /** Whether the world ever harmed it. */
   faulted = false;
   channels = new Set();
+  /** The channels that it holds, and those that it is about to confirm. */
+  #descriptors = 0;
   #events;
   #held = [];
   #timers = new Set();
@@ -45,20 +50,26 @@ class MemoryConnection {
     this.#send(replied);
   }
 
-  open({ port }, answered) {
+  open({ port }, _windowBytes, answered) {
     const sickness = this.sickness();
     if (port === PORTS.never || sickness === 'mute') return;
-    const code = REFUSALS[sickness] ?? (port === PORTS.refusing ? 2 : undefined);
+    const cramped = sickness === 'cramped' && this.#descriptors >= CRAMPED_CHANNELS;
+    const code = REFUSALS[cramped ? 'full' : sickness] ?? (port === PORTS.refusing ? 2 : undefined);
     if (code) return this.#send(() => answered({ code, description: 'refused' }));
+    this.#descriptors++;
     const confirm = () => {
       let events;
       const channel = {
         listen: (given) => (events = given),
-        // Every target is an echo.
-        write: (chunk) => (this.#send(() => events.data(Buffer.from(chunk))), chunk.length),
+        // Every target answers each write with one byte.
+        write: (chunk) => (this.#send(() => events.data(Buffer.from(chunk.subarray(0, 1)))), chunk.length),
         grant() {},
         eof() {},
-        close: () => (this.channels.delete(channel), this.#send(() => events.close())),
+        close: () => {
+          this.#descriptors--;
+          this.channels.delete(channel);
+          this.#send(() => events.close());
+        },
       };
       this.channels.add(channel);
       answered(channel);
@@ -99,7 +110,7 @@ export class World {
   attempts = new Set();
   /** By host name: 'up' (the default), 'down', 'stuck' or 'denying'. */
   modes = new Map();
-  /** By host name, for a host that lets us in: 'well' (the default), 'forbidding', 'full' or 'mute' (pings, and no open). */
+  /** By host name, for a host that lets us in: 'well' (the default), 'forbidding', 'full', 'cramped' or 'mute' (pings, and no open). */
   sicknesses = new Map();
   onEnd = (connection) => connection;
 
@@ -110,6 +121,7 @@ export class World {
   openTunnel = (settings, { resources, signal }) =>
     new Promise((resolve, reject) => {
       signal.throwIfAborted();
+      this.windows = resources.windows;
       const host = settings.name;
       const mode = this.modes.get(host) ?? 'up';
       const attempt = { host };

@@ -2,6 +2,7 @@
 import FakeTimers from '@sinonjs/fake-timers';
 import fc from 'fast-check';
 import t from 'tap';
+import { WindowBudget } from '../../../dist/ssh/flow/window-budget.js';
 import { windowCeiling } from '../../../dist/ssh/flow/window-policy.js';
 import { WindowTuner } from '../../../dist/ssh/flow/window-tuner.js';
 import { ReceiveWindow } from '../../../dist/ssh/flow/receive-window.js';
@@ -16,7 +17,7 @@ function download({ rttMs, mibPerSecond, baseRttMs = rttMs, readerMibPerSecond =
     sockets = 1,
     busy = false,
     server = OPENSSH_10,
-    budget = { maxBytes: 16 * MIB, spareBytes: 256 * MIB },
+    budget = new WindowBudget(16 * MIB, 256 * MIB),
   } = rest;
   const clock = FakeTimers.install({ toFake: ['setTimeout', 'clearTimeout', 'performance'] });
   try {
@@ -50,8 +51,8 @@ function download({ rttMs, mibPerSecond, baseRttMs = rttMs, readerMibPerSecond =
       const grant = (bytes) => {
         for (credit += bytes; credit >= PACKET; credit -= PACKET) overLink(PACKET, () => arrive(window));
       };
-      const window = new ReceiveWindow(grant, budget);
-      grant(2 * MIB);
+      const window = new ReceiveWindow(grant, budget.lease());
+      grant(Math.min(2 * MIB, budget.maxBytes));
       return window;
     });
     clock.tick(rttMs * 60);
@@ -74,9 +75,9 @@ t.test('on a long, fast link it grows to the limit, and gives the budget back', 
 
 t.test('it keeps within windowBytes, totalWindowBytes, and what an older sshd bears', async (t) => {
   const link = { rttMs: 100, mibPerSecond: 1000 };
-  t.equal(download({ ...link, budget: { maxBytes: 4 * MIB, spareBytes: 256 * MIB } }).borrowedMib, 2);
-  t.equal(download({ ...link, budget: { maxBytes: 16 * MIB, spareBytes: MIB } }).borrowedMib, 1);
-  t.ok(download({ ...link, budget: { maxBytes: MIB, spareBytes: 0 } }).mib <= 10);
+  t.equal(download({ ...link, budget: new WindowBudget(4 * MIB, 256 * MIB) }).borrowedMib, 2);
+  t.equal(download({ ...link, budget: new WindowBudget(16 * MIB, MIB) }).borrowedMib, 1);
+  t.ok(download({ ...link, budget: new WindowBudget(MIB, 0) }).mib <= 10);
   t.equal(download({ ...link, server: 'SSH-2.0-OpenSSH_9.2p1 Debian-2' }).borrowedMib, 5.5);
   t.equal(windowCeiling('SSH-2.0-dropbear_2022.83'), Infinity);
 });
@@ -106,9 +107,9 @@ t.test("a busy event loop's lag does not shrink it below its first size", async 
 t.test('whatever the samples, credit and unread bytes are covered by the budget', async (t) => {
   const step = fc.record({ received: fc.nat(3 * MIB), read: fc.nat(3 * MIB), rttMs: fc.nat(40) });
   const covered = fc.property(fc.array(step, { size: 'medium' }), (steps) => {
-    const budget = { maxBytes: 16 * MIB, spareBytes: 3 * MIB };
+    const budget = new WindowBudget(16 * MIB, 3 * MIB);
     let [credit, unread] = [2 * MIB, 0];
-    const window = new ReceiveWindow((bytes) => (credit += bytes), budget);
+    const window = new ReceiveWindow((bytes) => (credit += bytes), budget.lease());
     const held = steps.every(({ received, read, rttMs }) => {
       const arrived = Math.min(received, credit);
       window.received(arrived);

@@ -5,7 +5,6 @@ import { PassThrough } from 'node:stream';
 import t from 'tap';
 import { connect } from 'tunnelpool';
 import {
-  CHANNEL_PARTS,
   checkContract,
   checkExchange,
   CLIENT_PARTS,
@@ -78,10 +77,10 @@ t.test('the start-up check lists every private name that the folder uses', async
   const folder = new URL('../../../src/ssh/transport/', import.meta.url);
   const source = readdirSync(folder).map((name) => readFileSync(new URL(name, folder), 'utf8'));
   const used = new Set(source.join().match(/(?<=\.)_[a-z]\w*/gi));
-  const listed = [CLIENT_PARTS, CHANNEL_PARTS, EXCHANGE_PARTS, ...Object.values(PARTS_BY_EXCHANGE_TYPE)]
+  const listed = [CLIENT_PARTS, EXCHANGE_PARTS, ...Object.values(PARTS_BY_EXCHANGE_TYPE)]
     .flatMap(Object.keys)
     .flatMap((path) => path.split('.'));
-  t.ok(used.has('_waitWindow'), 'the search finds them');
+  t.ok(used.has('_authsQueue'), 'the search finds them');
   t.same(
     [...used].filter((name) => !listed.includes(name)),
     [],
@@ -104,13 +103,6 @@ t.test('each part is missed by name', async (t) => {
     const client = start();
     remove(client, path);
     t.throws(() => checkContract(client), { reason: 'config', message: `lacks ${path}.` });
-  }
-  for (const path of Object.keys(CHANNEL_PARTS)) {
-    const client = start();
-    const add = client._chanMgr.add.bind(client._chanMgr);
-    client._chanMgr.add = (opened) =>
-      add((error, channel) => (remove(channel, path), opened(error, channel)));
-    t.throws(() => checkContract(client), { reason: 'config', message: `lacks channel.${path}.` });
   }
 });
 

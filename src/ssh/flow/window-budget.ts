@@ -1,0 +1,103 @@
+// The memory that the receive windows of one pool may claim. SSH cannot take a window back, so whatever a host was
+// granted may arrive at any time, whether or not anybody reads.
+import { FLOOR_BYTES, USUAL_WINDOW_BYTES } from './window-policy.js';
+
+/** What all sockets together open with, above `FLOOR_BYTES` each. */
+const OPENING_BYTES = 128 * 1024 * 1024;
+/** A new socket gets this share of what is left of that, so windows shrink as their number grows. */
+const OPENING_SHARE = 1 / 32;
+/** A grown window that has carried no download for this long holds no memory, and counts for only a share of its size. */
+const IDLE_MS = 1000;
+const IDLE_SHARE = 1 / 4;
+const SWEEP_GAP_MS = 250;
+
+export class WindowBudget {
+  /** The largest window of one socket. */
+  readonly maxBytes: number;
+  /** What is left of `totalWindowBytes`. Below 0 when idle sockets have resumed, until the windows have shrunk. */
+  spareBytes: number;
+  openingSpareBytes = OPENING_BYTES;
+  /** Those that have grown, and count in full. */
+  readonly active = new Set<WindowLease>();
+  #sweptAt = -Infinity;
+
+  constructor(maxBytes: number, totalBytes: number) {
+    this.maxBytes = maxBytes;
+    this.spareBytes = totalBytes;
+  }
+
+  /** For a channel that is about to open. Release it when no more can arrive. */
+  lease(): WindowLease {
+    const shareBytes = FLOOR_BYTES + Math.floor(this.openingSpareBytes * OPENING_SHARE);
+    return new WindowLease(this, Math.min(this.maxBytes, USUAL_WINDOW_BYTES, shareBytes));
+  }
+
+  /** Looks for idle windows. It runs only when one is short of room, so an idle pool has no timer. */
+  reclaim(): void {
+    const now = performance.now();
+    if (now - this.#sweptAt < SWEEP_GAP_MS) return;
+    this.#sweptAt = now;
+    for (const lease of this.active) lease.restIfUnusedSince(now - IDLE_MS);
+  }
+}
+
+/** One channel's part of the budget: the window that it opens with, and what it borrows to grow. */
+export class WindowLease {
+  readonly budget: WindowBudget;
+  readonly openingBytes: number;
+  /** Received, and not yet taken by the reader. */
+  unreadBytes = 0;
+  released = false;
+  #borrowedBytes = 0;
+  #chargedBytes = 0;
+  #usedAt = 0;
+  #resting = false;
+
+  constructor(budget: WindowBudget, openingBytes: number) {
+    this.budget = budget;
+    this.openingBytes = openingBytes;
+    budget.openingSpareBytes -= Math.max(0, openingBytes - FLOOR_BYTES);
+  }
+
+  /** The largest window up to `wantedBytes` that it can have now. */
+  afford(wantedBytes: number): number {
+    const heldBytes = this.openingBytes + this.#borrowedBytes;
+    if (wantedBytes > heldBytes + this.budget.spareBytes) this.budget.reclaim();
+    return Math.min(wantedBytes, Math.max(this.openingBytes, heldBytes + this.budget.spareBytes));
+  }
+
+  /** Borrows or repays, so that it covers a window of this size. */
+  cover(windowBytes: number): void {
+    const borrowedBytes = Math.max(0, windowBytes - this.openingBytes);
+    if (borrowedBytes === this.#borrowedBytes) return;
+    this.#borrowedBytes = borrowedBytes;
+    this.#charge();
+  }
+
+  /** A download is running on it. */
+  use(): void {
+    this.#usedAt = performance.now();
+    this.#resting = false;
+    this.#charge();
+  }
+
+  restIfUnusedSince(time: number): void {
+    this.#resting = this.#usedAt < time && this.unreadBytes === 0;
+    this.#charge();
+  }
+
+  /** Calling it again does nothing. */
+  release(): void {
+    if (this.released) return;
+    this.released = true;
+    this.cover(0);
+    this.budget.openingSpareBytes += Math.max(0, this.openingBytes - FLOOR_BYTES);
+  }
+
+  #charge(): void {
+    const chargedBytes = Math.ceil(this.#borrowedBytes * (this.#resting ? IDLE_SHARE : 1));
+    this.budget.spareBytes -= chargedBytes - this.#chargedBytes;
+    this.#chargedBytes = chargedBytes;
+    this.budget.active[chargedBytes > 0 && !this.#resting ? 'add' : 'delete'](this);
+  }
+}

@@ -1,0 +1,277 @@
+// The channels of one connection (RFC 4254, section 5), on top of ssh2's packets. ssh2's own channels always open
+// with 2 MiB of window, cost two streams each, and report their end a tick late, by when a cut looks like an EOF.
+import type { Endpoint } from '../../core/address.js';
+import type { ChannelEvents, ChannelRequest, ConnectionEvents, RawChannel, Refusal } from '../connection.js';
+
+export const PACKET_BYTES = 32 * 1024;
+/** A host may ask for packets of a single byte. The connection's `congested` is asked only between writes. */
+const PACKETS_PER_WRITE = 64;
+const MAX_ID = 2 ** 32 - 1;
+const STDERR = 1;
+const REFUSED = { connectFailed: 2, unknownType: 3 };
+
+type Opening = [id: number, windowBytes: number, packetBytes: number];
+
+/** The methods of ssh2's protocol that send a channel's messages. */
+export interface ChannelProtocol {
+  session(...opening: Opening): void;
+  directTcpip(
+    ...opening: [...Opening, { srcIP: string; srcPort: number; dstIP: string; dstPort: number }]
+  ): void;
+  openssh_directStreamLocal(...opening: [...Opening, { socketPath: string }]): void;
+  channelOpenConfirm(hostId: number, ...opening: Opening): void;
+  channelOpenFail(hostId: number, code: number, description: string): void;
+  channelWindowAdjust(hostId: number, bytes: number): void;
+  channelFailure(hostId: number): void;
+  channelEOF(hostId: number): void;
+  channelClose(hostId: number): void;
+  exec(hostId: number, command: string, wantReply: boolean): void;
+  signal(hostId: number, name: string): void;
+}
+
+export interface MultiplexerContext {
+  protocol: ChannelProtocol;
+  sendData(hostId: number, data: Buffer): void;
+  /** The port at which the host listens for a request of port 0. OpenSSH 5 names that by 0 ever after. */
+  grantedPort(host: string): number | undefined;
+  incoming: ConnectionEvents['incoming'];
+  /** The host has sent data or an EOF. */
+  received(): void;
+  windowAdjusted(): void;
+}
+
+/** The host's side of a channel, as ssh2 parses it. */
+interface HostSide {
+  sender: number;
+  window: number;
+  packetSize: number;
+}
+
+interface Offer extends HostSide {
+  type: string;
+  data: { destIP: string; destPort: number; srcIP: string; srcPort: number; socketPath: string };
+}
+
+type Answered = (result: RawChannel | Refusal) => void;
+
+class Ssh2Channel implements RawChannel {
+  events: ChannelEvents | undefined;
+  readonly #context: MultiplexerContext;
+  readonly #hostId: number;
+  readonly #packetBytes: number;
+  #hostWindowBytes: number;
+  #awaitsRoom = false;
+  /** A packet after our CLOSE is fatal to the connection. */
+  #sent: 'data' | 'eof' | 'close' = 'data';
+  #gotEof = false;
+  #onExit: ((code: number | null, signal: string | null) => void) | undefined;
+  #onExecAnswer: ((refused: boolean) => void) | undefined;
+
+  constructor(context: MultiplexerContext, { sender, window, packetSize }: HostSide) {
+    if (packetSize === 0) throw new Error('the host opened a channel whose packets may hold 0 bytes');
+    this.#context = context;
+    this.#hostId = sender;
+    this.#hostWindowBytes = window;
+    this.#packetBytes = Math.min(packetSize, PACKET_BYTES);
+  }
+
+  listen(events: ChannelEvents): void {
+    this.events = events;
+  }
+
+  write(chunk: Buffer): number {
+    const allowed = this.#sent === 'close' ? 0 : Math.min(chunk.length, this.#hostWindowBytes);
+    const taken = Math.min(allowed, PACKETS_PER_WRITE * this.#packetBytes);
+    for (let at = 0; at < taken; at += this.#packetBytes) {
+      this.#context.sendData(this.#hostId, chunk.subarray(at, Math.min(taken, at + this.#packetBytes)));
+    }
+    this.#hostWindowBytes -= taken;
+    if (taken < allowed) queueMicrotask(() => this.events?.room());
+    else if (taken < chunk.length) this.#awaitsRoom = true;
+    return taken;
+  }
+
+  grant(bytes: number): void {
+    this.#protocol?.channelWindowAdjust(this.#hostId, bytes);
+  }
+
+  exec(command: string, answered: (refused: boolean) => void): void {
+    this.#onExecAnswer = answered;
+    this.#protocol?.exec(this.#hostId, command, true);
+  }
+
+  onExit(exited: (code: number | null, signal: string | null) => void): void {
+    this.#onExit = exited;
+  }
+
+  terminate(): void {
+    this.#protocol?.signal(this.#hostId, 'TERM');
+  }
+
+  eof(): void {
+    if (this.#sent !== 'data') return;
+    this.#protocol?.channelEOF(this.#hostId);
+    this.#sent = 'eof';
+  }
+
+  close(): void {
+    this.#protocol?.channelClose(this.#hostId);
+    this.stopSending();
+  }
+
+  stopSending(): void {
+    this.#sent = 'close';
+  }
+
+  hostGranted(bytes: number): void {
+    this.#hostWindowBytes += bytes;
+    if (!this.#awaitsRoom) return;
+    this.#awaitsRoom = false;
+    this.events?.room();
+  }
+
+  hostAnswered(refused: boolean): void {
+    const answered = this.#onExecAnswer;
+    this.#onExecAnswer = undefined;
+    if (this.#sent !== 'close') answered?.(refused);
+  }
+
+  /** sshd sends its ClientAlive check on any open channel, and hangs up if that gets no answer. */
+  hostAsked(name: string, wantReply: boolean, data: unknown): void {
+    if (wantReply) this.#protocol?.channelFailure(this.#hostId);
+    if (name !== 'exit-status' && name !== 'exit-signal') return;
+    const exited = this.#onExit;
+    this.#onExit = undefined;
+    if (name === 'exit-status') exited?.(data as number, null);
+    else exited?.(null, `SIG${(data as { signal: string }).signal}`);
+  }
+
+  hostEnded(): void {
+    if (this.#gotEof) return;
+    this.#gotEof = true;
+    this.#context.received();
+    this.events?.eof();
+  }
+
+  hostClosed(): void {
+    this.hostEnded();
+    this.close();
+    this.events?.close();
+  }
+
+  get #protocol(): ChannelProtocol | undefined {
+    return this.#sent === 'close' ? undefined : this.#context.protocol;
+  }
+}
+
+/** Opens channels, and passes each message of the host to its own. One for an unknown channel is dropped. */
+export class Multiplexer {
+  readonly #context: MultiplexerContext;
+  readonly #opening = new Map<number, Answered>();
+  readonly #channels = new Map<number, Ssh2Channel>();
+  #lastId = -1;
+
+  constructor(context: MultiplexerContext) {
+    this.#context = context;
+  }
+
+  /** They take the place of ssh2's handlers, whose first argument is its protocol. */
+  handlers(): Record<string, (...args: never[]) => void> {
+    const channels = this.#channels;
+    return {
+      CHANNEL_OPEN: (_: unknown, offer: Offer) => this.#offer(offer),
+      CHANNEL_OPEN_CONFIRMATION: (_: unknown, side: HostSide & { recipient: number }) =>
+        this.#takeOpening(side.recipient)?.(this.#add(side.recipient, side)),
+      CHANNEL_OPEN_FAILURE: (_: unknown, id: number, code: number, description: string) =>
+        this.#takeOpening(id)?.({ code, description }),
+      CHANNEL_DATA: (_: unknown, id: number, data: Buffer) => {
+        this.#context.received();
+        channels.get(id)?.events?.data(data);
+      },
+      CHANNEL_EXTENDED_DATA: (_: unknown, id: number, data: Buffer, type: number) => {
+        if (type === STDERR) channels.get(id)?.events?.extendedData(data);
+      },
+      CHANNEL_WINDOW_ADJUST: (_: unknown, id: number, bytes: number) => {
+        this.#context.windowAdjusted();
+        channels.get(id)?.hostGranted(bytes);
+      },
+      CHANNEL_SUCCESS: (_: unknown, id: number) => channels.get(id)?.hostAnswered(false),
+      CHANNEL_FAILURE: (_: unknown, id: number) => channels.get(id)?.hostAnswered(true),
+      CHANNEL_REQUEST: (_: unknown, id: number, name: string, wantReply: boolean, data: unknown) =>
+        channels.get(id)?.hostAsked(name, wantReply, data),
+      CHANNEL_EOF: (_: unknown, id: number) => channels.get(id)?.hostEnded(),
+      CHANNEL_CLOSE: (_: unknown, id: number) => {
+        // Some hosts refuse an open this way.
+        this.#takeOpening(id)?.({ code: REFUSED.connectFailed, description: '' });
+        channels.get(id)?.hostClosed();
+        channels.delete(id);
+      },
+    };
+  }
+
+  open(request: ChannelRequest, windowBytes: number, answered: Answered): void {
+    const { protocol } = this.#context;
+    const id = this.#freeId();
+    this.#opening.set(id, answered);
+    if (request === 'session') protocol.session(id, windowBytes, PACKET_BYTES);
+    else if ('path' in request) {
+      protocol.openssh_directStreamLocal(id, windowBytes, PACKET_BYTES, { socketPath: request.path });
+    } else {
+      const ends = { srcIP: '127.0.0.1', srcPort: 0, dstIP: request.host, dstPort: request.port };
+      protocol.directTcpip(id, windowBytes, PACKET_BYTES, ends);
+    }
+  }
+
+  /** The connection is over, and ssh2 throws if it is asked to send. */
+  stop(): void {
+    for (const channel of this.#channels.values()) channel.stopSending();
+    this.#channels.clear();
+    this.#opening.clear();
+  }
+
+  #freeId(): number {
+    do this.#lastId = this.#lastId === MAX_ID ? 0 : this.#lastId + 1;
+    while (this.#channels.has(this.#lastId) || this.#opening.has(this.#lastId));
+    return this.#lastId;
+  }
+
+  #takeOpening(id: number): Answered | undefined {
+    const answered = this.#opening.get(id);
+    this.#opening.delete(id);
+    return answered;
+  }
+
+  #add(id: number, side: HostSide): Ssh2Channel {
+    const channel = new Ssh2Channel(this.#context, side);
+    this.#channels.set(id, channel);
+    return channel;
+  }
+
+  #offer(offer: Offer): void {
+    const context = this.#context;
+    const ends = this.#endsOf(offer);
+    let refuse = (): void =>
+      context.protocol.channelOpenFail(offer.sender, ends ? REFUSED.connectFailed : REFUSED.unknownType, '');
+    if (ends) {
+      context.incoming(...ends, (windowBytes) => {
+        const id = this.#freeId();
+        const channel = this.#add(id, offer);
+        refuse = () => undefined;
+        context.protocol.channelOpenConfirm(offer.sender, id, windowBytes, PACKET_BYTES);
+        return channel;
+      });
+    }
+    refuse();
+  }
+
+  #endsOf({ type, data }: Offer): [at: Endpoint, from: Endpoint] | undefined {
+    if (type === 'forwarded-streamlocal@openssh.com')
+      return [{ path: data.socketPath }, { path: data.socketPath }];
+    if (type !== 'forwarded-tcpip') return undefined;
+    const port = data.destPort || (this.#context.grantedPort(data.destIP) ?? 0);
+    return [
+      { host: data.destIP, port },
+      { host: data.srcIP, port: data.srcPort },
+    ];
+  }
+}
