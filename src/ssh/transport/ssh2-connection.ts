@@ -86,6 +86,7 @@ export class Ssh2Connection implements Connection {
     this.#client
       .on('error', (error) => this.#fail(handshake.explainError(error)))
       .on('handshake', () => {
+        this.#internals.keysExchanged();
         handshake.keysExchanged();
         this.#events?.drained();
       })

@@ -7,6 +7,7 @@ import { hookKeyExchange } from './key-exchange.js';
 import { type ChannelProtocol, Multiplexer, type MultiplexerContext, PACKET_BYTES } from './multiplexer.js';
 import { PacketParser, type ParsingProtocol } from './packet-parser.js';
 import { type PacketMaker, PacketRecycler } from './packet-recycler.js';
+import { drawPaddingInBulk } from './padding.js';
 import { checkContract } from './ssh2-contract.js';
 
 const CHANNEL_DATA = 94;
@@ -108,6 +109,11 @@ export class Ssh2Internals {
   /** During a key exchange ssh2 queues whatever is sent, without limit. */
   get exchangingKeys(): boolean {
     return this.#protocol._kexinit !== undefined;
+  }
+
+  /** Call it after each key exchange, which makes a new cipher. */
+  keysExchanged(): void {
+    drawPaddingInBulk(this.#protocol._cipher);
   }
 
   send(message: Buffer): void {
