@@ -1,4 +1,6 @@
 import type { Duplex } from 'node:stream';
+import type { PoolOptions } from 'tunnelpool';
+import { LOOPBACK } from '../rig/sockets.js';
 
 /** How to log in to a host. Every client verifies the host's key. */
 export interface Login {
@@ -13,12 +15,24 @@ export interface Login {
 }
 
 export interface Route extends Login {
+  /** The address of sshd. Default: loopback. */
+  host?: string;
   targetPort: number;
+  /** tunnelpool's options, where they are not its defaults. */
+  pool?: Pick<PoolOptions, 'tunnels' | 'hostNoDelay'>;
+  /** Has a peer leave Nagle's algorithm on, which on loopback saves it system calls and delayed ACKs. */
+  nagle?: boolean;
+  /** Has ssh run a command beside its forward, which does for it what `hostNoDelay` does. */
+  sshRunsCommand?: boolean;
+  /** The path of the program that forward.go makes. */
+  goForwarder?: string;
   /** Sets the client up to give a silent tunnel up within about 2 s. */
   impatient?: boolean;
   /** The programs and cipher of the clients that run OpenSSH's ssh. */
   ssh: { program: string; cipher?: string; autossh?: string };
 }
+
+export const hostOf = ({ host = LOOPBACK }: Route): string => host;
 
 /** One tunnel of one of the compared clients. */
 export interface Client {

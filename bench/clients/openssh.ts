@@ -1,13 +1,10 @@
 // OpenSSH's `ssh -L`, alone or under autossh.
-import { spawn } from 'node:child_process';
 import { writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
-import { connectTo, freePort, LOOPBACK } from '../rig/sockets.js';
-import { PEER_READY_TIMEOUT_S, PEER_RETRY_S, peerKeepalive } from './client.js';
+import { freePort, LOOPBACK } from '../rig/sockets.js';
+import { hostOf, PEER_READY_TIMEOUT_S, PEER_RETRY_S, peerKeepalive } from './client.js';
 import type { Client, Open, Route } from './client.js';
-
-/** No outgoing connection takes a port of this address, so a port that was free stays free. */
-export const FORWARD_HOST = '127.0.0.2';
+import { FORWARD_HOST, startForwarder } from './forwarder.js';
 
 function argumentsOf(route: Route, port: number): string[] {
   const options = {
@@ -24,7 +21,7 @@ function argumentsOf(route: Route, port: number): string[] {
     KexAlgorithms: 'curve25519-sha256,diffie-hellman-group-exchange-sha256',
     ...(route.ssh.cipher && { Ciphers: route.ssh.cipher }),
     // With -N, being a control master is what makes ssh 9.2 turn Nagle's algorithm off.
-    ControlMaster: 'yes',
+    ControlMaster: route.nagle ? 'no' : 'yes',
     ControlPath: join(dirname(route.knownHostsFile), `control-${process.pid}-${port}`),
     ConnectTimeout: PEER_READY_TIMEOUT_S,
     ServerAliveInterval: peerKeepalive(route).seconds,
@@ -34,9 +31,10 @@ function argumentsOf(route: Route, port: number): string[] {
     LocalCommand: 'echo ready',
   };
   return [
-    ...['-F', '/dev/null', '-N', '-i', route.keyFile, '-l', route.username, '-p', String(route.port)],
+    ...['-F', '/dev/null', '-i', route.keyFile, '-l', route.username, '-p', String(route.port)],
     ...Object.entries(options).flatMap(([name, value]) => ['-o', `${name}=${value}`]),
-    ...['-L', `${FORWARD_HOST}:${port}:${LOOPBACK}:${route.targetPort}`, LOOPBACK],
+    ...['-L', `${FORWARD_HOST}:${port}:${LOOPBACK}:${route.targetPort}`],
+    ...(route.sshRunsCommand ? [hostOf(route), 'cat'] : ['-N', hostOf(route)]),
   ];
 }
 
@@ -50,29 +48,8 @@ function askpass({ keyFile, passphrase }: Route): Record<string, string> {
 
 async function run(route: Route, program: string, flags: string[], env = {}, waits = true): Promise<Client> {
   const port = await freePort(FORWARD_HOST);
-  const child = spawn(program, [...flags, ...argumentsOf(route, port)], {
-    stdio: ['ignore', 'pipe', 'pipe'],
-    env: { PATH: process.env.PATH, SHELL: '/bin/sh', ...askpass(route), ...env },
-  });
-  let stderr = '';
-  child.stderr.on('data', (chunk: Buffer) => (stderr = (stderr + chunk.toString()).slice(-1000)));
-  const exited = new Promise<void>((resolve) => child.on('close', () => resolve()));
-  await new Promise((resolve, reject) => {
-    child.stdout.on('data', resolve);
-    child.on('error', reject);
-    if (!waits) child.on('spawn', resolve);
-    void exited.then(() =>
-      reject(Object.assign(new Error(stderr), { code: `exit ${child.exitCode ?? ''}` })),
-    );
-  });
-  return {
-    dial: () => connectTo(port, FORWARD_HOST),
-    close: () => {
-      child.kill();
-      return exited;
-    },
-    pids: child.pid ? [child.pid] : [],
-  };
+  const args = [...flags, ...argumentsOf(route, port)];
+  return startForwarder({ program, args, env: { ...askpass(route), ...env }, port, waits });
 }
 
 export const openSsh: Open = (route) => run(route, route.ssh.program, []);

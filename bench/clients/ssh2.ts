@@ -2,16 +2,16 @@
 import { once } from 'node:events';
 import { readFileSync } from 'node:fs';
 import ssh2 from 'ssh2';
-import type { ConnectConfig } from 'ssh2';
+import type { ClientChannel, ConnectConfig } from 'ssh2';
 import { createTunnel } from 'tunnel-ssh';
 import { connectTo, freePort, ignore, LOOPBACK } from '../rig/sockets.js';
-import { FORWARD_HOST } from './openssh.js';
-import { PEER_READY_TIMEOUT_S, peerKeepalive } from './client.js';
+import { FORWARD_HOST } from './forwarder.js';
+import { hostOf, PEER_READY_TIMEOUT_S, peerKeepalive } from './client.js';
 import type { Open, Route } from './client.js';
 
 function configOf(route: Route): ConnectConfig {
   return {
-    host: LOOPBACK,
+    host: hostOf(route),
     port: route.port,
     username: route.username,
     privateKey: readFileSync(route.keyFile),
@@ -26,16 +26,22 @@ function configOf(route: Route): ConnectConfig {
 const closeOf = (client: ssh2.Client): Promise<void> =>
   new Promise((resolve) => client.on('close', () => resolve()));
 
+/** ssh2's own `destroy` also ends the stream, which halves its rate of dials. */
+function closeChannel(this: ClientChannel): ClientChannel {
+  this.resume().close();
+  return this;
+}
+
 export const openSsh2: Open = async (route) => {
   const client = new ssh2.Client().on('error', ignore);
   const closed = closeOf(client);
-  client.connect(configOf(route)).setNoDelay(true);
+  client.connect(configOf(route)).setNoDelay(!route.nagle);
   await once(client, 'ready');
   return {
     dial: () =>
       new Promise((resolve, reject) =>
         client.forwardOut(LOOPBACK, 0, LOOPBACK, route.targetPort, (error, channel) =>
-          error ? reject(error) : resolve(channel),
+          error ? reject(error) : resolve(Object.assign(channel, { destroy: closeChannel })),
         ),
       ),
     close: () => {
@@ -56,7 +62,7 @@ export function tunnelSsh({ reconnectOnError }: { reconnectOnError: boolean }): 
       { dstAddr: LOOPBACK, dstPort: route.targetPort },
     );
     const closed = closeOf(client);
-    client.setNoDelay(true);
+    client.setNoDelay(!route.nagle);
     // tunnel-ssh leaves its local sockets' errors unhandled, which would end the process.
     server.on('connection', (socket) => socket.setNoDelay(true).on('error', ignore));
     return {

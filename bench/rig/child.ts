@@ -54,10 +54,16 @@ function bundle(entry: string): string {
   return outfile;
 }
 
-/** `entry` is a path under bench/ whose module calls `serve`. */
-export function startChild<Api extends Functions<Api>>(entry: string, flags: string[] = []): Child<Api> {
+/** `entry` is a path under bench/ whose module calls `serve`. `prefix` is a command to run Node under. */
+export function startChild<Api extends Functions<Api>>(
+  entry: string,
+  flags: string[] = [],
+  prefix: string[] = [],
+): Child<Api> {
+  const [execPath, ...execArgv] = [...prefix, process.execPath, '--expose-gc', ...flags];
   const child = fork(bundle(entry), {
-    execArgv: ['--expose-gc', ...flags],
+    execPath,
+    execArgv,
     stdio: ['ignore', 'inherit', 'pipe', 'ipc'],
     serialization: 'advanced',
     detached: true,

@@ -15,6 +15,8 @@ export const Command = {
   upload: 4,
   /** Sends `first` bytes over `second` ms, and closes. */
   paced: 5,
+  /** Sends `first` bytes, and closes. */
+  file: 6,
 } as const;
 
 export function request(command: keyof typeof Command, first = 0, second = 0): Buffer {

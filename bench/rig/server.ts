@@ -9,6 +9,7 @@ import type { Login } from '../clients/client.js';
 
 /** "system" is the machine's own OpenSSH, or else its distribution's. */
 export const RELEASES = ['system', '10'] as const;
+export type Release = (typeof RELEASES)[number];
 
 export interface Server {
   /** Such as "9.2". */
@@ -19,10 +20,7 @@ export interface Server {
   login: Login;
 }
 
-export async function startServer(
-  which: (typeof RELEASES)[number] = 'system',
-  options: SshdOptions = {},
-): Promise<Server> {
+export async function startServer(which: Release = 'system', options: SshdOptions = {}): Promise<Server> {
   const sshd = await startSshd({ ...options, flavour: which === '10' ? 'openssh-10' : 'openssh' });
   const ssh =
     which === '10'

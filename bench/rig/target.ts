@@ -9,10 +9,15 @@ import { now, sleep } from './time.js';
 const payload = randomBytes(256 * 1024);
 const scratch = Buffer.alloc(256 * 1024);
 
-function download(socket: Socket): void {
+function download(socket: Socket, bytes: number): void {
+  let left = bytes;
   const next = (error?: Error | null): void => {
+    if (error || !socket.writable) return;
+    if (left === 0) return void socket.end();
+    const chunk = payload.subarray(0, Math.min(left, payload.length));
+    left -= chunk.length;
     // A write that completes at once calls back before any I/O, which would starve the other sockets.
-    if (!error && socket.writable) socket.write(payload, (failure) => setImmediate(next, failure));
+    socket.write(chunk, (failure) => setImmediate(next, failure));
   };
   next();
 }
@@ -40,7 +45,8 @@ function begin(socket: Socket, head: Buffer): void {
   const [first, second] = [head.readDoubleBE(8), head.readDoubleBE(16)];
   if (head[0] === Command.echo) socket.write(head);
   else if (head[0] === Command.echoAndClose) socket.end(head);
-  else if (head[0] === Command.download) download(socket);
+  else if (head[0] === Command.download) download(socket, Infinity);
+  else if (head[0] === Command.file) download(socket, first);
   else if (head[0] === Command.upload) void upload(socket, first, second);
   else if (head[0] === Command.paced) void paced(socket, first, second);
   else socket.destroy();
@@ -50,7 +56,7 @@ const sockets = new Set<Socket>();
 
 const api = {
   /** Each call gives a new port, so that one sample's TIME_WAIT sockets do not slow the next one's connects. */
-  listen: (): Promise<number> =>
+  listen: (host?: string): Promise<number> =>
     listen(
       createBufferServer((adopt) => {
         let head = Buffer.alloc(0);
@@ -70,6 +76,7 @@ const api = {
         socket.on('close', () => sockets.delete(socket));
         socket.resume();
       }),
+      host,
     ),
   reset: (): void => sockets.forEach((socket) => socket.destroy()),
 };

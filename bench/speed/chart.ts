@@ -1,10 +1,10 @@
 import { figure } from '../report/statistics.js';
-import { CLIENTS, PEERS } from './measures.js';
+import { CLIENTS, MEASURES, PEERS } from './measures.js';
 import type { ClientName } from './measures.js';
 import type { Line } from './results.js';
 
 const SHOWN: ClientName[] = ['tunnelpool', ...PEERS];
-const [COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, LABEL_WIDTH, BAR_WIDTH, MARGIN] = [3, 320, 132, 72, 180, 16];
+const [COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, LABEL_WIDTH, BAR_WIDTH, MARGIN] = [2, 460, 152, 72, 300, 16];
 
 const text = (x: number, y: number, content: string, attributes = ''): string =>
   `<text x="${x.toFixed(1)}" y="${y}"${attributes}>${content}</text>`;
@@ -17,7 +17,7 @@ function panel(line: Line, index: number): string {
   const [left, top] = [(index % COLUMNS) * PANEL_WIDTH, Math.floor(index / COLUMNS) * PANEL_HEIGHT];
   return [
     `<g transform="translate(${left + MARGIN} ${top + MARGIN})">`,
-    text(0, 12, line.title, ' font-weight="600"'),
+    text(0, 12, line.title.replaceAll('`', ''), ' font-weight="600"'),
     text(0, 28, `${line.unit}, ${line.better} is better${limit}`, ' fill="#59636e"'),
     ...bars.flatMap(({ client, median, least, most }, at) => {
       const y = 38 + at * 19;
@@ -36,13 +36,17 @@ function panel(line: Line, index: number): string {
 
 /** One panel for each line. A bar is the median, and its whisker runs from the least round to the most. */
 export function chart(lines: Line[]): string {
-  const shown = lines.filter((line) => !['worstSecond', 'p50'].includes(line.figure));
+  const shown = lines.filter(
+    (line) =>
+      line.figure === MEASURES[line.measure].rows[0].figure &&
+      SHOWN.every((client) => client === 'tunnel-ssh' || line.clients[client]),
+  );
   const width = COLUMNS * PANEL_WIDTH + MARGIN;
   const height = Math.ceil(shown.length / COLUMNS) * PANEL_HEIGHT + MARGIN;
   return [
     `<svg xmlns="http://www.w3.org/2000/svg" width="${width}" height="${height}" viewBox="0 0 ${width} ${height}"`,
     ' role="img" font-family="system-ui, sans-serif" font-size="12" fill="#1f2328">',
-    '<title>tunnelpool beside ssh2, tunnel-ssh and ssh -L</title>',
+    '<title>tunnelpool beside ssh2, tunnel-ssh, ssh -L and Go</title>',
     `<rect width="${width}" height="${height}" fill="#fff"/>`,
     ...shown.map(panel),
     '</svg>\n',

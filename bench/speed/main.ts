@@ -6,8 +6,10 @@ import { figure } from '../report/statistics.js';
 import { verdictTable } from '../report/tables.js';
 import { command } from '../rig/command.js';
 import { ROOT } from '../rig/paths.js';
-import { RELEASES, startServer } from '../rig/server.js';
-import type { Server } from '../rig/server.js';
+import { startNetwork } from '../rig/network.js';
+import type { Network } from '../rig/network.js';
+import { RELEASES } from '../rig/server.js';
+import type { Release, Server } from '../rig/server.js';
 import { chart } from './chart.js';
 import { CLIENT_NAMES, MEASURE_NAMES, MEASURES } from './measures.js';
 import type { ClientName, MeasureName } from './measures.js';
@@ -21,7 +23,7 @@ import { judge } from './targets.js';
 const USAGE = {
   'measures LIST': MEASURE_NAMES.join(','),
   'clients LIST': CLIENT_NAMES.join(','),
-  'servers LIST': `${RELEASES.join(',')}; the first takes every measure, the others only download-50`,
+  'servers LIST': `${RELEASES.join(',')}; the first takes every measure, the others only download-raised`,
   'rounds N': 'samples of each measure (3)',
   'scale X': "multiplies each sample's time (1)",
   'heap-mib N': "live heap that each client's process holds beside its work, as an application would (0)",
@@ -32,7 +34,7 @@ const USAGE = {
 interface Step {
   round: number;
   measure: MeasureName;
-  server: Server;
+  release: Release;
   client: ClientName;
 }
 
@@ -40,43 +42,58 @@ interface Step {
 function* plan(
   rounds: number,
   measures: MeasureName[],
-  servers: Server[],
+  releases: Release[],
   all: ClientName[],
 ): Iterable<Step> {
   for (let round = 1; round <= rounds; round++)
     for (const measure of measures) {
-      const { memory, onEveryServer, skips } = MEASURES[measure];
+      const { memory, onEveryServer, clients: takers } = MEASURES[measure];
       if (memory && round > 1) continue;
-      const clients = all.filter((client) => !skips?.includes(client));
+      const clients = all.filter((client) => takers.includes(client));
       const first = (round - 1) % clients.length;
-      for (const server of onEveryServer ? servers : servers.slice(0, 1))
+      for (const release of onEveryServer ? releases : releases.slice(0, 1))
         for (const client of [...clients.slice(first), ...clients.slice(0, first)])
-          yield { round, measure, server, client };
+          yield { round, measure, release, client };
     }
 }
 
+async function networkIfAllowed(): Promise<Network | undefined> {
+  try {
+    return await startNetwork();
+  } catch (error) {
+    const why = (error as Error).message.split('\n').at(-1) ?? '';
+    console.error(
+      `The long links need network namespaces, and so root (${why}). Only the loopback rows run.`,
+    );
+    return undefined;
+  }
+}
+
 await command(USAGE, async (flags) => {
-  const measures = flags.list('measures', MEASURE_NAMES);
+  const wanted = flags.list('measures', MEASURE_NAMES);
   const clients = flags.list('clients', CLIENT_NAMES);
   const rounds = flags.number('rounds', 3, 'whole number');
   const scale = flags.number('scale', 1);
-  const servers: Server[] = [];
-  for (const which of flags.list('servers', RELEASES)) servers.push(await startServer(which));
+  const releases = flags.list('servers', RELEASES);
+  const heapMib = flags.has('heap-mib') ? flags.number('heap-mib', 1) : 0;
+  const network = wanted.some((name) => MEASURES[name].link) ? await networkIfAllowed() : undefined;
+  const measures = wanted.filter((name) => network ?? !MEASURES[name].link);
 
-  const sampler = new Sampler(scale, flags.has('heap-mib') ? flags.number('heap-mib', 1) : 0);
+  const sampler = new Sampler(scale, heapMib, network);
+  const servers: Server[] = [];
+  for (const release of releases) servers.push(await sampler.server(release));
   const results: Result[] = [];
   let failures = 0;
-  for (const { round, measure, server, client } of plan(rounds, measures, servers, clients)) {
-    const label = `round ${round}  ${measure.padEnd(16)}${server.release.padEnd(5)}${client.padEnd(11)}`;
+  for (const { round, measure, release, client } of plan(rounds, measures, releases, clients)) {
+    const server = await sampler.server(release);
+    const label = `round ${round}  ${measure.padEnd(18)}${server.release.padEnd(5)}${client.padEnd(11)}`;
     const profiles: Profile[] = [];
     const profiled = flags.has('profile') && (client === 'tunnelpool' || client === 'no-binding');
     try {
       const onProfile = profiled ? (profile: Profile) => void profiles.push(profile) : undefined;
-      const figures = await sampler.sample(server, client, MEASURES[measure], onProfile);
+      const figures = await sampler.sample({ release, client, measure: MEASURES[measure], onProfile });
       results.push({ measure, server: server.release, client, figures });
-      const shown = Object.entries(figures).map(([name, value]) =>
-        name.startsWith('second') ? value.toFixed(0) : `${name} ${figure(value)} `,
-      );
+      const shown = Object.entries(figures).map(([name, value]) => `${name} ${figure(value)} `);
       console.error(label, ...shown);
     } catch (error) {
       failures++;
@@ -90,20 +107,24 @@ await command(USAGE, async (flags) => {
 
   const lines = summarize(results);
   const verdicts = judge(lines);
-  const saves = flags.has('save') && failures === 0;
-  const ciphers = [...sampler.ciphers].map(([{ release }, cipher]) => `\`${cipher}\` on ${release}`);
+  const saves = flags.has('save') && failures === 0 && measures.length === wanted.length;
+  const ciphers = [...sampler.ciphers].map(
+    ([release, cipher]) => `\`${cipher}\` on ${servers[releases.indexOf(release)]?.release}`,
+  );
   const notes =
     `Medians of ${rounds} round${rounds > 1 ? 's' : ''}, ± half their range. ` +
     `The server is OpenSSH ${servers[0]?.release ?? ''} unless a row names another.` +
+    (network ? ` The links were made with ${network.method}.` : '') +
     (ciphers.length ? ` The fastest cipher of \`ssh -L\` was ${ciphers.join(' and ')}.` : '');
   const picture = saves ? ['![The table below, as bar charts](performance.svg)'] : [];
   await publish({
     script: 'bench',
     programs: [versionOf('tunnel-ssh'), ...servers.map(({ version }) => version)],
-    markdown: [...picture, resultTable(lines), notes, verdictTable(verdicts)].join('\n\n'),
+    markdown: [...picture, resultTable(lines), notes].join('\n\n'),
     data: { lines, verdicts, results },
     saveTo: saves ? 'docs/performance.md' : undefined,
   });
+  console.log(`\n${verdictTable(verdicts)}\n`);
   console.log(`Wrote ${writeResult('bench.svg', chart(lines))}`);
   if (saves) writeFileSync(join(ROOT, 'docs', 'performance.svg'), chart(lines));
   if (failures) console.error(`${failures} samples failed, so nothing was saved to docs/.`);

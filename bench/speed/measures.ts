@@ -1,6 +1,7 @@
 // What is measured, on which link, for whom and for how long.
-import type { LinkShape } from '../rig/link.js';
-import type { WORKLOADS } from './workloads.js';
+import type { Route } from '../clients/client.js';
+import type { Link } from '../rig/network.js';
+import type { WORKLOADS } from './workloads/index.js';
 
 export const CLIENTS = {
   tunnelpool: 'tunnelpool',
@@ -8,14 +9,18 @@ export const CLIENTS = {
   ssh2: 'ssh2',
   'tunnel-ssh': 'tunnel-ssh',
   ssh: 'ssh -L',
+  go: 'Go',
   direct: 'no tunnel',
 };
 export type ClientName = keyof typeof CLIENTS;
 export const CLIENT_NAMES = Object.keys(CLIENTS) as ClientName[];
-export const PEERS: ClientName[] = ['ssh2', 'tunnel-ssh', 'ssh'];
+export const PEERS: ClientName[] = ['ssh2', 'tunnel-ssh', 'ssh', 'go'];
 
-const LONG: LinkShape = { roundTripMs: 50, megabits: 10_000, queueMs: 5 };
-const SLOW: LinkShape = { roundTripMs: 50, megabits: 100, queueMs: 50 };
+const FAST: Link = { roundTripMs: 50, megabits: 2000 };
+const RAISED: Link = { ...FAST, sendBufferMib: 32 };
+const SLOW: Link = { roundTripMs: 50, megabits: 50 };
+const MEDIUM: Link = { roundTripMs: 50, megabits: 100 };
+const LOSSY: Link = { ...MEDIUM, loss: 0.005 };
 
 export interface Row {
   /** Which of the workload's figures this row shows. */
@@ -28,113 +33,190 @@ export interface Row {
 export interface Measure {
   workload: keyof typeof WORKLOADS;
   /** Loopback, if absent. */
-  link?: LinkShape;
+  link?: Link;
+  /** What differs from each client's default. */
+  options?: Pick<Route, 'pool' | 'sshRunsCommand'>;
   seconds: number;
-  /** For all but tunnelpool, where a fixed window holds them to one speed from their first round trip. */
-  peerSeconds?: number;
   warmUpSeconds?: number;
-  skips?: ClientName[];
+  /** For tunnelpool, where it takes longer to open its tunnels than a peer takes to reach its speed. */
+  poolWarmUpSeconds?: number;
+  clients: ClientName[];
   onEveryServer?: boolean;
   /** Measured once, in a new process, since it varies little and earlier work would blur it. */
   memory?: boolean;
-  rows: Row[];
+  /** The first decides which of a peer's settings is its best. */
+  rows: [Row, ...Row[]];
 }
 
-const higher = (figure: string, title: string, unit: string): Row => ({
-  figure,
-  title,
-  unit,
-  better: 'higher',
-});
-const lower = (figure: string, title: string, unit: string): Row => ({
-  figure,
-  title,
-  unit,
-  better: 'lower',
-});
-const brief = { seconds: 1, warmUpSeconds: 0.2 };
-const memory = { memory: true, seconds: 2, skips: ['no-binding', 'direct'] } satisfies Partial<Measure>;
+const row =
+  (better: Row['better']) =>
+  (figure: string, title: string, unit: string): Row => ({ figure, title, unit, better });
+const [higher, lower] = [row('higher'), row('lower')];
+const speed = (title: string): Row => higher('speed', title, 'MiB/s');
+
+const without = (...names: ClientName[]): ClientName[] =>
+  CLIENT_NAMES.filter((name) => !names.includes(name));
+const brief = { seconds: 1, warmUpSeconds: 0.3, clients: CLIENT_NAMES };
+// On a long link tunnel-ssh is ssh2 with one more hop, and the binding makes no difference.
+const far = { link: FAST, seconds: 3, warmUpSeconds: 1.5, clients: without('no-binding', 'tunnel-ssh') };
+const memory = { memory: true, seconds: 2, clients: without('no-binding', 'direct') };
 
 const measures = {
-  cold: {
-    workload: 'firstByte',
-    seconds: 0.3,
-    skips: ['no-binding'],
-    rows: [lower('ms', 'first byte from cold, loopback', 'ms')],
+  'fetch-50': {
+    ...far,
+    workload: 'largeFiles',
+    poolWarmUpSeconds: 12,
+    seconds: 6,
+    rows: [speed('2 Gbit/s: 8 workers fetch 32 MiB files')],
+  },
+  'downloads-50': {
+    ...far,
+    workload: 'downloads',
+    options: { pool: { tunnels: { min: 4 } } },
+    rows: [speed('2 Gbit/s: 8 downloads, `min: 4`')],
+  },
+  'downloads-50-min8': {
+    ...far,
+    workload: 'downloads',
+    options: { pool: { tunnels: { min: 8 } } },
+    clients: ['tunnelpool', 'direct'],
+    rows: [speed('2 Gbit/s: 8 downloads, `min: 8`')],
+  },
+  'uploads-50': {
+    ...far,
+    workload: 'uploads',
+    options: { pool: { tunnels: { min: 4 } } },
+    rows: [speed('2 Gbit/s: 8 uploads, `min: 4`')],
+  },
+  'download-50': { ...far, workload: 'download', rows: [speed('2 Gbit/s: one download')] },
+  'download-raised': {
+    ...far,
+    workload: 'download',
+    link: RAISED,
+    onEveryServer: true,
+    rows: [speed('2 Gbit/s, raised buffers: one download')],
+  },
+  'upload-50': {
+    ...far,
+    workload: 'upload',
+    seconds: 2,
+    clients: ['tunnelpool'],
+    rows: [speed('2 Gbit/s: one upload')],
+  },
+  'upload-no-delay': {
+    ...far,
+    workload: 'upload',
+    seconds: 2,
+    options: { pool: { hostNoDelay: true } },
+    rows: [speed('2 Gbit/s: one upload, `hostNoDelay`')],
+  },
+  'upload-command': {
+    ...far,
+    workload: 'upload',
+    seconds: 2,
+    options: { pool: { hostNoDelay: true }, sshRunsCommand: true },
+    clients: ['tunnelpool', 'ssh'],
+    rows: [speed('the same, where ssh runs a command too')],
+  },
+  'requests-no-delay': {
+    ...far,
+    workload: 'callers',
+    seconds: 2,
+    warmUpSeconds: 0.5,
+    options: { pool: { hostNoDelay: true } },
+    rows: [lower('p50', '2 Gbit/s: requests of four callers, `hostNoDelay`', 'ms')],
   },
   'cold-50': {
     workload: 'firstByte',
-    link: LONG,
+    link: FAST,
     seconds: 1,
-    skips: ['no-binding'],
-    rows: [lower('ms', 'first byte from cold, 50 ms', 'ms')],
+    clients: far.clients,
+    rows: [lower('ms', '2 Gbit/s: first byte from cold', 'ms')],
   },
-  serial: { workload: 'serial', ...brief, rows: [higher('rate', 'dial and request, one at a time', '1/s')] },
-  parallel: { workload: 'parallel', ...brief, rows: [higher('rate', 'dial and request, 64 at once', '1/s')] },
-  eof: { workload: 'eof', ...brief, rows: [higher('rate', 'dial, request and read to EOF', '1/s')] },
+  'fetch-lossy': {
+    ...far,
+    workload: 'smallFiles',
+    link: LOSSY,
+    warmUpSeconds: 3,
+    poolWarmUpSeconds: 30,
+    seconds: 10,
+    rows: [speed('0.5% loss: 8 workers fetch 1 MiB files')],
+  },
+  'beside-download': {
+    ...far,
+    workload: 'besideDownload',
+    link: SLOW,
+    warmUpSeconds: 2,
+    rows: [lower('p50', '50 Mbit/s: dial and request beside a download', 'ms'), speed('that download')],
+  },
+  'beside-upload': {
+    ...far,
+    workload: 'besideUpload',
+    link: SLOW,
+    warmUpSeconds: 2,
+    rows: [lower('p50', '50 Mbit/s: dial and request beside an upload', 'ms'), speed('that upload')],
+  },
+  'latency-100mbit': {
+    ...far,
+    workload: 'latency',
+    link: MEDIUM,
+    seconds: 2,
+    rows: [lower('p50', '100 Mbit/s: request on an open socket, beside a download', 'ms')],
+  },
+  cold: {
+    workload: 'firstByte',
+    seconds: 0.3,
+    clients: without('no-binding'),
+    rows: [lower('ms', 'loopback: first byte from cold', 'ms')],
+  },
+  serial: {
+    workload: 'serial',
+    ...brief,
+    rows: [higher('rate', 'loopback: dial and request, one at a time', '1/s')],
+  },
+  parallel: {
+    workload: 'parallel',
+    ...brief,
+    rows: [higher('rate', 'loopback: dial and request, 64 at once', '1/s')],
+  },
+  eof: {
+    workload: 'eof',
+    ...brief,
+    rows: [higher('rate', 'loopback: dial, request and read to EOF', '1/s')],
+  },
   download: {
     workload: 'download',
     ...brief,
-    rows: [higher('speed', 'download, loopback', 'MiB/s'), lower('cpu', 'CPU to download', 's/GiB')],
+    rows: [speed('loopback: download'), lower('cpu', 'its CPU', 's/GiB')],
   },
   upload: {
     workload: 'upload',
     ...brief,
-    rows: [higher('speed', 'upload, loopback', 'MiB/s'), lower('cpu', 'CPU to upload', 's/GiB')],
-  },
-  'download-50': {
-    workload: 'download',
-    link: LONG,
-    seconds: 10,
-    peerSeconds: 3,
-    skips: ['no-binding'],
-    onEveryServer: true,
-    rows: [
-      higher('speed', 'download, 50 ms', 'MiB/s'),
-      higher('worstSecond', 'worst second, 50 ms', 'MiB/s'),
-    ],
-  },
-  'upload-50': {
-    workload: 'upload',
-    link: LONG,
-    seconds: 1.5,
-    warmUpSeconds: 0.2,
-    rows: [higher('speed', 'upload, 50 ms', 'MiB/s')],
+    rows: [speed('loopback: upload'), lower('cpu', 'its CPU', 's/GiB')],
   },
   latency: {
     workload: 'latency',
     ...brief,
-    skips: ['no-binding'],
+    clients: without('no-binding'),
     rows: [
-      lower('p50', 'request beside a download, loopback, p50', 'ms'),
-      lower('p99', 'request beside a download, loopback, p99', 'ms'),
-    ],
-  },
-  'latency-100mbit': {
-    workload: 'latency',
-    link: SLOW,
-    seconds: 3,
-    warmUpSeconds: 0.3,
-    skips: ['no-binding'],
-    rows: [
-      lower('p50', 'request beside a download, 100 Mbit/s, p50', 'ms'),
-      lower('p99', 'request beside a download, 100 Mbit/s, p99', 'ms'),
-      higher('speed', 'download, 100 Mbit/s', 'MiB/s'),
+      lower('p50', 'loopback: request on an open socket, beside a download', 'ms'),
+      lower('p99', 'its p99', 'ms'),
     ],
   },
   'socket-memory': { workload: 'socketMemory', ...memory, rows: [lower('kib', 'memory per socket', 'KiB')] },
   'tunnel-memory': { workload: 'tunnelMemory', ...memory, rows: [lower('kib', 'memory per tunnel', 'KiB')] },
   'idle-readers': {
     workload: 'idleReaders',
-    link: LONG,
     ...memory,
-    rows: [lower('mib', 'held by ten readers that never read', 'MiB')],
+    seconds: 12,
+    clients: ['tunnelpool', 'ssh2'],
+    rows: [lower('mib', 'held by 600 readers that never read', 'MiB')],
   },
   'slow-uploads': {
     workload: 'slowUploads',
     link: SLOW,
     ...memory,
-    rows: [lower('mib', 'queued by thirty uploads, 100 Mbit/s', 'MiB')],
+    rows: [lower('mib', 'queued by thirty uploads, 50 Mbit/s', 'MiB')],
   },
 } satisfies Record<string, Measure>;
 

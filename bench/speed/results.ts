@@ -2,7 +2,7 @@ import { figure, median } from '../report/statistics.js';
 import { table } from '../report/tables.js';
 import { CLIENT_NAMES, CLIENTS, MEASURE_NAMES, MEASURES } from './measures.js';
 import type { ClientName, MeasureName, Row } from './measures.js';
-import type { Figures } from './workloads.js';
+import type { Figures } from './workloads/index.js';
 
 export interface Result {
   measure: MeasureName;

@@ -1,16 +1,19 @@
 // Takes one sample at a time: sets up its link and target, has its client's process work, and clears up.
+import { join } from 'node:path';
+import { buildGo } from '../../test/fixtures/go.js';
 import type { Route } from '../clients/client.js';
-import { startChild } from '../rig/child.js';
 import type { Child } from '../rig/child.js';
-import type { Link } from '../rig/link.js';
-import type { Server } from '../rig/server.js';
-import type { Target } from '../rig/target.js';
+import type { Network } from '../rig/network.js';
+import { ROOT } from '../rig/paths.js';
+import type { Release, Server } from '../rig/server.js';
+import { LOOPBACK } from '../rig/sockets.js';
 import { within } from '../rig/time.js';
-import { MEASURES } from './measures.js';
+import { MEASURES, PEERS } from './measures.js';
 import type { ClientName, Measure } from './measures.js';
 import type { Profile } from './profile.js';
+import { Site } from './site.js';
 import type { Worker } from './worker.js';
-import type { Figures } from './workloads.js';
+import type { Figures } from './workloads/index.js';
 
 const CIPHERS = [
   'aes128-gcm@openssh.com',
@@ -20,33 +23,58 @@ const CIPHERS = [
 ];
 const PATIENCE_MS = 60_000;
 
+export interface Order {
+  release: Release;
+  client: ClientName;
+  measure: Measure;
+  onProfile?: (profile: Profile) => void;
+}
+
 export class Sampler {
   /** The fastest cipher of each server's own ssh. */
-  readonly ciphers = new Map<Server, string>();
+  readonly ciphers = new Map<Release, string>();
   readonly #scale: number;
   readonly #heapMib: number;
-  readonly #target = startChild<Target>('rig/target.ts');
-  readonly #link = startChild<Link>('rig/link.ts');
-  readonly #workers = new Map<ClientName, Child<Worker>>();
+  readonly #loopback = new Site();
+  readonly #linked: Site | undefined;
+  /** Whether a peer does better with Nagle's algorithm on, for each measure. */
+  readonly #nagle = new Map<string, boolean>();
 
   /** `scale` multiplies the time of every sample. */
-  constructor(scale: number, heapMib: number) {
+  constructor(scale: number, heapMib: number, network: Network | undefined) {
     this.#heapMib = heapMib;
     this.#scale = scale;
+    this.#linked = network && new Site(network);
   }
 
-  async sample(
-    server: Server,
-    client: ClientName,
-    measure: Measure,
-    onProfile?: (profile: Profile) => void,
-  ): Promise<Figures> {
-    if (client === 'ssh' && !this.ciphers.has(server)) await this.#pickCipher(server);
-    const worker = measure.memory ? await this.#start(client) : await this.#warmWorker(server, client);
+  server(release: Release): Promise<Server> {
+    return this.#loopback.server(release);
+  }
+
+  /** On loopback, a peer's first sample of a measure is the better of two, and it keeps the setting that won. */
+  async sample(order: Order): Promise<Figures> {
+    const { client, measure, release } = order;
+    if (client === 'ssh' && !this.ciphers.has(release)) await this.#pickCipher(release);
+    const [{ figure, better, title }] = measure.rows;
+    const key = `${client} ${title}`;
+    // On a link, Nagle's algorithm would hold window adjustments and requests for a round trip.
+    const hasChoice = PEERS.includes(client) && !measure.link && !measure.memory && this.#scale >= 1;
+    if (!hasChoice || this.#nagle.has(key)) return this.#sampleWith(order, this.#nagle.get(key) ?? false);
+    const [off, on] = [await this.#sampleWith(order, false), await this.#sampleWith(order, true)];
+    const nagle = (on[figure] ?? NaN) > (off[figure] ?? NaN) === (better === 'higher');
+    this.#nagle.set(key, nagle);
+    return nagle ? on : off;
+  }
+
+  async #sampleWith(order: Order, nagle: boolean): Promise<Figures> {
+    const { client, measure } = order;
+    const site = measure.link ? this.#linked : this.#loopback;
+    if (!site) throw new Error('this measure needs network namespaces');
+    const worker = await (measure.memory ? this.#start(site, client) : this.#keptWorker(site, order));
     try {
-      return await this.#run(worker, server, client, measure, onProfile);
+      return await this.#run(site, worker, order, nagle);
     } catch (error) {
-      this.#workers.delete(client);
+      if (!measure.memory) site.workers.delete(client);
       await worker.stop();
       throw error;
     } finally {
@@ -54,9 +82,9 @@ export class Sampler {
     }
   }
 
-  async #start(client: ClientName): Promise<Child<Worker>> {
+  async #start(site: Site, client: ClientName): Promise<Child<Worker>> {
     const wantsBinding = client !== 'no-binding';
-    const worker = startChild<Worker>('speed/worker.ts', wantsBinding ? [] : ['--no-addons']);
+    const worker = site.startWorker(wantsBinding ? [] : ['--no-addons']);
     await worker.call('holdHeap', this.#heapMib);
     if ((await worker.call('hasBinding')) === wantsBinding) return worker;
     await worker.stop();
@@ -68,62 +96,58 @@ export class Sampler {
   }
 
   /** A client keeps its process from sample to sample, so that its code is compiled as in a running service. */
-  async #warmWorker(server: Server, client: ClientName): Promise<Child<Worker>> {
-    let worker = this.#workers.get(client);
+  async #keptWorker(site: Site, { client, release }: Order): Promise<Child<Worker>> {
+    let worker = site.workers.get(client);
     if (worker) return worker;
-    worker = await this.#start(client);
-    for (const measure of [MEASURES.parallel, MEASURES.download, MEASURES.upload])
-      await this.#run(worker, server, client, { ...measure, seconds: 0.1 });
-    this.#workers.set(client, worker);
+    worker = await this.#start(site, client);
+    for (const measure of site.network ? [] : [MEASURES.parallel, MEASURES.download, MEASURES.upload])
+      await this.#run(site, worker, { client, release, measure: { ...measure, seconds: 0.1 } }, false);
+    site.workers.set(client, worker);
     return worker;
   }
 
-  async #pickCipher(server: Server): Promise<void> {
-    const worker = await this.#warmWorker(server, 'ssh');
+  async #pickCipher(release: Release): Promise<void> {
+    const order = { client: 'ssh', release, measure: { ...MEASURES.download, seconds: 0.5 } } as const;
     let fastest = { cipher: '', speed: -1 };
-    for (const cipher of [...CIPHERS, ...CIPHERS]) {
-      this.ciphers.set(server, cipher);
-      const { speed = 0 } = await this.#run(worker, server, 'ssh', { ...MEASURES.download, seconds: 0.5 });
+    for (const cipher of this.#scale < 1 ? CIPHERS : [...CIPHERS, ...CIPHERS]) {
+      this.ciphers.set(release, cipher);
+      const { speed = 0 } = await this.#sampleWith(order, false);
       if (speed > fastest.speed) fastest = { cipher, speed };
     }
-    this.ciphers.set(server, fastest.cipher);
+    this.ciphers.set(release, fastest.cipher);
   }
 
-  async #route(server: Server, client: ClientName, { link }: Measure): Promise<Route> {
-    const route: Route = {
+  async #route(site: Site, { client, release, measure }: Order): Promise<Route> {
+    const server = await site.server(release);
+    return {
       ...server.login,
-      targetPort: await this.#target.call('listen'),
-      ssh: { program: server.ssh, cipher: this.ciphers.get(server) },
+      ...measure.options,
+      host: site.host,
+      targetPort: await site.target.call('listen', client === 'direct' ? site.host : LOOPBACK),
+      ssh: { program: server.ssh, cipher: this.ciphers.get(release) },
+      goForwarder: client === 'go' ? await buildGo(join(ROOT, 'bench/clients/forward.go')) : undefined,
     };
-    const far = client === 'direct' ? 'targetPort' : 'port';
-    if (link) route[far] = await this.#link.call('open', route[far], link);
-    return route;
   }
 
-  async #run(
-    worker: Child<Worker>,
-    server: Server,
-    client: ClientName,
-    measure: Measure,
-    onProfile?: (profile: Profile) => void,
-  ): Promise<Figures> {
-    const seconds = client === 'tunnelpool' ? measure.seconds : (measure.peerSeconds ?? measure.seconds);
-    const ms = seconds * 1000 * this.#scale;
-    const warmUpMs = (measure.warmUpSeconds ?? 0) * 1000 * Math.min(1, this.#scale);
-    const job = { client, route: await this.#route(server, client, measure), workload: measure.workload };
+  async #run(site: Site, worker: Child<Worker>, order: Order, nagle: boolean): Promise<Figures> {
+    const { client, measure, onProfile } = order;
+    const ms = measure.seconds * 1000 * this.#scale;
+    const warmUpSeconds = (client === 'tunnelpool' && measure.poolWarmUpSeconds) || measure.warmUpSeconds;
+    const warmUpMs = (warmUpSeconds ?? 0) * 1000 * Math.min(1, this.#scale);
+    const job = { client, route: { ...(await this.#route(site, order)), nagle }, workload: measure.workload };
+    if (measure.link) await site.network?.shape(measure.link);
     try {
       if (onProfile) await worker.call('startProfile');
-      const figures = await within(
-        ms + PATIENCE_MS,
-        'the sample',
-        worker.call('sample', { ...job, warmUpMs, ms }),
-      );
+      const sampling = worker.call('sample', { ...job, warmUpMs, ms });
+      const figures = await within(warmUpMs + ms + PATIENCE_MS, 'the sample', sampling);
       onProfile?.(await worker.call('stopProfile'));
       // A backlog would take long to drain, and its process is not used again.
       if (!measure.memory) await within(PATIENCE_MS, 'closing', worker.call('closeAll'));
       return figures;
     } finally {
-      await Promise.all([this.#target.call('reset'), this.#link.call('reset')]);
+      await site.target.call('reset');
+      // What sshd still had to send would crowd the next sample's link.
+      if (site.network) await (await site.server(order.release)).sshd.restart();
     }
   }
 }

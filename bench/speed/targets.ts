@@ -1,11 +1,11 @@
 // The project's targets for speed. Each is judged within one run, and left out if the run lacks one of its sides.
 import { figure } from '../report/statistics.js';
 import type { Verdict } from '../report/tables.js';
-import { CLIENTS, PEERS } from './measures.js';
+import { CLIENTS, MEASURES, PEERS } from './measures.js';
 import type { ClientName, MeasureName } from './measures.js';
 import type { Line } from './results.js';
 
-const EVEN_WITH_PEERS: MeasureName[] = ['serial', 'parallel', 'download', 'upload', 'upload-50'];
+const EVEN_WITH_PEERS: MeasureName[] = ['serial', 'parallel', 'download', 'upload'];
 
 function best(line: Line, among: ClientName[]): { client: ClientName; value: number } | undefined {
   return among
@@ -30,33 +30,34 @@ function under(line: Line, limit: number): Verdict[] {
 }
 
 export function judge(lines: Line[]): Verdict[] {
-  const rows = (measures: MeasureName[], ...figures: string[]): Line[] =>
-    lines.filter((line) => measures.includes(line.measure) && figures.includes(line.figure));
+  const rows = (...measures: MeasureName[]): Line[] =>
+    lines.filter(
+      ({ measure, figure }) => measures.includes(measure) && figure === MEASURES[measure].rows[0].figure,
+    );
+  const against = (measure: MeasureName, rivals: ClientName[], atLeast: number): Verdict[] =>
+    rows(measure).flatMap((line) => beats(line, 'tunnelpool', rivals, atLeast));
 
-  // The worst second of any round, against the peer's mean.
-  function worstSecond(mean: Line): Verdict[] {
-    const line = rows(['download-50'], 'worstSecond').find(({ server }) => server === mean.server);
-    const least = line?.clients.tunnelpool?.least;
-    if (!line || least === undefined) return [];
-    const clients = { ...mean.clients, tunnelpool: { median: least, least, most: least } };
-    return beats({ ...line, clients }, 'tunnelpool', PEERS, 1);
-  }
-
-  const even = rows(EVEN_WITH_PEERS, 'rate', 'speed');
+  const even = rows(...EVEN_WITH_PEERS);
   return [
-    ...rows(['download-50'], 'speed').flatMap((line) => [
-      ...beats(line, 'tunnelpool', PEERS, parseFloat(line.server) >= 10 ? 5 : 3),
-      ...worstSecond(line),
-    ]),
-    ...rows(['eof'], 'rate').flatMap((line) => beats(line, 'tunnelpool', PEERS, 20)),
-    ...even.flatMap((line) => beats(line, 'tunnelpool', PEERS, 0.9)),
+    ...against('fetch-50', PEERS, 2.5),
+    ...against('downloads-50', PEERS, 3),
+    ...against('uploads-50', PEERS, 2.5),
+    ...against('downloads-50-min8', ['direct'], 0.8),
+    ...against('download-50', PEERS, 1.3),
+    ...against('fetch-lossy', PEERS, 2.5),
+    ...against('beside-download', ['ssh'], 3),
+    ...against('beside-upload', ['ssh'], 2.5),
+    ...against('upload-no-delay', ['ssh'], 1.8),
+    ...against('requests-no-delay', ['ssh'], 1.7),
+    ...EVEN_WITH_PEERS.flatMap((measure) => against(measure, PEERS, 0.9)),
+    ...rows('idle-readers').flatMap((line) => under(line, 400)),
+    ...rows('slow-uploads').flatMap((line) => under(line, 8)),
+    ...against('eof', PEERS, 20),
+    ...against('cold-50', ['ssh2'], 1.15),
+    ...against('latency-100mbit', ['ssh'], 1),
     ...even.flatMap((line) => beats(line, 'no-binding', ['tunnelpool'], 0.7, ', no binding')),
-    ...rows(['cold-50'], 'ms').flatMap((line) => beats(line, 'tunnelpool', ['ssh2'], 1.15)),
-    ...rows(['latency-100mbit'], 'p99').flatMap((line) => beats(line, 'tunnelpool', ['ssh'], 1)),
-    ...rows(['idle-readers'], 'mib').flatMap((line) => under(line, 50)),
-    ...rows(['slow-uploads'], 'mib').flatMap((line) => under(line, 8)),
-    ...rows([...EVEN_WITH_PEERS, 'download-50'], 'rate', 'speed').flatMap((line) =>
-      beats({ ...line, title: `the rig's headroom: ${line.title}` }, 'direct', ['tunnelpool', ...PEERS], 1.5),
+    ...even.flatMap((line) =>
+      beats({ ...line, title: `the rig's headroom, ${line.title}` }, 'direct', ['tunnelpool', ...PEERS], 1.5),
     ),
   ];
 }

@@ -3,6 +3,7 @@ import { Session } from 'node:inspector/promises';
 import { createRequire } from 'node:module';
 import type { Duplex } from 'node:stream';
 import type { Client, Open, Route } from '../clients/client.js';
+import { openGo } from '../clients/go.js';
 import { openSsh } from '../clients/openssh.js';
 import { openSsh2, tunnelSsh } from '../clients/ssh2.js';
 import { openTunnelpool } from '../clients/tunnelpool.js';
@@ -10,8 +11,8 @@ import { serve } from '../rig/serve.js';
 import { connectTo, ignore } from '../rig/sockets.js';
 import type { ClientName } from './measures.js';
 import type { Profile } from './profile.js';
-import { WORKLOADS } from './workloads.js';
-import type { Figures } from './workloads.js';
+import { WORKLOADS } from './workloads/index.js';
+import type { Figures } from './workloads/index.js';
 
 const OPEN: Record<ClientName, Open> = {
   tunnelpool: openTunnelpool,
@@ -19,8 +20,13 @@ const OPEN: Record<ClientName, Open> = {
   ssh2: openSsh2,
   'tunnel-ssh': tunnelSsh({ reconnectOnError: false }),
   ssh: openSsh,
+  go: openGo,
   direct: (route) =>
-    Promise.resolve({ dial: () => connectTo(route.targetPort), close: () => Promise.resolve(), pids: [] }),
+    Promise.resolve({
+      dial: () => connectTo(route.targetPort, route.host),
+      close: () => Promise.resolve(),
+      pids: [],
+    }),
 };
 
 export interface Job {
@@ -52,7 +58,7 @@ const api = {
       clients.push(opened);
       const dial = async (): Promise<Duplex> => {
         const socket = await opened.dial();
-        sockets.add(socket.on('error', ignore));
+        sockets.add(socket.on('error', ignore).on('close', () => sockets.delete(socket)));
         return socket;
       };
       return tracks ? { ...opened, dial } : opened;
