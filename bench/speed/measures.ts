@@ -146,14 +146,16 @@ const measures = {
     ...far,
     workload: 'besideDownload',
     link: SLOW,
-    warmUpSeconds: 2,
+    warmUpSeconds: 3,
+    seconds: 4,
     rows: [lower('p50', '50 Mbit/s: dial and request beside a download', 'ms'), speed('that download')],
   },
   'beside-upload': {
     ...far,
     workload: 'besideUpload',
     link: SLOW,
-    warmUpSeconds: 2,
+    warmUpSeconds: 3,
+    seconds: 4,
     rows: [lower('p50', '50 Mbit/s: dial and request beside an upload', 'ms'), speed('that upload')],
   },
   'latency-100mbit': {

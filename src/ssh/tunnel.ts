@@ -32,6 +32,10 @@ export interface TunnelWatcher {
   changed(): void;
   /** It is `full`, or carries `bulk` traffic. This is called again while that lasts. */
   busy(): void;
+  /** A socket that carried bulk traffic has ended. */
+  transferEnded(): void;
+  /** A socket is about to open. Returns whether it will probably carry bulk traffic. */
+  expectsTransfer(): boolean;
   /** Its distance may have changed. */
   measured(): void;
   /** The other tunnels that take its host's dials. */
@@ -98,7 +102,7 @@ export class SshTunnel {
       scheduler,
       silence,
       tuner: new WindowTuner(liveness, scheduler, info.serverVersion),
-      meter: new BulkMeter(liveness, busy),
+      meter: new BulkMeter(liveness, { bulk: busy, transferEnded: () => this.#watcher?.transferEnded() }),
       changed: (channel) => {
         if (channel.gone) this.#channels.delete(channel);
         this.#endIfDrained();
@@ -170,7 +174,7 @@ export class SshTunnel {
   }
 
   get bulk(): boolean {
-    return this.#channels.size > 0 && this.#context.meter.bulk;
+    return this.sockets > 0 && this.#context.meter.bulk;
   }
 
   /** Commands, and opens that somebody waits for, count too. */
@@ -224,6 +228,7 @@ export class SshTunnel {
   /** Throws if it can tell at once that the open must fail. `slow` says that the host lives, and sits on it. */
   open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
     if (this.stopped) throw this.stopped;
+    if (this.#watcher?.expectsTransfer()) this.#context.meter.expect();
     return this.#opens.open(request, opened, slow);
   }
 

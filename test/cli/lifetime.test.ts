@@ -40,6 +40,16 @@ async function openConnection(port) {
   return socket;
 }
 
+t.test('--tunnels keeps that many to a destination, and says if it cannot', async (t) => {
+  const relay = await startRelay(a);
+  t.teardown(() => relay.close());
+  relay.on('connection', (connection) => relay.connections.length === 3 && connection.reset());
+  const command = await start(t, '--tunnels', '3:5', '-p', String(relay.port), 'a');
+  await command.waitFor(/a: could not open another tunnel: /);
+  t.equal(await echoThrough(command.port), 'hello');
+  t.equal(relay.connections.filter(({ isClientClosed }) => !isClientClosed).length, 2);
+});
+
 t.test('fails over between destinations, and --status follows', async (t) => {
   const command = await start(t, 'a', 'b');
   await command.waitFor(/: ready/, 2);

@@ -5,7 +5,7 @@ import { registerMetrics } from 'tunnelpool/metrics';
 import { startBastion } from '../fixtures/bastion.js';
 import { freePort } from '../fixtures/listen.js';
 import { roundTrip, startEcho } from '../fixtures/targets.js';
-import { nextEvent, rejection } from '../fixtures/waits.js';
+import { nextEvent, rejection, until } from '../fixtures/waits.js';
 
 const [one, other, echo] = [await startBastion(), await startBastion(), await startEcho()];
 t.teardown(() => Promise.all([one.close(), other.close(), echo.close()]));
@@ -37,6 +37,23 @@ function registered(t, ...pools) {
   t.teardown(() => undos.forEach((undo) => undo()));
   return { registry, undos };
 }
+
+t.test('a host of several tunnels is one host, whose sockets, bytes and attempts add up', async (t) => {
+  const pool = createPool({ ...one.sshd.options, hosts: [one.sshd.address], tunnels: { min: 2 } });
+  t.teardown(() => pool.close({ drainMs: 0 }));
+  const { registry } = registered(t, pool);
+  await until(() => pool.status()[0].tunnels === 2);
+  for (const socket of [await dial({ pool }), await dial({ pool })]) {
+    await new Promise((resolve) => socket.once('data', resolve).write('12'));
+  }
+  t.has(await scrape(registry), {
+    'hosts{state="ready"}': 1,
+    'attempts_total{outcome="ok"}': 2,
+    open_sockets: 2,
+    'bytes_total{direction="read"}': 4,
+    races_total: 0,
+  });
+});
 
 t.test('counts dials by outcome, open sockets and bytes', async (t) => {
   const { registry } = registered(t, one.pool);

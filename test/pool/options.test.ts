@@ -36,11 +36,17 @@ const badForBoth = [
   ...top('jump', ['bastion', [7]]),
   ...top('via', [{}, 'proxy']),
   ...top('lookup', ['dns']),
+  ...top('hostNoDelay', ['yes', 1]),
   ...top('readyTimeout', [1000]),
 ];
 
 const badForPool = [
   ...top('hosts', [undefined, 'a', {}]),
+  ...each('tunnels', ['min', 'max'], [0, 1.5, 65, '2']),
+  ...each('tunnels', ['max'], [2], { min: 3 }),
+  ...each('tunnels', ['idleMs'], badDurations),
+  ...each('tunnels', ['typo'], [1]),
+  ...top('tunnels', [4]),
   ...each('backoff', ['initialMs', 'maxMs'], badDurations),
   ...each('backoff', ['resetAfterMs'], [-1, NaN]),
   ...each('backoff', ['factor'], [0.5, NaN]),

@@ -11,7 +11,7 @@ import type { Transfer } from './transfers.js';
 /** A client is warm once a stretch is no more than this much faster than the best before it. */
 const STEADY = 1.05;
 const MAX_WARM_UPS = 10;
-const REQUEST_GAP_MS = 50;
+const REQUEST_GAP_MS = 100;
 
 export function rate(lanes: number, once: (client: Client) => Promise<void>): Workload {
   return async ({ open, warmUpMs, ms }) => {
@@ -64,23 +64,25 @@ export const callers: Workload = async ({ open, warmUpMs, ms }) => {
   return { p50: median(tookMs) };
 };
 
-/** Requests on new sockets, on a schedule, while a transfer runs. */
+/** One request after another, each on a new socket, for as long as a transfer runs. */
 export function dialsBeside(transfer: Transfer): Workload {
   return async (sample) => {
     const client = await sample.open();
-    const timed = async (): Promise<number> => {
-      const startedAt = now();
-      await dialAndRequest(client.dial);
-      return now() - startedAt;
-    };
+    const endsAt = now() + sample.warmUpMs + sample.ms;
     const dials = async (): Promise<number[]> => {
+      const tookMs: number[] = [];
       await sleep(sample.warmUpMs);
-      const count = Math.ceil(sample.ms / REQUEST_GAP_MS);
-      return Promise.all(Array.from({ length: count }, (_, at) => sleep(at * REQUEST_GAP_MS).then(timed)));
+      do {
+        const startedAt = now();
+        await dialAndRequest(client.dial);
+        tookMs.push(now() - startedAt);
+        await sleep(REQUEST_GAP_MS);
+      } while (now() < endsAt);
+      return tookMs;
     };
-    // The transfer outlasts the requests, so that the last ones meet it too.
+    // The transfer outlasts the requests, so that the last one meets it too.
     const [{ speed = NaN }, tookMs] = await Promise.all([
-      transfer(client, { ...sample, ms: sample.ms * 1.3 }),
+      transfer(client, { ...sample, ms: sample.ms * 1.2 }),
       dials(),
     ]);
     return { p50: median(tookMs), speed };

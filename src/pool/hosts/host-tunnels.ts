@@ -20,6 +20,9 @@ const WHY: Record<Need, string> = {
   load: 'each tunnel is full or carries bulk traffic',
 };
 
+/** A dial that comes this soon after the end of a transfer is taken for the next one. */
+const SUCCESSOR_MS = 250;
+
 export interface HostTunnelsContext {
   settings: PoolSettings;
   extraAttempts: ExtraAttempts;
@@ -68,6 +71,8 @@ export class HostTunnels {
   #members: Member[] = [];
   #work: 'none' | 'opening' | 'backoff' = 'none';
   #failedReplacements = 0;
+  /** Transfers that have just ended, and that no dial has followed yet. */
+  #ended = { count: 0, at: 0 };
   #probed: { tunnel: SshTunnel; stop: AbortController } | undefined;
   #cancelWait: Cancel | undefined;
   #cancelIdleCheck: Cancel | undefined;
@@ -191,12 +196,29 @@ export class HostTunnels {
       hedgeMs: this.#context.settings.hedgeMs,
       changed: () => this.#onChange(member),
       busy: () => this.review(),
+      transferEnded: () => (this.#ended = { count: this.#justEnded + 1, at: performance.now() }),
+      expectsTransfer: () => this.#takeSuccessor(),
       measured: () => this.#context.measured(),
       others: () => this.all.filter((other) => other !== tunnel),
     });
     for (const each of replaced) this.#remove(each);
     this.#changed();
     for (const each of replaced) each.tunnel.retire();
+  }
+
+  get #justEnded(): number {
+    const { count, at } = this.#ended;
+    return count > 0 && performance.now() - at < SUCCESSOR_MS ? count : 0;
+  }
+
+  /**
+   * Workers that share a tunnel end together, and dial again before any new transfer can show. Unless those dials count
+   * as bulk at once, they all move to the same quiet tunnel, time after time.
+   */
+  #takeSuccessor(): boolean {
+    const count = this.#justEnded;
+    this.#ended.count = Math.max(0, count - 1);
+    return count > 0;
   }
 
   #remove(member: Member): void {

@@ -56,6 +56,8 @@ export class Channel implements ByteStream, Upload {
   /** It has written since the host's EOF, and has not ended. */
   #uploadingHalfOpen = false;
   #ref = true;
+  /** In both directions, since the meter last heard of its end. */
+  #movedBytes = 0;
   #onEnd: ((error?: TunnelError) => void)[] = [];
 
   constructor(raw: RawChannel, lease: WindowLease, context: ChannelContext) {
@@ -73,6 +75,8 @@ export class Channel implements ByteStream, Upload {
       eof: () => {
         if (this.#state.name !== 'open') return;
         this.#eof = 'received';
+        // Its reader may well dial the next socket before it closes this one.
+        this.#countEnd();
         // Extended data is not bound to end with the main stream.
         if (!this.#onExtendedData) this.#window.release();
         this.#deliver();
@@ -136,7 +140,7 @@ export class Channel implements ByteStream, Upload {
     this.#uploadingHalfOpen = this.#eof !== 'no';
     this.#context.resources.traffic.bytesWritten += taken;
     this.#context.scheduler.sent(taken);
-    this.#context.meter.add(taken);
+    this.#count(taken);
     if (taken === write.rest.length) {
       this.#write = undefined;
       write.done();
@@ -212,8 +216,19 @@ export class Channel implements ByteStream, Upload {
     this.#state = state;
     this.#write = undefined;
     this.#window.release();
+    this.#countEnd();
     for (const callback of this.#onEnd.splice(0)) callback('error' in state ? state.error : undefined);
     this.#context.changed(this);
+  }
+
+  #count(bytes: number): void {
+    this.#movedBytes += bytes;
+    this.#context.meter.add(bytes);
+  }
+
+  #countEnd(): void {
+    this.#context.meter.ended(this.#movedBytes);
+    this.#movedBytes = 0;
   }
 
   #failWrite(): void {
@@ -230,7 +245,7 @@ export class Channel implements ByteStream, Upload {
     }
     this.#context.resources.traffic.bytesRead += chunk.length;
     this.#context.tuner.received(this.#window, chunk.length);
-    this.#context.meter.add(chunk.length);
+    this.#count(chunk.length);
     return true;
   }
 

@@ -9,24 +9,44 @@ const SPAN_MS = 500;
 const MAX_DELAY_MS = 1000;
 const STEP_BYTES = 32 * 1024;
 const REPORT_GAP_MS = 50;
+/** A socket that has moved this much on a busy tunnel was one of those that made it so. */
+const TRANSFER_BYTES = 512 * 1024;
+/** An open, a request and TCP's slow start take about this many round trips before a transfer shows as one. */
+const RAMP_ROUND_TRIPS = 12;
+
+export interface BulkEvents {
+  /** It is called again and again while the traffic is bulk. */
+  bulk(): void;
+  /** A socket that carried bulk traffic has ended. */
+  transferEnded(): void;
+}
 
 /** Tells bulk traffic on a tunnel from light traffic, in either direction. */
 export class BulkMeter {
-  readonly #liveness: Pick<Liveness, 'delayMs'>;
-  readonly #onBulk: () => void;
+  readonly #liveness: Pick<Liveness, 'delayMs' | 'baseRttMs'>;
+  readonly #events: BulkEvents;
   readonly #recent = new RecentBytes(SPAN_MS);
   #uncountedBytes = 0;
   #reportedAt = -Infinity;
+  #expectedUntil = 0;
 
-  /** `onBulk` is called again and again while the traffic is bulk. */
-  constructor(liveness: Pick<Liveness, 'delayMs'>, onBulk: () => void) {
+  constructor(liveness: Pick<Liveness, 'delayMs' | 'baseRttMs'>, events: BulkEvents) {
     this.#liveness = liveness;
-    this.#onBulk = onBulk;
+    this.#events = events;
   }
 
   get bulk(): boolean {
-    const delayMs = Math.min(MAX_DELAY_MS, Math.max(NEAR_MS, this.#liveness.delayMs));
-    return (this.#recent.add(0) / SPAN_MS) * delayMs >= IN_FLIGHT_BYTES;
+    return performance.now() < this.#expectedUntil || this.#measuredBulk;
+  }
+
+  /** A socket is opening that will probably carry a transfer. The traffic counts as bulk until that can show. */
+  expect(): void {
+    this.#expectedUntil = performance.now() + RAMP_ROUND_TRIPS * Math.max(NEAR_MS, this.#liveness.baseRttMs);
+  }
+
+  /** A socket has ended, having moved this many bytes. */
+  ended(bytes: number): void {
+    if (bytes >= TRANSFER_BYTES && this.#measuredBulk) this.#events.transferEnded();
   }
 
   add(bytes: number): void {
@@ -35,8 +55,13 @@ export class BulkMeter {
     this.#recent.add(this.#uncountedBytes);
     this.#uncountedBytes = 0;
     const now = performance.now();
-    if (now - this.#reportedAt < REPORT_GAP_MS || !this.bulk) return;
+    if (now - this.#reportedAt < REPORT_GAP_MS || !this.#measuredBulk) return;
     this.#reportedAt = now;
-    this.#onBulk();
+    this.#events.bulk();
+  }
+
+  get #measuredBulk(): boolean {
+    const delayMs = Math.min(MAX_DELAY_MS, Math.max(NEAR_MS, this.#liveness.delayMs));
+    return (this.#recent.add(0) / SPAN_MS) * delayMs >= IN_FLIGHT_BYTES;
   }
 }
