@@ -58,6 +58,8 @@ export class SshTunnel {
   readonly #opens: PendingOpens;
   readonly #channels = new Set<Channel>();
   readonly #onStop = new Set<(error: TunnelError) => void>();
+  /** `#channels` also has those that we have closed, until the host confirms it. */
+  #openChannels = 0;
   #watcher: TunnelWatcher | undefined;
   #resolveClosed!: (loss: TunnelError | undefined) => void;
   #state: State = { name: 'open' };
@@ -112,6 +114,8 @@ export class SshTunnel {
     const adopt = (raw: RawChannel, lease: WindowLease): Channel => {
       const channel = new Channel(raw, lease, this.#context);
       this.#channels.add(channel);
+      this.#openChannels++;
+      channel.onEnd(() => this.#openChannels--);
       return channel;
     };
     const idle = (): void => this.#endIfDrained();
@@ -179,12 +183,12 @@ export class SshTunnel {
 
   /** Commands, and opens that somebody waits for, count too. */
   get sockets(): number {
-    return this.#channels.size + this.#opens.awaited;
+    return this.#openChannels + this.#opens.awaited;
   }
 
   /** For how long it has had no socket and no listener. */
   get idleMs(): number {
-    return this.sockets + this.forwards.count > 0 ? 0 : performance.now() - this.#usedAt;
+    return this.#inUse ? 0 : performance.now() - this.#usedAt;
   }
 
   get openRecord(): PendingOpens['record'] {
@@ -269,6 +273,10 @@ export class SshTunnel {
     else this.#opens.failAll(error);
   }
 
+  get #inUse(): boolean {
+    return this.#channels.size + this.#opens.awaited + this.forwards.count > 0;
+  }
+
   get #overdue(): boolean {
     return !this.stopped && this.silent && this.#silence.overdue;
   }
@@ -284,7 +292,7 @@ export class SshTunnel {
   #endIfDrained(): void {
     const state = this.#state;
     this.#usedAt = performance.now();
-    if (state.name === 'retired' && this.sockets + this.forwards.count === 0) {
+    if (state.name === 'retired' && !this.#inUse) {
       this.#end(this.#closedError());
     } else if (state.name === 'draining') {
       for (const channel of this.#channels) if (channel.holdsDrain) return;
