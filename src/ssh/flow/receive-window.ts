@@ -5,8 +5,6 @@ const MAX_STEP_BYTES = 256 * 1024;
 /** A grown window is refilled at most this much faster than one window a round trip, bar one burst. */
 const PACE = 1.25;
 const BURST_BYTES = 1024 * 1024;
-/** For how many samples a window that had to shrink grows in small steps. */
-const WARY_SAMPLES = 8;
 
 /** How many bytes the host may send on one channel before its reader takes some. */
 export class ReceiveWindow {
@@ -18,7 +16,6 @@ export class ReceiveWindow {
   /** Granted, and not yet received. */
   #creditBytes: number;
   #baseRttMs = 0;
-  #waryFor = 0;
   /** When all grants so far would have been made, at an even pace. */
   #pacedUntil = 0;
   #paceTimer: NodeJS.Timeout | undefined;
@@ -47,16 +44,14 @@ export class ReceiveWindow {
     this.#lease.cover(Math.max(this.#sizeBytes, this.#creditBytes + this.#lease.unreadBytes));
   }
 
-  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes' | 'shrankLately'>, ceilingBytes: number): void {
+  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes'>, ceilingBytes: number): void {
     this.#lease.use();
     this.#baseRttMs = sample.baseRttMs;
     const own = {
       windowBytes: this.#sizeBytes,
       unreadBytes: this.#lease.unreadBytes,
-      shrankLately: this.#waryFor-- > 0,
     };
     this.#goalBytes = nextWindow({ ...sample, ...own }, Math.min(ceilingBytes, this.#lease.budget.maxBytes));
-    if (this.#goalBytes < this.#sizeBytes) this.#waryFor = WARY_SAMPLES;
   }
 
   /** No more will come: it grants no more, and returns its part of the budget. */

@@ -26,8 +26,6 @@ export interface Sample {
   receivedBytes: number;
   /** What its reader has not yet taken. */
   unreadBytes: number;
-  /** Whether it had to shrink a short while ago. Its limit is then near, and is approached in small steps. */
-  shrankLately: boolean;
   rttMs: number;
   previousRttMs: number;
   /** The round trip with nothing queued. */
@@ -63,6 +61,6 @@ function wanted(sample: Sample): number {
 
   const windowIsTheLimit = receivedBytes > windowBytes / 2 && unreadBytes < windowBytes / 4;
   const linkHasRoom = rttMs < baseRttMs + toleratedMs / 2;
-  const step = sample.shrankLately ? 1.125 : windowBytes < USUAL_WINDOW_BYTES ? 2 : 1.5;
+  const step = windowBytes < USUAL_WINDOW_BYTES ? 2 : 1.5;
   return windowIsTheLimit && linkHasRoom ? Math.min(usefulBytes, windowBytes * step) : windowBytes;
 }

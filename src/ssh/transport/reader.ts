@@ -2,13 +2,9 @@ import type { Duplex } from 'node:stream';
 import { asError } from '../../core/errors.js';
 import { Queue } from '../../core/queue.js';
 import type { Pacer } from '../../core/time/pacer.js';
-import { RecentBytes } from '../../core/time/recent-bytes.js';
 
 /** A read this large is part of a download. */
 const BULK_READ_BYTES = 16 * 1024;
-/** From 100 MiB/s on, reads are gathered for a millisecond each. */
-const RATE_MS = 20;
-const FAST_BYTES = 2 * 1024 * 1024;
 /** No login takes more packets. A host that sends more must not crowd out the handshakes of others. */
 const LOGIN_PACKETS = 64;
 /**
@@ -42,15 +38,12 @@ export class TransportReader {
   readonly #transport: Duplex;
   readonly #pacer: Pacer;
   readonly #events: ReaderEvents;
-  readonly #recent = new RecentBytes(RATE_MS);
   readonly #backlog = new Queue<() => void>();
   /** False before `start`, while input is being handled, and while some waits for a later turn. */
   #idle = false;
   #loginPacketsLeft = LOGIN_PACKETS;
-  #gathering = false;
-  #holds = 0;
   #aheadBytes = 0;
-  #readOn: (() => void) | undefined;
+  #paused = false;
 
   constructor(transport: Duplex, pacer: Pacer, events: ReaderEvents) {
     this.#transport = transport;
@@ -58,7 +51,6 @@ export class TransportReader {
     this.#events = events;
     transport.pause().on('data', (chunk: Buffer) => {
       this.bulk = chunk.length >= BULK_READ_BYTES;
-      if (this.bulk && this.#recent.add(chunk.length) >= FAST_BYTES) this.#gather();
       this.#noteAhead(chunk.length + BYTES_PER_CHUNK);
       this.#inOrder(() => {
         this.#noteAhead(-chunk.length - BYTES_PER_CHUNK);
@@ -134,31 +126,10 @@ export class TransportReader {
   #noteAhead(bytes: number): void {
     this.#aheadBytes += bytes;
     const limit = this.#loginPacketsLeft > 0 ? AHEAD_BYTES_IN_LOGIN : AHEAD_BYTES;
-    if (this.#aheadBytes > limit) this.#readOn ??= this.#hold();
-    else if (this.#aheadBytes <= limit / 2) {
-      this.#readOn?.();
-      this.#readOn = undefined;
-    }
-  }
-
-  /** In a fast download, waking for each packet costs both ends more than its cipher does. */
-  #gather(): void {
-    if (this.#gathering) return;
-    this.#gathering = true;
-    // Only once this turn has read all that there is.
-    setImmediate(() => {
-      const release = this.#hold();
-      setTimeout(() => {
-        this.#gathering = false;
-        release();
-      }, 1);
-    });
-  }
-
-  #hold(): () => void {
-    if (this.#holds++ === 0) this.#transport.pause();
-    return () => {
-      if (--this.#holds === 0) this.#transport.resume();
-    };
+    const paused = this.#aheadBytes > (this.#paused ? limit / 2 : limit);
+    if (paused === this.#paused) return;
+    this.#paused = paused;
+    if (paused) this.#transport.pause();
+    else this.#transport.resume();
   }
 }
