@@ -271,7 +271,7 @@ export class HostTunnels {
     this.#probed?.stop.abort();
     const { signal } = (this.#probed = { tunnel, stop: new AbortController() }).stop;
     const condemn = (error: TunnelError): boolean => this.#context.condemn(error, healthCheck.minReady);
-    detached(() =>
+    void detached(() =>
       untilUnhealthy(tunnel, healthCheck, this.#health, condemn, signal).then(this.#end, ignore),
     );
   }

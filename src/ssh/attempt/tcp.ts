@@ -3,7 +3,6 @@ import { connect, type Socket } from 'node:net';
 import { onAbort } from '../../core/abort.js';
 import { ignore } from '../../core/callback.js';
 import { boundedWait } from '../../core/time/deadline.js';
-import { largeReads } from './large-reads.js';
 
 /** How long one address has before the next is tried beside it (RFC 8305). */
 const NEXT_ADDRESS_MS = 250;
@@ -29,8 +28,7 @@ export function connectTcp(
         clearTimeout(timer);
         const host = untried.shift();
         if (host === undefined) return;
-        const onread = largeReads((chunk) => socket.emit('data', chunk));
-        const socket: Socket = connect({ host, port, noDelay: true, onread }).pause();
+        const socket = connect({ host, port, noDelay: true }).pause();
         racing.add(socket);
         if (untried.length > 0) timer = setTimeout(tryNext, NEXT_ADDRESS_MS);
         const failed = (error: Error): void => {

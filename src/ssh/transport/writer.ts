@@ -33,6 +33,8 @@ export class TransportWriter {
   #sliceEnd: number | undefined;
   #owesAcknowledgement = false;
   #lull: NodeJS.Timeout | undefined;
+  /** Whether a bulk read has come since `#lull` was set. */
+  #downloading = false;
 
   constructor(transport: Duplex, pacer: Pacer, events: WriterEvents) {
     this.#pacer = pacer;
@@ -64,13 +66,10 @@ export class TransportWriter {
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
   acknowledge(bulk: boolean): void {
     this.#owesAcknowledgement = true;
-    if (!bulk) this.#awaitTurnEnd();
+    this.#downloading ||= bulk;
     // In a download more is sure to follow, or a grant to leave, unless this was its end.
-    else
-      this.#lull ??= setTimeout(() => {
-        this.#lull = undefined;
-        if (this.#owesAcknowledgement) this.#awaitTurnEnd();
-      }, LULL_MS);
+    if (bulk && !this.#lull) this.#awaitLull();
+    if (!this.#lull) this.#awaitTurnEnd();
   }
 
   /** Sends what is left, and gives the peer a moment to hang up. Closing at once could reset that away. */
@@ -92,6 +91,15 @@ export class TransportWriter {
     this.#batch = [];
     clearTimeout(this.#lull);
     this.#transport.destroy();
+  }
+
+  #awaitLull(): void {
+    this.#downloading = false;
+    this.#lull = setTimeout(() => {
+      this.#lull = undefined;
+      if (this.#downloading) this.#awaitLull();
+      else if (this.#owesAcknowledgement) this.#awaitTurnEnd();
+    }, LULL_MS);
   }
 
   #awaitTurnEnd(): void {
