@@ -13,6 +13,7 @@ export {
   type HostKeyRefusal,
   insecureAcceptAnyHostKey,
 } from './trust/host-keys/policy.js';
+export { hostAuthorities } from './trust/host-keys/host-authorities.js';
 export { knownHosts } from './trust/host-keys/known-hosts.js';
 export type { Auth, Credential } from './trust/credentials/logins.js';
 export { pinnedHostKeys } from './trust/host-keys/pinned-host-keys.js';

@@ -58,6 +58,10 @@ export class Reader {
     return this.take(4).readUInt32BE();
   }
 
+  uint64(): bigint {
+    return this.take(8).readBigUInt64BE();
+  }
+
   bytes(): Buffer {
     return this.take(this.uint32());
   }

@@ -1,6 +1,8 @@
 // One line of a known_hosts file, as sshd(8) describes it.
 import { createHmac } from 'node:crypto';
 import { canonicalHost } from '../../core/address.js';
+import { decodeBareKey, isCertificateType } from '../keys/certificate.js';
+import { hostKeyOf, keyTypeOf } from '../keys/public-key.js';
 import { withoutEncodingMarks } from '../keys/pasted-text.js';
 
 /** A longer line counts as junk. */
@@ -23,12 +25,15 @@ export function parseLine(text: string, line: number): Entry | undefined {
   const marker = (['@revoked', '@cert-authority'] as const).find((each) => each === words[0]);
   const [hosts, type, base64] = marker ? words.slice(1) : words;
   if (!hosts || !type || !base64 || /^[#@]/.test(hosts)) return undefined;
+  // As in ssh, to revoke a certificate is to revoke the key in it.
+  const certified =
+    marker === '@revoked' && isCertificateType(type) ? decodeBareKey(type, base64) : undefined;
   return {
     line,
     marker,
     hosts: hosts.startsWith('|') ? hosts : hosts.toLowerCase(),
-    type: /^rsa-sha2-(?:256|512)$/.test(type) ? 'ssh-rsa' : type,
-    base64,
+    type: certified ? hostKeyOf(certified).type : keyTypeOf(type),
+    base64: certified?.toString('base64') ?? base64,
   };
 }
 
@@ -44,7 +49,7 @@ export function literalNames(entry: Entry): string[] | undefined {
 }
 
 /** Not a RegExp, which a pattern with many stars would keep busy for ever. */
-function matchesPattern(name: string, pattern: string): boolean {
+export function matchesPattern(name: string, pattern: string): boolean {
   let [at, patternAt, star, starAt] = [0, 0, -1, 0];
   while (at < name.length) {
     const wanted = pattern[patternAt];

@@ -13,6 +13,8 @@ import type { HostKey, HostKeyContext, HostKeyPolicy, HostKeyRefusal } from './p
 import { KnownHostsFile, type Snapshot } from './known-hosts-file.js';
 import type { KnownHostsIndex } from './known-hosts-index.js';
 import { recordName, type Entry } from './known-hosts-line.js';
+import { certificateType } from '../keys/certificate.js';
+import { CA_ALGORITHMS, CERTIFICATE_TYPES, HostCertificate } from './host-certificate.js';
 import { bestFirst, decodePublicKey, fingerprintOf } from '../keys/public-key.js';
 import { sshFolder } from '../ssh-folder.js';
 
@@ -22,6 +24,16 @@ export interface KnownHostsOptions {
   /** Trust a host that has no key on record, and append its key to the first file. Default: false. */
   acceptNew?: boolean;
 }
+
+/** What only ssh's configuration can set. */
+export interface CertificateRules {
+  /** CASignatureAlgorithms. */
+  caAlgorithms: readonly string[];
+  /** Whether a key of this type may count without its certificate, which HostKeyAlgorithms can forbid. */
+  allowsBareKey(type: string): boolean;
+}
+
+const USUAL_RULES: CertificateRules = { caAlgorithms: CA_ALGORITHMS, allowsBareKey: () => true };
 
 /** An entry, and its file and line. */
 type Found = Entry & { place: string };
@@ -63,14 +75,14 @@ function unknown(detail: string): HostKeyRefusal {
 async function judgeKey(
   snapshots: Snapshot[],
   name: string,
-  key: HostKey,
+  blob: Buffer,
   signal: AbortSignal,
-): Promise<Verdict | undefined> {
-  const entries = await search(snapshots, (index) =>
-    index.withKey(name, key.blob.toString('base64'), signal),
-  );
+  subject = 'It',
+): Promise<true | HostKeyRefusal | undefined> {
+  const entries = await search(snapshots, (index) => index.withKey(name, blob.toString('base64'), signal));
   const revoked = entries.find((entry) => entry.marker === '@revoked');
-  if (revoked) return { reason: 'host-key-revoked', detail: `It is marked @revoked at ${revoked.place}` };
+  if (revoked)
+    return { reason: 'host-key-revoked', detail: `${subject} is marked @revoked at ${revoked.place}` };
   return entries.length > 0 || undefined;
 }
 
@@ -94,11 +106,46 @@ function changed(name: string, entry: Found): HostKeyRefusal {
   };
 }
 
+/** A certificate is revoked with its key, and with its authority. */
+async function revocationOf(
+  snapshots: Snapshot[],
+  name: string,
+  { fields, signer }: HostCertificate,
+  signal: AbortSignal,
+): Promise<HostKeyRefusal | undefined> {
+  const verdicts = [
+    await judgeKey(snapshots, name, fields.keyBlob, signal),
+    await judgeKey(snapshots, name, fields.authority, signal, `Its certificate's authority ${signer}`),
+  ];
+  return verdicts.find((verdict) => typeof verdict === 'object');
+}
+
+async function judgeBareKey(
+  snapshots: Snapshot[],
+  name: string,
+  key: HostKey,
+  { hostname, port, signal }: HostKeyContext,
+): Promise<Verdict> {
+  const verdict = await judgeKey(snapshots, name, key.blob, signal);
+  if (verdict) return verdict;
+
+  const entries = await search(snapshots, (index) => index.lookUp(name, signal));
+  const others = entries.filter((entry) => !entry.marker);
+  const other = others.find((entry) => entry.type === key.type) ?? others[0];
+  if (other) return changed(name, other);
+
+  // Where no key is on record for the port, ssh takes a key that is on record for the bare name.
+  if (port === 22) return 'new';
+  return (await judgeKey(snapshots, recordName(hostname, 22), key.blob, signal)) ?? 'new';
+}
+
 class KnownHosts implements HostKeyPolicy {
   readonly #files: KnownHostsFile[];
   readonly #acceptNew: boolean;
+  readonly #rules: CertificateRules;
 
-  constructor(paths: string[], acceptNew: boolean) {
+  constructor(paths: string[], acceptNew: boolean, rules: CertificateRules) {
+    this.#rules = rules;
     this.#files = [...new Set(paths)].map((path) => KnownHostsFile.at(path));
     this.#acceptNew = acceptNew;
   }
@@ -110,7 +157,14 @@ class KnownHosts implements HostKeyPolicy {
 
   async #keyTypes({ hostname, port, signal }: HostKeyContext): Promise<string[]> {
     const name = recordName(hostname, port);
-    return typesOnRecord(await search(await this.#read(), (index) => index.lookUp(name, signal)));
+    const snapshots = await this.#read();
+    const types = typesOnRecord(await search(snapshots, (index) => index.lookUp(name, signal)));
+    const isCovered = (each: string): boolean =>
+      snapshots.some(({ index }) => index.authoritiesFor([each]).length > 0);
+    if (isCovered(name)) return [...CERTIFICATE_TYPES, ...types];
+    if (!isCovered(recordName(hostname, 22))) return types;
+    // As in ssh, an authority of the bare name does not outrank the types that are on record for the port.
+    return [...(types.length > 0 ? types.map(certificateType) : CERTIFICATE_TYPES), ...types];
   }
 
   async #verify(key: HostKey, context: HostKeyContext): Promise<true | HostKeyRefusal> {
@@ -139,26 +193,64 @@ class KnownHosts implements HostKeyPolicy {
   }
 
   async #judge(snapshots: Snapshot[], name: string, key: HostKey, context: HostKeyContext): Promise<Verdict> {
-    const { hostname, port, signal } = context;
     const unread = snapshots.find(({ tooLarge }) => tooLarge);
     if (unread) return unknown(`${unread.path} ${unread.problem ?? ''}`);
-    const verdict = await judgeKey(snapshots, name, key, signal);
-    if (verdict) return verdict;
+    const names = [...new Set([name, recordName(context.hostname, 22)])];
+    const [authority] = await search(snapshots, (index) => index.authoritiesFor(names));
+    const certificate = HostCertificate.of(key);
 
-    const entries = await search(snapshots, (index) => index.lookUp(name, signal));
-    const others = entries.filter((entry) => !entry.marker);
-    const other = others.find((entry) => entry.type === key.type) ?? others[0];
-    if (other) return changed(name, other);
+    let refusal: HostKeyRefusal | undefined;
+    if (certificate) {
+      const revoked = await revocationOf(snapshots, name, certificate, context.signal);
+      if (revoked) return revoked;
+      const forgery = await certificate.forgery(context.signal);
+      if (forgery) return unknown(forgery);
+      const verdict = await this.#judgeCertificate(snapshots, names, certificate, context);
+      if (verdict === true) return true;
+      if (!this.#rules.allowsBareKey(key.type)) {
+        return { ...verdict, detail: `${verdict.detail}. HostKeyAlgorithms does not allow the bare key` };
+      }
+      if (authority) refusal = verdict;
+    } else if (authority) {
+      refusal = unknown(
+        `The @cert-authority line at ${authority.place} covers it, but it showed no certificate. ` +
+          "Set HostCertificate on the host, or add the host's own key to the file",
+      );
+    }
 
-    // Where no key is on record for the port, ssh takes a key that is on record for the bare name.
-    const bareName = recordName(hostname, 22);
-    const bare = port === 22 ? undefined : await judgeKey(snapshots, bareName, key, signal);
-    if (bare) return bare;
-    const [authority] = await search(snapshots, (index) => index.authoritiesFor([name, bareName]));
-    if (!authority) return 'new';
+    // As in ssh, a certificate that is of no use leaves the bare key, which may be on record.
+    const verdict = await judgeBareKey(snapshots, name, key, context);
+    if (!refusal || verdict === true) return verdict;
+    // A host that an authority covers is never new, or whoever lacks a certificate would be let in.
+    if (verdict === 'new') return refusal;
+    return certificate ? { ...verdict, detail: `${refusal.detail}. ${verdict.detail}` } : verdict;
+  }
+
+  /** An authority of the bare name counts for every port, as in ssh. */
+  async #judgeCertificate(
+    snapshots: Snapshot[],
+    names: string[],
+    certificate: HostCertificate,
+    context: HostKeyContext,
+  ): Promise<true | HostKeyRefusal> {
+    const signer = certificate.fields.authority.toString('base64');
+    const places: string[] = [];
+    for (const name of names) {
+      const revoked = await revocationOf(snapshots, name, certificate, context.signal);
+      if (revoked) return revoked;
+      const authorities = await search(snapshots, (index) => index.authoritiesFor([name]));
+      if (authorities.some(({ base64 }) => base64 === signer)) {
+        const fault = await certificate.fault(context, this.#rules.caAlgorithms);
+        return fault === undefined || unknown(fault);
+      }
+      places.push(...authorities.map(({ place }) => place));
+    }
+    const [place] = places;
     return unknown(
-      `Only the @cert-authority line at ${authority.place} covers it, and host certificates are not supported. ` +
-        "Add the host's own key to the file, or use pinnedHostKeys",
+      `Its certificate is signed by ${certificate.signer}, ` +
+        (place
+          ? `and the @cert-authority line at ${place} has another authority`
+          : 'which no @cert-authority line has'),
     );
   }
 
@@ -188,6 +280,10 @@ class KnownHosts implements HostKeyPolicy {
 
 /** Trusts the hosts that ssh would, by its known_hosts files. An edit counts from the next attempt. */
 export function knownHosts(options?: KnownHostsOptions): HostKeyPolicy {
+  return knownHostsUnder(USUAL_RULES, options);
+}
+
+export function knownHostsUnder(rules: CertificateRules, options?: KnownHostsOptions): HostKeyPolicy {
   const given = checkObject('the options of knownHosts', options, ['files', 'acceptNew']);
   const paths = optional('knownHosts: files', given.files, (name, value) =>
     checkArray(name, value, checkPath),
@@ -196,5 +292,5 @@ export function knownHosts(options?: KnownHostsOptions): HostKeyPolicy {
   if (acceptNew && (paths ? paths.length === 0 : !sshFolder())) {
     throw configError('knownHosts: acceptNew needs a file to write to. Name one in files');
   }
-  return new KnownHosts(paths ?? defaultPaths(), acceptNew);
+  return new KnownHosts(paths ?? defaultPaths(), acceptNew, rules);
 }

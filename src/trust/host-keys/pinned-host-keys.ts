@@ -1,5 +1,6 @@
 import { checkArray, checkString, configError, wrongValue } from '../../core/check.js';
 import type { HostKeyPolicy } from './policy.js';
+import { isCertificateType } from '../keys/certificate.js';
 import { withoutEncodingMarks } from '../keys/pasted-text.js';
 import { bestFirst, decodePublicKey, fingerprintOf } from '../keys/public-key.js';
 
@@ -12,24 +13,32 @@ interface Pin {
   type?: string;
 }
 
-function readPin(name: string, value: unknown): Pin {
+/** The words of one pasted line. `wanted` says what to give in place of a private key. */
+export function wordsOfKeyLine(name: string, value: unknown, wanted: string): string[] {
   const text = withoutEncodingMarks(checkString(name, value)).trim();
   if (text.length > MAX_PIN_LENGTH) throw configError(`${name} is longer than ${MAX_PIN_LENGTH} characters`);
-  if (/PRIVATE KEY|PuTTY-User-Key/.test(text)) {
-    throw configError(`${name} is a private key. Give the host's public key, or its fingerprint`);
-  }
+  if (/PRIVATE KEY|PuTTY-User-Key/.test(text)) throw configError(`${name} is a private key. Give ${wanted}`);
   const lines = text.split(/[\r\n]+/).filter((line) => !/^\s*(?:#|$)/.test(line));
   if (lines.length > 1) throw configError(`${name} has several lines. Give each key as an item of its own`);
-  const words = (lines[0] ?? '').split(/[\s"']+/);
+  return (lines[0] ?? '').split(/[\s"']+/);
+}
+
+function readPin(name: string, value: unknown): Pin {
+  const words = wordsOfKeyLine(name, value, "the host's public key, or its fingerprint");
   if (words.includes('@revoked') || words.includes('@cert-authority')) {
     throw configError(`${name} is a @revoked or @cert-authority line, not a host's own key`);
+  }
+  if (words.some(isCertificateType)) {
+    throw configError(
+      `${name} is a certificate. Pin the host's own key, or give its authority to hostAuthorities`,
+    );
   }
   for (const [index, word] of words.entries()) {
     const blob = decodePublicKey(word, words[index + 1] ?? '');
     if (blob) return { fingerprint: fingerprintOf(blob), type: word };
     if (/^SHA256:[A-Za-z\d+/]{43}=?$/.test(word)) return { fingerprint: word.replace('=', '') };
   }
-  if (/(?:[\da-f]{2}:){15}/i.test(text)) {
+  if (/(?:[\da-f]{2}:){15}/i.test(words.join(' '))) {
     throw configError(`${name} is an MD5 fingerprint. Get the SHA256 one with: ssh-keygen -l -f FILE.pub`);
   }
   throw configError(

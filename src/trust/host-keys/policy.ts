@@ -17,6 +17,11 @@ export interface HostKey {
   blob: Buffer;
   /** `SHA256:...`, as `ssh-keygen -l` prints it. */
   fingerprint: string;
+  /**
+   * The certificate in which the key came, if any. It is well formed, and nothing more is known of it.
+   * @internal
+   */
+  certificate?: Buffer;
 }
 
 export interface HostKeyRefusal {

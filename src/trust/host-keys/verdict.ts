@@ -1,4 +1,5 @@
 import { isTransient, messageOf, type Reason, TunnelError } from '../../core/errors.js';
+import { MIN_RSA_BITS, rsaBitsOf } from '../keys/public-key.js';
 import type { HostKey, HostKeyContext, HostKeyPolicy, HostKeyRefusal } from './policy.js';
 
 const VERDICTS = new Map<unknown, string>([
@@ -32,6 +33,11 @@ export async function objectionTo(
   context: HostKeyContext,
 ): Promise<Objection | undefined> {
   const subject = `its host key ${key.type} ${key.fingerprint}`;
+  const bits = rsaBitsOf(key.blob) ?? Infinity;
+  if (bits < MIN_RSA_BITS) {
+    const message = `${subject} has ${bits} bits, and no RSA key under ${MIN_RSA_BITS} is trusted. Give the host a new key`;
+    return { reason: 'host-key-unknown', message };
+  }
   let verdict: unknown;
   try {
     verdict = await policy.verify(key, context);

@@ -1,12 +1,16 @@
-// OpenSSH's user certificates: PROTOCOL.certkeys in its sources.
+// OpenSSH's certificates, of users and of hosts: PROTOCOL.certkeys in its sources.
+import { messageOf } from '../../core/errors.js';
 import { clip } from '../../core/text.js';
 import { encode, Reader } from '../../core/encoding.js';
 import { damaged, KeyProblem } from './key-problem.js';
 import { decodeBase64, looksLikePath, pastedText, squeeze } from './pasted-text.js';
-import { decodePublicKey, fingerprintOf, KEY_FIELDS } from './public-key.js';
+import { decodePublicKey, fingerprintOf, KEY_FIELDS, keyTypeOf } from './public-key.js';
 
 const SUFFIX = '-cert-v01@openssh.com';
 const USER_CERTIFICATE = 1;
+const HOST_CERTIFICATE = 2;
+/** OpenSSH's limit. */
+const MAX_PRINCIPALS = 256;
 
 /** A public key, or a certificate. */
 export interface Identity {
@@ -17,35 +21,115 @@ export interface Identity {
 
 export interface Certificate extends Identity {
   type: string;
-  forUser: boolean;
+  serial: bigint;
+  /** Whom it is for: a user, a host, or something that OpenSSH does not know. */
+  holder: 'user' | 'host' | 'other';
+  keyId: Buffer;
   principals: string[];
   validFromMs: number;
   validUntilMs: number;
+  /** Both hold pairs of a name and a value. */
+  criticalOptions: Buffer;
+  extensions: Buffer;
+  /** The key that is said to have signed it. Nothing here checks that. */
+  authority: Buffer;
+  /** All that comes before the signature. */
+  signed: Buffer;
+  signature: Buffer;
 }
 
-/** Throws a RangeError if `blob` is no whole certificate. */
+export function isCertificateType(name: string): boolean {
+  return name.endsWith(SUFFIX);
+}
+
+/** The name of a type of key, or of an algorithm, when the key comes in a certificate. */
+export function certificateType(name: string): string {
+  return name.replace('@openssh.com', '') + SUFFIX;
+}
+
+export function withoutCertificate(name: string): string {
+  return name.replace(SUFFIX, name.startsWith('sk-') ? '@openssh.com' : '');
+}
+
+function stringsIn(list: Buffer): string[] {
+  const reader = new Reader(list);
+  const strings: string[] = [];
+  while (reader.remaining > 0) strings.push(reader.text());
+  return strings;
+}
+
+/** Throws a RangeError unless the options are whole pairs. */
+export function optionNames(options: Buffer): string[] {
+  const strings = stringsIn(options);
+  if (strings.length % 2 !== 0) throw new RangeError('an option lacks its value');
+  return strings.filter((_, index) => index % 2 === 0);
+}
+
+/** Throws a RangeError if `blob` does not start with a whole certificate. */
 function parse(blob: Buffer): Certificate {
   const reader = new Reader(blob);
   const type = reader.text();
-  const keyType = type.replace(SUFFIX, type.startsWith('sk-') ? '@openssh.com' : '');
+  const keyType = withoutCertificate(type);
   const fields = KEY_FIELDS.get(keyType);
-  if (!type.endsWith(SUFFIX) || !fields) throw new RangeError('not a certificate');
-  const skip = (count: number): Buffer[] => Array.from({ length: count }, () => reader.bytes());
-  const time = (): number => Number(reader.take(8).readBigUInt64BE()) * 1000;
+  if (!isCertificateType(type) || !fields) throw new RangeError('not a certificate');
+  const readSoFar = (): Buffer => blob.subarray(0, blob.length - reader.remaining);
 
-  skip(1); // nonce
-  const keyBlob = encode(keyType, ...skip(fields));
-  reader.take(8); // serial
-  const forUser = reader.uint32() === USER_CERTIFICATE;
-  skip(1); // key id
-  const names = new Reader(reader.bytes());
-  const principals: string[] = [];
-  while (names.remaining > 0) principals.push(names.text());
-  const [validFromMs, validUntilMs] = [time(), time()];
-  skip(5); // options, extensions, reserved, the authority's key, its signature
-  // A comment may have run into the base64.
-  const whole = blob.subarray(0, blob.length - reader.remaining);
-  return { type, blob: whole, keyBlob, forUser, principals, validFromMs, validUntilMs };
+  reader.bytes(); // nonce
+  const keyBlob = encode(keyType, ...Array.from({ length: fields }, () => reader.bytes()));
+  const serial = reader.uint64();
+  const kind = reader.uint32();
+  const keyId = reader.bytes();
+  const principals = stringsIn(reader.bytes());
+  const validFromMs = Number(reader.uint64()) * 1000;
+  const validUntilMs = Number(reader.uint64()) * 1000;
+  const criticalOptions = reader.bytes();
+  const extensions = reader.bytes();
+  reader.bytes(); // reserved
+  const authority = reader.bytes();
+  const signed = readSoFar();
+  const signature = reader.bytes();
+  return {
+    type,
+    // A comment may have run into the base64.
+    blob: readSoFar(),
+    keyBlob,
+    serial,
+    holder: kind === USER_CERTIFICATE ? 'user' : kind === HOST_CERTIFICATE ? 'host' : 'other',
+    keyId,
+    principals,
+    validFromMs,
+    validUntilMs,
+    criticalOptions,
+    extensions,
+    authority,
+    signed,
+    signature,
+  };
+}
+
+/** Reads what a host shows as its certificate. Throws a RangeError if it is malformed, and judges nothing else. */
+export function readHostCertificate(blob: Buffer): Certificate {
+  try {
+    const certificate = parse(blob);
+    if (certificate.blob.length < blob.length) throw new RangeError('bytes follow its signature');
+    if (certificate.principals.length > MAX_PRINCIPALS) {
+      throw new RangeError(`it has over ${MAX_PRINCIPALS} principals`);
+    }
+    [certificate.criticalOptions, certificate.extensions].forEach(optionNames);
+    return certificate;
+  } catch (cause) {
+    throw new RangeError(`its host certificate is malformed: ${messageOf(cause)}`, { cause });
+  }
+}
+
+/** The bare key in the two fields of a line that holds a whole key or certificate. */
+export function decodeBareKey(type: string, base64: string): Buffer | undefined {
+  if (!isCertificateType(type)) return decodePublicKey(keyTypeOf(type), base64);
+  try {
+    return parse(Buffer.from(base64, 'base64')).keyBlob;
+  } catch {
+    return undefined;
+  }
 }
 
 function find(text: string): Buffer | undefined {
@@ -71,7 +155,8 @@ export function readCertificate(input: string | Buffer, keyBlob?: Buffer): Certi
   } catch {
     throw damaged();
   }
-  if (!certificate.forUser) throw new KeyProblem('is a host certificate. Sign the key without ssh-keygen -h');
+  if (certificate.holder !== 'user')
+    throw new KeyProblem('is a host certificate. Sign the key without ssh-keygen -h');
   if (keyBlob) checkCertifies(certificate, keyBlob);
   return certificate;
 }
@@ -99,7 +184,7 @@ export function readIdentity(input: string | Buffer): Identity {
   }
 }
 
-function formatTime(ms: number): string {
+export function formatTime(ms: number): string {
   const date = new Date(ms);
   return Number.isNaN(date.getTime()) ? 'the end of time' : date.toISOString().replace('.000', '');
 }

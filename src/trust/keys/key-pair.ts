@@ -2,6 +2,7 @@
 import { createECDH, createPrivateKey, sign, type JsonWebKey, type KeyObject } from 'node:crypto';
 import { encode, toBigInt, toMpint } from '../../core/encoding.js';
 import { damaged, KeyProblem, unsupportedType } from './key-problem.js';
+import { MAX_RSA_BITS, MIN_RSA_BITS } from './public-key.js';
 import type { RsaAlgorithm } from '../credentials/logins.js';
 import { runOnKeyThread } from './work/key-thread.js';
 import { TurnBudget } from './work/turn-budget.js';
@@ -20,10 +21,7 @@ export const CURVES = [
 ] as const;
 type Curve = (typeof CURVES)[number];
 
-const RSA_HASHES = { 'rsa-sha2-512': 'sha512', 'rsa-sha2-256': 'sha256', 'ssh-rsa': 'sha1' } as const;
-/** OpenSSH's bounds. */
-const MIN_RSA_BITS = 1024;
-const MAX_RSA_BITS = 16384;
+export const RSA_HASHES = { 'rsa-sha2-512': 'sha512', 'rsa-sha2-256': 'sha256', 'ssh-rsa': 'sha1' } as const;
 /** OpenSSL verifies no signature under a longer exponent, once the modulus has over 3,072 bits. */
 const MAX_EXPONENT_BITS = 64;
 /** With primes up to this size, as in a key of 4,096 bits, a signature takes under 10 ms. */

@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto';
-import { Reader } from '../../core/encoding.js';
+import { Reader, toBigInt } from '../../core/encoding.js';
 import type { HostKey } from '../host-keys/policy.js';
 
 export function fingerprintOf(blob: Buffer): string {
@@ -21,6 +21,23 @@ export const KEY_FIELDS: ReadonlyMap<string, number> = new Map([
   ['ssh-rsa', 2],
   ['ssh-dss', 4],
 ]);
+
+/** OpenSSH's bounds. */
+export const MIN_RSA_BITS = 1024;
+export const MAX_RSA_BITS = 16384;
+
+/** The size of an RSA key, and nothing for another type. Throws a RangeError if the key is cut short. */
+export function rsaBitsOf(blob: Buffer): number | undefined {
+  const reader = new Reader(blob);
+  if (reader.text() !== 'ssh-rsa') return undefined;
+  reader.bytes(); // exponent
+  return toBigInt(reader.bytes()).toString(2).length;
+}
+
+/** The type of key that signs with this algorithm. */
+export function keyTypeOf(algorithm: string): string {
+  return /^rsa-sha2-(?:256|512)$/.test(algorithm) ? 'ssh-rsa' : algorithm;
+}
 
 export function bestFirst(types: Iterable<string>): string[] {
   const present = new Set(types);

@@ -30,7 +30,7 @@ t.test('refuses an unknown, changed or revoked key, with its fingerprint and pla
     ['', 'host-key-unknown', path],
     [`\n${name} ${stranger.publicKey}\n`, 'host-key-changed', `${path}:2`],
     [`${name} ${ed25519.publicKey}\n@revoked * ${ed25519.publicKey}\n`, 'host-key-revoked', `${path}:2`],
-    [`@cert-authority * ${stranger.publicKey}\n`, 'host-key-unknown', 'host certificates are not supported'],
+    [`@cert-authority * ${stranger.publicKey}\n`, 'host-key-unknown', 'it showed no certificate'],
   ];
   for (const [text, reason, message] of cases) {
     const error = await refusal(sshd, fileWith(text));

@@ -39,8 +39,8 @@ t.test('a refusal gives the file and line', async (t) => {
   const cases = [
     [at('db'), 'host-key-changed', `${path}:3 has ssh-ed25519 ${other.fingerprint}`],
     [at('old'), 'host-key-revoked', `${path}:4`],
-    [at('a.corp'), 'host-key-unknown', `${path}:5 covers it, and host certificates are not supported`],
-    [at('a.corp', 2222), 'host-key-unknown', 'host certificates are not supported'],
+    [at('a.corp'), 'host-key-unknown', `${path}:5 covers it, but it showed no certificate`],
+    [at('a.corp', 2222), 'host-key-unknown', 'it showed no certificate'],
     [at('web', 2222), 'host-key-unknown', `No key for [web]:2222 is in ${path}`],
   ];
   for (const [context, reason, detail] of cases)
