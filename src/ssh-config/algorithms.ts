@@ -16,6 +16,7 @@ export async function algorithmsOf(
   name: string,
   settings: SshSettings,
   readDefaults: () => Promise<SshSettings>,
+  onWarning: (message: string) => void,
 ): Promise<Pick<HostOptions, 'algorithms'>> {
   const algorithms: NonNullable<HostOptions['algorithms']> = {};
   let defaults: SshSettings | undefined;
@@ -34,6 +35,12 @@ export async function algorithmsOf(
       throw configError(
         `${name}: ${keyword} allows only ${clip(list)}, which we lack. Add one of ${supported.join(', ')}`,
       );
+    }
+    // Whoever names an exchange may be counting on it against a quantum computer. What a `+` kept was not named.
+    const named = usual && list.startsWith(`${usual},`) ? list.slice(usual.length + 1).split(',') : names;
+    const lacking = named.filter((each) => !supported.includes(each));
+    if (kind === 'kex' && lacking.length > 0) {
+      onWarning(`${name}: ${keyword} has ${clip(lacking.join())}, which we lack. We offer ${usable.join()}`);
     }
     algorithms[kind] = usable;
   }

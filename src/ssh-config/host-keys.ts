@@ -1,8 +1,13 @@
 import { existsSync, statSync } from 'node:fs';
 import { isIPv4 } from 'node:net';
 import { devNull } from 'node:os';
-import { knownHosts } from '../index.js';
+import { configError } from '../core/check.js';
+import { messageOf } from '../core/errors.js';
+import { CA_ALGORITHMS } from '../trust/host-keys/host-certificate.js';
+import { type CertificateRules, knownHostsUnder } from '../trust/host-keys/known-hosts.js';
 import type { HostKeyContext, HostKeyPolicy } from '../trust/host-keys/policy.js';
+import { RevocationFile } from '../trust/host-keys/revocation-file.js';
+import { keyTypeOf } from '../trust/keys/public-key.js';
 import { isOn, isProxied, valueOf, type SshSettings } from './ssh-settings.js';
 import { expandHome } from './tokens.js';
 
@@ -31,7 +36,28 @@ function filesOf(settings: SshSettings, keyword: string): string[] {
     .flatMap(splitPaths);
 }
 
-export function hostKeysOf(settings: SshSettings): HostKeyPolicy {
+function certificateRulesOf(settings: SshSettings): CertificateRules {
+  const listOf = (keyword: string): string[] | undefined => valueOf(settings, keyword)?.split(',');
+  const types = listOf('hostkeyalgorithms')?.map(keyTypeOf);
+  return {
+    caAlgorithms: listOf('casignaturealgorithms') ?? CA_ALGORITHMS,
+    allowsBareKey: (type) => types?.includes(type) ?? true,
+  };
+}
+
+/** A file that cannot be read would refuse every host, so that is said at once. */
+async function revocationFilesOf(name: string, settings: SshSettings): Promise<RevocationFile[]> {
+  const files = filesOf(settings, 'revokedhostkeys').map((path) => RevocationFile.at(path));
+  for (const file of files) {
+    await file.read().catch((cause: unknown) => {
+      throw configError(`${name}: ${messageOf(cause)}`, cause);
+    });
+  }
+  return files;
+}
+
+export async function hostKeysOf(name: string, settings: SshSettings): Promise<HostKeyPolicy> {
+  const revocations = await revocationFilesOf(name, settings);
   const alias = valueOf(settings, 'hostkeyalias')?.toLowerCase();
   // Behind a proxy, localhost is another machine.
   const trustsLoopback =
@@ -46,7 +72,7 @@ export function hostKeysOf(settings: SshSettings): HostKeyPolicy {
   const own = filesOf(settings, 'userknownhostsfile');
   // New keys go to the first file, which must never be the system's.
   const files = [...(own.length > 0 ? own : [devNull]), ...filesOf(settings, 'globalknownhostsfile')];
-  const policy = knownHosts({ files, acceptNew });
+  const policy = knownHostsUnder(certificateRulesOf(settings), { files, acceptNew });
 
   // An alias is recorded with no port.
   const aliased = (context: HostKeyContext): HostKeyContext =>
@@ -54,6 +80,10 @@ export function hostKeysOf(settings: SshSettings): HostKeyPolicy {
   return {
     keyTypes: (context) => policy.keyTypes?.(aliased(context)) ?? [],
     async verify(key, context) {
+      for (const file of revocations) {
+        const refusal = await file.refusalOf(key);
+        if (refusal) return refusal;
+      }
       if (trustsLoopback && isLoopback(context.hostname)) return true;
       const verdict = await policy.verify(key, aliased(context));
       if (typeof verdict === 'boolean') return verdict;

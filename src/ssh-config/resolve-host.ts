@@ -48,8 +48,8 @@ const MAX_JUMPS = 16;
 /** Those of ssh's default methods that we have, in its order. */
 const METHODS = 'publickey,keyboard-interactive,password';
 
-/** To go on without these would trust a revoked host, or wait for bytes that never come. */
-const REFUSED = ['RevokedHostKeys', 'ProxyUseFdpass'];
+/** To go on without these would wait for bytes that never come. */
+const REFUSED = ['ProxyUseFdpass'];
 /** Without these a tunnel may fail where ssh's works. */
 const WITHOUT_EFFECT = ['BindAddress', 'BindInterface', 'KnownHostsCommand', 'PKCS11Provider', 'Tunnel'];
 
@@ -101,10 +101,16 @@ async function resolveHop(
     host: checkHostname(`the HostName of ${name}`, settings.get('hostname')?.[0]),
     port: checkPort(`the Port of ${name}`, Number(valueOf(settings, 'port') ?? 22)),
     username: optional(`the User of ${name}`, settings.get('user')?.[0], checkUsername),
-    hostKeys: hostKeysOf(settings),
+    hostKeys: await hostKeysOf(name, settings),
     ...timesOf(settings),
+    ...rekeyOf(settings),
     ...lookupOf(settings),
-    ...(await algorithmsOf(name, settings, () => readSettings('host', { configFile: 'none', signal }))),
+    ...(await algorithmsOf(
+      name,
+      settings,
+      () => readSettings('host', { configFile: 'none', signal }),
+      context.onWarning,
+    )),
     ...(await routeOf(settings, context, [...behind, name])),
     auth: await authOf(settings, context),
   };
@@ -132,6 +138,16 @@ function timesOf(settings: SshSettings): Pick<HostOptions, 'deadlines' | 'keepal
     ...(intervalMs > 0 &&
       !isUnchosen && { keepalive: { intervalMs, timeoutMs: Math.min(intervalMs * count, MAX_TIMER_MS) } }),
   };
+}
+
+/** ssh -G prints bytes and seconds, and 0 for no limit. */
+function rekeyOf(settings: SshSettings): Pick<HostOptions, 'rekey'> {
+  const [bytes = 0, seconds = 0] = valueOf(settings, 'rekeylimit')?.split(' ').map(Number) ?? [];
+  const rekey = {
+    ...(bytes > 0 && { bytes: Math.min(bytes, Number.MAX_SAFE_INTEGER) }),
+    ...(seconds > 0 && { afterMs: Math.min(seconds * 1000, MAX_TIMER_MS) }),
+  };
+  return Object.keys(rekey).length > 0 ? { rekey } : {};
 }
 
 function lookupOf(settings: SshSettings): Pick<HostOptions, 'lookup'> {

@@ -33,6 +33,8 @@ export interface ChannelEvents {
 
 /** The requests of a session's channel (RFC 4254, section 6). */
 export interface SessionRequests {
+  /** The longest command that this kind of host survives. */
+  readonly maxCommandBytes: number;
   exec(command: string, answered: (refused: boolean) => void): void;
   onExit(exited: (code: number | null, signal: string | null) => void): void;
   terminate(): void;

@@ -14,9 +14,12 @@ import {
   checkBoolean,
   checkDurations,
   checkFunction,
+  checkInteger,
+  checkMs,
   checkObject,
   checkString,
   configError,
+  MAX_TIMER_MS,
   optional,
   wrongValue,
 } from '../core/check.js';
@@ -40,6 +43,7 @@ export const TUNNEL_OPTIONS = [
   'algorithms',
   'deadlines',
   'keepalive',
+  'rekey',
   'hostNoDelay',
 ] as const;
 const HOST_OPTIONS = ['host', 'name', 'serves', ...TUNNEL_OPTIONS] as const;
@@ -55,6 +59,8 @@ const DEADLINES = {
   dialMs: 30_000,
 };
 const KEEPALIVE = { intervalMs: 15_000, timeoutMs: 10_000, replacedMs: undefined as number | undefined };
+/** As for ssh's RekeyLimit. */
+const MIN_REKEY_BYTES = 16;
 const MAX_JUMPS = 16;
 
 /** When fixed keys are decrypted: `now` blocks the event loop, and `later` leaves it to `unlockKeys`. */
@@ -80,6 +86,7 @@ export interface Defaults {
   algorithms: Algorithms;
   deadlines: typeof DEADLINES;
   keepalive: typeof KEEPALIVE;
+  rekey: { bytes: number | undefined; afterMs: number | undefined };
   hostNoDelay: boolean;
 }
 
@@ -95,6 +102,17 @@ function checkPolicy(name: string, value: unknown): HostKeyPolicy {
   const policy = value as Partial<HostKeyPolicy> | null;
   if (typeof policy?.verify === 'function') return policy as HostKeyPolicy;
   throw wrongValue(name, 'a policy, such as knownHosts() or pinnedHostKeys([...])', value);
+}
+
+function checkRekey(value: unknown, base: Defaults['rekey']): Defaults['rekey'] {
+  if (value === undefined) return base;
+  const given = checkObject('rekey', value, ['bytes', 'afterMs']);
+  const checkBytes = (name: string, bytes: unknown): number =>
+    checkInteger(name, bytes, MIN_REKEY_BYTES, Number.MAX_SAFE_INTEGER);
+  return {
+    bytes: optional('rekey.bytes', given.bytes, checkBytes) ?? base.bytes,
+    afterMs: optional('rekey.afterMs', given.afterMs, checkMs) ?? base.afterMs,
+  };
 }
 
 function loginsOf(base: Defaults, auth: unknown, decrypt: Decrypt): Pick<Defaults, 'logins' | 'unlockKeys'> {
@@ -117,6 +135,7 @@ function override(base: Defaults, given: GivenOptions, decrypt: Decrypt): Defaul
     algorithms: checkAlgorithms(given.algorithms, base.algorithms),
     deadlines: checkDurations('deadlines', given.deadlines, base.deadlines),
     keepalive: checkDurations('keepalive', given.keepalive, base.keepalive),
+    rekey: checkRekey(given.rekey, base.rekey),
     hostNoDelay: optional('hostNoDelay', given.hostNoDelay, checkBoolean) ?? base.hostNoDelay,
   };
 }
@@ -138,6 +157,7 @@ export function checkDefaults(given: GivenOptions, decrypt: Decrypt = 'now'): De
     algorithms: DEFAULT_ALGORITHMS,
     deadlines: DEADLINES,
     keepalive: KEEPALIVE,
+    rekey: { bytes: undefined, afterMs: undefined },
     hostNoDelay: false,
   };
   const defaults = override(builtIn, given, decrypt);
@@ -240,6 +260,16 @@ function settle(entry: unknown, base: Defaults, depth: number, decrypt: Decrypt)
 /** Throws a `config` error for a bad entry. What only decrypting can show is left to `unlockKeys`. */
 export function hostSettings(entry: unknown, defaults: Defaults): HostSettings {
   return settle(entry, defaults, 0, 'later');
+}
+
+/** A rekey may wait in silence behind an upload on a slow link, so it gets no less time than keepalive gives silence. */
+export function rekeyLimitsOf({
+  rekey,
+  deadlines,
+  keepalive,
+}: HostSettings): Defaults['rekey'] & { deadlineMs: number } {
+  const silenceMs = Math.min(keepalive.intervalMs + keepalive.timeoutMs, MAX_TIMER_MS);
+  return { ...rekey, deadlineMs: Math.max(deadlines.handshakeMs, silenceMs) };
 }
 
 /** Equal for two settings that lead to the same account on the same server, by the same jump hosts. */

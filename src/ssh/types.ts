@@ -58,6 +58,13 @@ export interface TunnelOptions {
     /** In a pool, how long after its ping a silent tunnel is lost, once a fresh one is up. Default: `timeoutMs`. */
     replacedMs?: number;
   };
+  /** When to change the keys, if the host has not done so. */
+  rekey?: {
+    /** In either direction. Default, and at most: the cipher's safe limit, 64 GiB for AES and 1 GiB for any other. */
+    bytes?: number;
+    /** Default: no limit. */
+    afterMs?: number;
+  };
   /**
    * Runs the command `true` on each new tunnel to OpenSSH before 10, which then stops delaying small packets. It shows in
    * the host's logs, and starts a forced command. Default: false.

@@ -171,6 +171,21 @@ t.test('uses the algorithms that the configuration names', async (t) => {
   await t.rejects(logIn('old', ['MACs umac-64@openssh.com']), { reason: 'config', message: /MACs.*umac-64/ });
 });
 
+t.test('warns of a key exchange that we lack, and fails if no other is left', async (t) => {
+  const lacking = 'sntrup761x25519-sha512@openssh.com';
+  const warningsOf = async (list) => {
+    const warnings = [];
+    const configFile = sshConfig(...loginBlock('db', sshd, `KexAlgorithms ${list}`));
+    await resolveHost('db', { configFile, onWarning: (message) => warnings.push(message) });
+    return warnings;
+  };
+  t.same(await warningsOf(`${lacking},curve25519-sha256`), [
+    `db: KexAlgorithms has ${lacking}, which we lack. We offer curve25519-sha256`,
+  ]);
+  t.same(await warningsOf('+diffie-hellman-group14-sha1'), []);
+  await t.rejects(warningsOf(lacking), { reason: 'config', message: /KexAlgorithms allows only sntrup/ });
+});
+
 t.test('names a setting that it cannot obey', async (t) => {
   await t.rejects(logIn('db', ['RevokedHostKeys /revoked']), {
     reason: 'config',

@@ -21,7 +21,8 @@ const OBEYED = words(`
 /** Obeyed too, but only ssh can work out what they come to. */
 export const NEED_SSH = words(`
   CanonicalDomains CanonicalizeFallbackLocal CanonicalizeHostname CanonicalizeMaxDots
-  CanonicalizePermittedCNAMEs Ciphers HostKeyAlgorithms KexAlgorithms MACs Tag`);
+  CanonicalizePermittedCNAMEs CASignatureAlgorithms Ciphers HostKeyAlgorithms KexAlgorithms MACs RekeyLimit
+  RevokedHostKeys Tag`);
 
 /** Features that we lack, so that turning them off asks for what holds anyway. */
 const ALWAYS_OFF = words(`

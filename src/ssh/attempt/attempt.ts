@@ -6,7 +6,6 @@ import { hostError, isTransient, messageOf, TunnelError } from '../../core/error
 import { logger } from '../../core/log.js';
 import type { HostKeyContext } from '../../trust/host-keys/policy.js';
 import type { Login } from '../../trust/credentials/logins.js';
-import { hostKeyOf } from '../../trust/keys/public-key.js';
 import { type Algorithms, preferKeyTypes } from '../transport/algorithms.js';
 import type { Failure } from '../connection.js';
 import { objectionTo, policyFailure } from '../../trust/host-keys/verdict.js';
@@ -15,7 +14,7 @@ import { LoginExchange } from './login.js';
 import { turnOffHostDelay } from './no-delay.js';
 import { remoteOf } from '../remote.js';
 import { Ssh2Connection } from '../transport/ssh2-connection.js';
-import type { HostSettings } from '../settings.js';
+import { type HostSettings, rekeyLimitsOf } from '../settings.js';
 import { type PoolResources, resourcesForJumps } from '../resources.js';
 import { Phases } from './phases.js';
 import { reachByTcp, reachThrough, resolveHostname } from './reach.js';
@@ -131,8 +130,17 @@ class Attempt {
       if (this.#phases.current === 'version' && pastVersion) this.#phases.current = 'handshake';
       this.#failure.abort(this.#explain(failure));
     };
+    const rekey = rekeyLimitsOf(this.#settings);
     const connection = detached(
-      () => new Ssh2Connection({ transport, algorithms, pacer: resources.pacer, failed, jump: this.#jump }),
+      () =>
+        new Ssh2Connection({
+          transport,
+          algorithms,
+          rekey,
+          pacer: resources.pacer,
+          failed,
+          jump: this.#jump,
+        }),
     );
     onAbort(this.#signal, () => connection.destroy());
     const serverVersion = await this.#phases.wait(
@@ -144,8 +152,7 @@ class Attempt {
 
     this.#phases.enter('handshake');
     let stalled = 'the key exchange did not finish';
-    const verified = connection.handshake.hostKey.then(async (blob) => {
-      const key = hostKeyOf(blob);
+    const verified = connection.handshake.hostKey.then(async (key) => {
       this.metServer = true;
       stalled = 'the hostKeys policy gave no verdict';
       return { key, objection: await objectionTo(key, hostKeys, context) };

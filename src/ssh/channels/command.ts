@@ -57,6 +57,13 @@ export function runCommand(channel: Channel, command: Command): Promise<ExecResu
   const error = (reason: Reason, message: string, phase: 'channel' | 'stream' = 'stream'): TunnelError =>
     hostError(settings, reason, message, { phase, retryable: false });
 
+  const { maxCommandBytes } = channel.requests;
+  if (Buffer.byteLength(command.line) > maxCommandBytes) {
+    channel.abort();
+    const message = `command is longer than the ${maxCommandBytes} bytes that this host takes. Pass a script as stdin`;
+    return Promise.reject(error('config', message, 'channel'));
+  }
+
   return boundedWait({
     signal: command.signal,
     timeoutMs: timeoutMs && Math.max(1, command.askedAt + timeoutMs - performance.now()),

@@ -1,6 +1,9 @@
 import { checkArray, checkObject, checkString, configError } from '../../core/check.js';
 import { clip } from '../../core/text.js';
 import { Reader } from '../../core/encoding.js';
+import { certificateType, isCertificateType, withoutCertificate } from '../../trust/keys/certificate.js';
+import { keyTypeOf } from '../../trust/keys/public-key.js';
+import { ML_KEM } from './kex/negotiation.js';
 import { SSH2_ALGORITHMS } from './ssh2-internals.js';
 
 const KINDS = ['kex', 'hostKey', 'cipher', 'mac'] as const;
@@ -14,17 +17,29 @@ export type Algorithms = Record<(typeof KINDS)[number], string[]>;
  */
 const LAST_KEX = ['diffie-hellman-group14-sha256', 'diffie-hellman-group-exchange-sha256'];
 
+/** The bare keys, and then a certificate for each. OpenSSH has dropped DSA, so that gets none. */
+function withCertificates(names: string[]): string[] {
+  return [...names, ...names.filter((name) => name !== 'ssh-dss').map(certificateType)];
+}
+
+const SUPPORTED: Algorithms = {
+  kex: [ML_KEM, ...SSH2_ALGORITHMS.kex.supported],
+  hostKey: withCertificates(SSH2_ALGORITHMS.hostKey.supported),
+  cipher: SSH2_ALGORITHMS.cipher.supported,
+  mac: SSH2_ALGORITHMS.mac.supported,
+};
+
 /** ssh2 puts AES-GCM first where the CPU has AES, and ChaCha20 where it has not: the fastest in each case. */
 export const DEFAULT_ALGORITHMS: Algorithms = {
-  kex: [...SSH2_ALGORITHMS.kex.usual.filter((name) => !LAST_KEX.includes(name)), ...LAST_KEX],
+  kex: [ML_KEM, ...SSH2_ALGORITHMS.kex.usual.filter((name) => !LAST_KEX.includes(name)), ...LAST_KEX],
   // That one signs with SHA-1, which OpenSSH has refused since 8.8.
-  hostKey: SSH2_ALGORITHMS.hostKey.usual.filter((name) => name !== 'ssh-rsa'),
+  hostKey: withCertificates(SSH2_ALGORITHMS.hostKey.usual.filter((name) => name !== 'ssh-rsa')),
   cipher: SSH2_ALGORITHMS.cipher.usual,
   mac: SSH2_ALGORITHMS.mac.usual,
 };
 
 export function supportedAlgorithms(kind: keyof Algorithms): readonly string[] {
-  return SSH2_ALGORITHMS[kind].supported;
+  return SUPPORTED[kind];
 }
 
 export function checkAlgorithms(value: unknown, defaults: Algorithms): Algorithms {
@@ -44,11 +59,19 @@ export function checkAlgorithms(value: unknown, defaults: Algorithms): Algorithm
   return algorithms;
 }
 
-/** Moves the host-key algorithms of these key types to the front. */
+/**
+ * Moves the host-key algorithms of these types to the front: the certificates among them, then the bare keys, and
+ * then certificates for those keys, which is how a host that shows nothing else can still be recognised.
+ */
 export function preferKeyTypes(algorithms: Algorithms, keyTypes: readonly string[]): Algorithms {
-  const known = (name: string): boolean => keyTypes.includes(name.startsWith('rsa-sha2-') ? 'ssh-rsa' : name);
-  const { hostKey } = algorithms;
-  return { ...algorithms, hostKey: [...hostKey.filter(known), ...hostKey.filter((name) => !known(name))] };
+  const rank = (name: string): number => {
+    const type = keyTypeOf(withoutCertificate(name));
+    const certified = isCertificateType(name);
+    if (certified && keyTypes.includes(certificateType(type))) return 0;
+    if (keyTypes.includes(type)) return certified ? 2 : 1;
+    return 3;
+  };
+  return { ...algorithms, hostKey: algorithms.hostKey.toSorted((a, b) => rank(a) - rank(b)) };
 }
 
 /** Says which lists have nothing in common, given the host's first packet. ssh2 names neither side's. */

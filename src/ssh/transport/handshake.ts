@@ -1,4 +1,6 @@
 import { messageOf } from '../../core/errors.js';
+import type { HostKey } from '../../trust/host-keys/policy.js';
+import { hostKeyOf } from '../../trust/keys/public-key.js';
 import { type Algorithms, describeMismatch } from './algorithms.js';
 import type { Failure } from '../connection.js';
 import type { LoginReply } from './ssh2-internals.js';
@@ -33,10 +35,11 @@ export class Handshake {
   readonly #algorithms: Algorithms;
   readonly #transport: HandshakeTransport;
   readonly #version = milestone<string>();
-  readonly #provenKey = milestone<Buffer>();
+  readonly #provenKey = milestone<HostKey>();
   readonly #signatureAlgorithms = milestone<string[]>();
   #stage: Stage = { name: 'version', reader: new VersionLineReader() };
-  #hostKey: Buffer | undefined;
+  #versionLine = '';
+  #hostKey: HostKey | undefined;
   #hostKeyChanged = false;
   #onLoginReply: ((reply: LoginReply) => void) | undefined;
 
@@ -49,12 +52,17 @@ export class Handshake {
     return this.#version.reached;
   }
 
+  /** Empty until it has come. */
+  get versionLine(): string {
+    return this.#versionLine;
+  }
+
   get pastVersion(): boolean {
     return this.#stage.name !== 'version';
   }
 
   /** The key that signed the key exchange. */
-  get hostKey(): Promise<Buffer> {
+  get hostKey(): Promise<HostKey> {
     return this.#provenKey.reached;
   }
 
@@ -85,17 +93,19 @@ export class Handshake {
     if (greeting.state === 'refused') this.#transport.fail({ kind: 'protocol', message: greeting.problem });
     if (greeting.state !== 'whole') return undefined;
     this.#stage = { name: 'handshake', firstBytes: greeting.rest };
+    this.#versionLine = greeting.line;
     this.#version.reach(greeting.line);
     return Buffer.concat([Buffer.from(`${greeting.line}\r\n`, 'latin1'), greeting.rest]);
   }
 
   /**
    * Stands in as ssh2's verifier. The first key is only noted: the policy judges it once it is proven, and
-   * before any credential is sent. A rekey must show the same key.
+   * before any credential is sent. A rekey must prove the same key. Its certificate is not judged again, since a
+   * host could always show the first one, which ssh then takes unchecked.
    */
-  noteHostKey(key: Buffer): boolean {
-    this.#hostKey ??= Buffer.from(key);
-    this.#hostKeyChanged = !this.#hostKey.equals(key);
+  noteHostKey(key: Buffer, certificate: Buffer | undefined): boolean {
+    this.#hostKey ??= { ...hostKeyOf(Buffer.from(key)), ...(certificate && { certificate }) };
+    this.#hostKeyChanged = !this.#hostKey.blob.equals(key);
     return !this.#hostKeyChanged;
   }
 

@@ -8,6 +8,8 @@ export const PACKET_BYTES = 32 * 1024;
 const PACKETS_PER_WRITE = 64;
 const MAX_ID = 2 ** 32 - 1;
 const STDERR = 1;
+/** Dropbear's MAX_CMD_LEN. It ends the whole connection for a longer command. */
+const DROPBEAR_COMMAND_BYTES = 9000;
 const REFUSED = { connectFailed: 2, unknownType: 3 };
 
 type Opening = [id: number, windowBytes: number, packetBytes: number];
@@ -35,7 +37,8 @@ export interface MultiplexerContext {
   /** The port at which the host listens for a request of port 0. OpenSSH 5 names that by 0 ever after. */
   grantedPort(host: string): number | undefined;
   incoming: ConnectionEvents['incoming'];
-  /** The host has sent data or an EOF. */
+  hostVersion(): string;
+  /** The host has sent something that gets no answer. Some packet of ours follows all the same. */
   received(): void;
   windowAdjusted(): void;
 }
@@ -95,6 +98,10 @@ class Ssh2Channel implements RawChannel {
     this.#protocol?.channelWindowAdjust(this.#hostId, bytes);
   }
 
+  get maxCommandBytes(): number {
+    return /^SSH-[\d.]+-dropbear/i.test(this.#context.hostVersion()) ? DROPBEAR_COMMAND_BYTES : Infinity;
+  }
+
   exec(command: string, answered: (refused: boolean) => void): void {
     this.#onExecAnswer = answered;
     this.#protocol?.exec(this.#hostId, command, true);
@@ -136,9 +143,13 @@ class Ssh2Channel implements RawChannel {
     if (this.#sent !== 'close') answered?.(refused);
   }
 
-  /** sshd sends its ClientAlive check on any open channel, and hangs up if that gets no answer. */
+  /**
+   * sshd sends its ClientAlive check on any channel, and hangs up if nothing comes back. It even picks one that we have
+   * closed, while its command runs on. No answer is allowed there, but any other packet serves.
+   */
   hostAsked(name: string, wantReply: boolean, data: unknown): void {
-    if (wantReply) this.#protocol?.channelFailure(this.#hostId);
+    if (wantReply && this.#sent === 'close') this.#context.received();
+    else if (wantReply) this.#protocol?.channelFailure(this.#hostId);
     if (name !== 'exit-status' && name !== 'exit-signal') return;
     const exited = this.#onExit;
     this.#onExit = undefined;
@@ -190,6 +201,8 @@ export class Multiplexer {
       },
       CHANNEL_EXTENDED_DATA: (_: unknown, id: number, data: Buffer, type: number) => {
         if (type === STDERR) channels.get(id)?.events?.extendedData(data);
+        // Any other kind is dropped, but it has used up window too.
+        else channels.get(id)?.grant(data.length);
       },
       CHANNEL_WINDOW_ADJUST: (_: unknown, id: number, bytes: number) => {
         this.#context.windowAdjusted();

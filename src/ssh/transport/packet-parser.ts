@@ -1,7 +1,3 @@
-import { encode } from '../../core/encoding.js';
-
-const GLOBAL_REQUEST = 80;
-const HOST_KEYS_REQUEST = Buffer.concat([Buffer.of(GLOBAL_REQUEST), encode('hostkeys-00@openssh.com')]);
 const NO_BYTES: Buffer = Buffer.alloc(0);
 
 export interface ParsingProtocol {
@@ -13,7 +9,7 @@ export interface ParsingProtocol {
 
 /**
  * Drives ssh2's parser one packet at a time. Left alone, it handles all that a read holds in one go, and a read can
- * hold tens of thousands of packets. Both `next` and `handle` throw if the host breaks the protocol.
+ * hold tens of thousands of packets. `next` throws if the host breaks the protocol.
  */
 export class PacketParser {
   readonly #protocol: ParsingProtocol;
@@ -46,10 +42,6 @@ export class PacketParser {
     return payload;
   }
 
-  handle(payload: Buffer): void {
-    this.#protocol._decipher?._onPayload(payload[0] === GLOBAL_REQUEST ? withoutHostKeys(payload) : payload);
-  }
-
   #parse(): void {
     const decipher = this.#protocol._decipher;
     const handler = decipher?._onPayload;
@@ -67,11 +59,4 @@ export class PacketParser {
     this.#payload = payload;
     return false;
   };
-}
-
-/** We never read the keys that a host announces. ssh2 would parse each, and one packet can hold thousands. */
-function withoutHostKeys(request: Buffer): Buffer {
-  const { length } = HOST_KEYS_REQUEST;
-  // The byte after the name says whether the host wants a reply.
-  return request.subarray(0, length).equals(HOST_KEYS_REQUEST) ? request.subarray(0, length + 1) : request;
 }

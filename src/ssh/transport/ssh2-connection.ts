@@ -17,6 +17,8 @@ import type {
 } from '../connection.js';
 import { TransportReader } from './reader.js';
 import { Handshake } from './handshake.js';
+import { nameForSsh2 } from './kex/negotiation.js';
+import { type RekeyLimits, RekeySchedule } from './kex/rekey-schedule.js';
 import { TransportWriter } from './writer.js';
 import { Ssh2Internals } from './ssh2-internals.js';
 
@@ -25,6 +27,7 @@ const IGNORE = encodeMessage(2, '');
 export interface Ssh2ConnectionOptions {
   transport: Duplex;
   algorithms: Algorithms;
+  rekey: RekeyLimits;
   pacer: Pacer;
   /** Hears of a failure that comes before `attach`. */
   failed: (failure: Failure, pastVersion: boolean) => void;
@@ -41,11 +44,12 @@ export class Ssh2Connection implements Connection {
   /** What ssh2 takes for its socket. It only writes there: the reader drives its parser. */
   readonly #sock: Duplex;
   readonly #internals: Ssh2Internals;
+  readonly #rekeys: RekeySchedule;
   readonly #jump: Ssh2ConnectionOptions['jump'];
   /** Nothing, once the connection has failed or been ended. */
   #events: ConnectionEvents | undefined;
 
-  constructor({ transport, algorithms, pacer, failed, jump }: Ssh2ConnectionOptions) {
+  constructor({ transport, algorithms, rekey, pacer, failed, jump }: Ssh2ConnectionOptions) {
     this.#jump = jump;
     this.#events = {
       heard: ignore,
@@ -59,6 +63,10 @@ export class Ssh2Connection implements Connection {
       send: (method, message) => this.#events && this.#internals.sendLogin(method, message),
       fail: (failure) => this.#fail(failure),
     }));
+    const rekeys = (this.#rekeys = new RekeySchedule(rekey, {
+      start: () => this.#parse(() => this.#internals.rekey()),
+      overdue: (message) => this.#fail({ kind: 'hangup', message }),
+    }));
 
     this.#reader = new TransportReader(transport, pacer, {
       data: (chunk) => {
@@ -66,7 +74,7 @@ export class Ssh2Connection implements Connection {
         if (packets) this.#internals.parser.feed(packets);
       },
       nextPacket: () => this.#parse(this.#nextPacket),
-      packet: (payload) => this.#parse(() => this.#internals.parser.handle(payload)),
+      packet: (payload) => this.#parse(() => this.#internals.router.handle(payload)),
       closed: (error) => {
         const failure = handshake.explainHangUp(error);
         this.#fail(jump && error ? { ...failure, message: `jump host ${error.message}` } : failure);
@@ -80,12 +88,14 @@ export class Ssh2Connection implements Connection {
     this.#sock = new Duplex({ read: ignore });
     this.#sock.write = (chunk: Buffer): boolean => {
       writer.write(chunk);
+      rekeys.sent(chunk.length);
       return true;
     };
 
     this.#client
       .on('error', (error) => this.#fail(handshake.explainError(error)))
-      .on('handshake', () => {
+      .on('handshake', ({ cs, sc }) => {
+        rekeys.finished([cs.cipher, sc.cipher]);
         this.#internals.keysExchanged();
         handshake.keysExchanged();
         this.#events?.drained();
@@ -95,10 +105,10 @@ export class Ssh2Connection implements Connection {
         username: '',
         readyTimeout: 0,
         strictVendor: false,
-        hostVerifier: (key: Buffer) => handshake.noteHostKey(key),
+        hostVerifier: (key: Buffer) => handshake.noteHostKey(key, this.#internals.keyExchange.certificate),
         algorithms: {
-          kex: algorithms.kex,
-          serverHostKey: algorithms.hostKey,
+          kex: algorithms.kex.map(nameForSsh2),
+          serverHostKey: algorithms.hostKey.map(nameForSsh2),
           cipher: algorithms.cipher,
           hmac: algorithms.mac,
           compress: ['none'],
@@ -116,13 +126,14 @@ export class Ssh2Connection implements Connection {
         incoming: (at, from, accept) => this.#events?.incoming(at, from, accept),
         received: this.#acknowledge,
         windowAdjusted: () => this.#events?.acknowledged(),
+        hostVersion: () => handshake.versionLine,
         notice: this.#acknowledge,
         disconnect: (description) => {
           const said = description ? `, saying "${clip(description)}"` : '';
           this.#fail({ kind: 'hangup', message: `the host disconnected${said}`, description });
         },
       },
-      () => writer.flushed,
+      { algorithms, rekeys, flushed: () => writer.flushed },
     );
     // ssh2 resumes its socket once its ciphers are loaded and its version line is written.
     this.#sock.once('resume', () => this.#reader.start());
@@ -135,10 +146,17 @@ export class Ssh2Connection implements Connection {
   attach(events: ConnectionEvents): void {
     this.#events &&= events;
     this.#reader.stopPacing();
+    this.#rekeys.loggedIn();
+    if (this.#internals.exchangingKeys) this.#rekeys.begun();
   }
 
   ping(replied: () => void, idle: boolean): void {
-    if (this.#events) this.#internals.ping(idle ? () => this.#events && replied() : this.#onAnswer(replied));
+    const answered = (): void => {
+      this.#rekeys.pingAnswered();
+      replied();
+    };
+    if (this.#events)
+      this.#internals.ping(idle ? () => this.#events && answered() : this.#onAnswer(answered));
   }
 
   open(request: ChannelRequest, windowBytes: number, answered: (result: RawChannel | Refusal) => void): void {
@@ -167,6 +185,7 @@ export class Ssh2Connection implements Connection {
   async end(): Promise<void> {
     if (this.#events) {
       this.#events = undefined;
+      this.#rekeys.stop();
       this.#internals.channels.stop();
       this.#client.end();
       await this.#writer.end();
@@ -177,6 +196,7 @@ export class Ssh2Connection implements Connection {
 
   destroy(): void {
     this.#events = undefined;
+    this.#rekeys.stop();
     this.#internals.channels.stop();
     this.#writer.destroy();
     this.#sock.destroy();
@@ -195,6 +215,7 @@ export class Ssh2Connection implements Connection {
     const before = parser.remaining;
     if (before === 0) return undefined;
     const payload = parser.next();
+    this.#rekeys.received(before - parser.remaining);
     this.#events?.heard(before - parser.remaining);
     return payload;
   };

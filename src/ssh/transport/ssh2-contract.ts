@@ -11,7 +11,17 @@ const functions = (owner: string, ...names: string[]): Parts =>
 
 export const CLIENT_PARTS: Parts = {
   ...functions('_callbacks', 'push'),
-  ...functions('_protocol', 'ping', 'requestFailure', 'session', 'exec', 'signal', '_parse'),
+  ...functions(
+    '_protocol',
+    'ping',
+    'requestFailure',
+    'session',
+    'exec',
+    'signal',
+    'rekey',
+    '_parse',
+    '_onPayload',
+  ),
   ...functions(
     '_protocol',
     'directTcpip',
@@ -43,15 +53,22 @@ export const CLIENT_PARTS: Parts = {
   '_protocol._decipher': 'field',
   '_protocol._kex': 'field',
   '_protocol._kexinit': 'field',
+  '_protocol._offer': 'field',
 };
 
 /** These exist only once the host has spoken, so they are looked for at the start of each key exchange. */
 export const EXCHANGE_PARTS: Parts = {
   type: 'string',
   generateKeys: 'function',
+  getPublicKey: 'function',
+  convertPublicKey: 'function',
+  computeSecret: 'function',
   sessionID: 'field',
   _dh: 'field',
   _public: 'field',
+  _remoteKexinit: 'field',
+  _hostKey: 'field',
+  '_protocol._decipher.inSeqno': 'number',
   '_protocol._decipher._onPayload': 'function',
 };
 

@@ -1,9 +1,12 @@
-// Our use of ssh2's private parts, with key-exchange.ts, multiplexer.ts and packet-parser.ts. ssh2 is pinned to one version, and
-// ssh2-contract.ts lists each part.
+// Our use of ssh2's private parts, with kex/key-exchange.ts, message-router.ts, multiplexer.ts and packet-parser.ts.
+// ssh2 is pinned to one version, and ssh2-contract.ts lists each part.
 import type { Client } from 'ssh2';
 import constants from 'ssh2/lib/protocol/constants.js';
 import utils from 'ssh2/lib/protocol/utils.js';
-import { hookKeyExchange } from './key-exchange.js';
+import type { Algorithms } from './algorithms.js';
+import { type ExchangingProtocol, KeyExchange } from './kex/key-exchange.js';
+import type { RekeySchedule } from './kex/rekey-schedule.js';
+import { MessageRouter, type RoutingProtocol } from './message-router.js';
 import { type ChannelProtocol, Multiplexer, type MultiplexerContext, PACKET_BYTES } from './multiplexer.js';
 import { PacketParser, type ParsingProtocol } from './packet-parser.js';
 import { type PacketMaker, PacketRecycler } from './packet-recycler.js';
@@ -26,7 +29,10 @@ export type LoginReply =
   | { type: 'password-expired' }
   | { type: 'prompts'; prompts: { prompt: string; echo: boolean }[] };
 
-export interface Messages extends Pick<MultiplexerContext, 'incoming' | 'received' | 'windowAdjusted'> {
+export interface Messages extends Pick<
+  MultiplexerContext,
+  'incoming' | 'received' | 'windowAdjusted' | 'hostVersion'
+> {
   /** Once at least, before the first reply to a login. Empty if the host named none. */
   signatureAlgorithms(names: string[]): void;
   loginReply(reply: LoginReply): void;
@@ -35,16 +41,24 @@ export interface Messages extends Pick<MultiplexerContext, 'incoming' | 'receive
   notice(): void;
 }
 
-interface Protocol extends ParsingProtocol, ChannelProtocol {
+interface OwnProtocol {
   _handlers: Record<string, (...args: never[]) => void>;
   _packetRW: { write: { allocStart: number; alloc(size: number): Buffer; finalize(packet: Buffer): Buffer } };
   _cipher: PacketMaker & { encrypt(packet: Buffer): void };
   _authsQueue: string[];
   _kex?: { sessionID: Buffer };
-  _kexinit?: Buffer;
   ping(): void;
   requestFailure(): void;
   channelData(id: number, data: Buffer): void;
+}
+
+type Protocol = OwnProtocol & ParsingProtocol & RoutingProtocol & ExchangingProtocol & ChannelProtocol;
+
+export interface InternalsContext {
+  algorithms: Algorithms;
+  rekeys: RekeySchedule;
+  /** Whether nothing refers to the packets that were written any more. */
+  flushed: () => boolean;
 }
 
 interface PrivateClient {
@@ -56,20 +70,27 @@ interface PrivateClient {
 /** The private side of a client on which `connect` has been called. */
 export class Ssh2Internals {
   readonly parser: PacketParser;
+  readonly router: MessageRouter;
+  readonly keyExchange: KeyExchange;
   readonly channels: Multiplexer;
   readonly #client: PrivateClient;
   readonly #protocol: Protocol;
   readonly #recycler = new PacketRecycler();
   readonly #flushed: () => boolean;
 
-  /** `flushed` tells whether nothing refers to the packets that were written any more. */
-  constructor(client: Client, messages: Messages, flushed: () => boolean) {
+  constructor(client: Client, messages: Messages, { algorithms, rekeys, flushed }: InternalsContext) {
     this.#flushed = flushed;
     checkContract(client);
     this.#client = client as unknown as PrivateClient;
     this.#protocol = this.#client._protocol;
     this.parser = new PacketParser(this.#protocol);
-    hookKeyExchange(this.#protocol);
+    this.keyExchange = new KeyExchange(this.#protocol, algorithms);
+    this.router = new MessageRouter({
+      protocol: this.#protocol,
+      keyExchange: this.keyExchange,
+      rekeys,
+      send: (message) => this.send(message),
+    });
 
     this.channels = new Multiplexer({
       ...messages,
@@ -113,7 +134,12 @@ export class Ssh2Internals {
 
   /** Call it after each key exchange, which makes a new cipher. */
   keysExchanged(): void {
+    this.keyExchange.finished();
     drawPaddingInBulk(this.#protocol._cipher);
+  }
+
+  rekey(): void {
+    this.#protocol.rekey();
   }
 
   send(message: Buffer): void {

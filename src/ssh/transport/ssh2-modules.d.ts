@@ -1,4 +1,4 @@
-// Modules inside ssh2 that its types do not cover. Only ssh2-internals.ts imports them.
+// Modules inside ssh2 that its types do not cover.
 
 declare module 'ssh2/lib/protocol/constants.js' {
   const constants: Record<
@@ -6,6 +6,11 @@ declare module 'ssh2/lib/protocol/constants.js' {
     string[]
   >;
   export default constants;
+}
+
+declare module 'ssh2/lib/protocol/kex.js' {
+  const kex: { KexInit: new (lists: object) => object };
+  export default kex;
 }
 
 declare module 'ssh2/lib/protocol/utils.js' {

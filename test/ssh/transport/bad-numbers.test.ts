@@ -3,7 +3,7 @@ import { getDiffieHellman, randomBytes } from 'node:crypto';
 import t from 'tap';
 import { connect, insecureAcceptAnyHostKey } from 'tunnelpool';
 import { encode, encodeMessage } from '../../../dist/core/encoding.js';
-import { DiffieHellman, fixedGroup } from '../../../dist/ssh/transport/diffie-hellman.js';
+import { DiffieHellman, fixedGroup } from '../../../dist/ssh/transport/kex/diffie-hellman.js';
 import { isError, NEVER_MS, own } from '../../fixtures/scene.js';
 import { startTarget } from '../../fixtures/targets.js';
 import { longestStall, TURN_LIMIT_MS } from '../../fixtures/turns.js';
@@ -11,6 +11,8 @@ import { rejection } from '../../fixtures/waits.js';
 
 const EXCHANGE = 'diffie-hellman-group-exchange-sha256';
 const FIXED = 'diffie-hellman-group14-sha256';
+const ML_KEM = 'mlkem768x25519-sha256';
+const STRICT = 'kex-strict-s-v00@openssh.com,';
 const PRIME = BigInt(`0x${getDiffieHellman('modp14').getPrime('hex')}`);
 const UNPROVEN = /signature verification failed/;
 
@@ -37,11 +39,14 @@ function packet(payload) {
 async function refused(t, message, host) {
   const { kex = EXCHANGE, otherNames = '', prime = PRIME, generator = 2n, value = ones(1000) } = host;
   const { keyType = 'ssh-ed25519', key = [randomBytes(32)], signature = randomBytes(64) } = host;
+  const { before = [], between = [], guesses = false } = host;
   const twice = (list) => [list, list];
   const lists = [otherNames + kex, keyType, ...['aes128-ctr', 'hmac-sha2-256', 'none', ''].flatMap(twice)];
   const reply = [encode(keyType, ...key.map(mpint)), mpint(value), encode(keyType, signature)];
   const payloads = [
-    Buffer.concat([Buffer.of(20), randomBytes(16), encode(...lists, false, 0)]),
+    ...before,
+    Buffer.concat([Buffer.of(20), randomBytes(16), encode(...lists, guesses, 0)]),
+    ...between,
     ...(kex === EXCHANGE ? [encodeMessage(31, mpint(prime), mpint(generator))] : []),
     encodeMessage(kex === EXCHANGE ? 33 : 31, ...reply),
     encodeMessage(21),
@@ -70,6 +75,16 @@ const dsa = (bits) => ({
   signature: Buffer.alloc(40, 2),
 });
 
+const hybrid = (ciphertextBytes, point = randomBytes(32)) => ({
+  kex: ML_KEM,
+  value: Buffer.concat([randomBytes(ciphertextBytes), point]),
+});
+const NOTICES = {
+  IGNORE: encodeMessage(2, ''),
+  UNIMPLEMENTED: encodeMessage(3, 0),
+  DEBUG: encodeMessage(4, false, '', ''),
+};
+
 for (const [name, message, host] of [
   ['the smallest prime', UNPROVEN, {}],
   ['the largest prime', UNPROVEN, { prime: ones(8192), generator: ones(8000) - 12345n }],
@@ -97,6 +112,25 @@ for (const [name, message, host] of [
   ['a value with three bits set', /value is unsafe/, { value: 7n << 500n }],
   ['a value with four bits set', UNPROVEN, { value: 15n << 500n }],
   ['a list of 30,000 names', UNPROVEN, { otherNames: ','.repeat(30_000) }],
+  ['an ML-KEM reply of the right length', UNPROVEN, hybrid(1088)],
+  ['an ML-KEM reply that is a byte short', /ML-KEM reply has 1119 bytes, and must have 1120/, hybrid(1087)],
+  ['an ML-KEM reply that is a byte long', /ML-KEM reply has 1121 bytes/, hybrid(1089)],
+  ['an X25519 value with no ML-KEM', /ML-KEM reply has 32 bytes/, hybrid(0)],
+  ['an X25519 value of 0', /secret of all zeros/, hybrid(1088, Buffer.alloc(32))],
+  ['an X25519 value of 1', /secret of all zeros/, hybrid(1088, Buffer.alloc(32).fill(1, 0, 1))],
+  ['only our own marker in common', /no common kex/, { kex: 'ext-info-c' }],
+  ['a wrong guess, which is skipped', UNPROVEN, { guesses: true, between: [encodeMessage(31, 'junk')] }],
+  ['a right guess, which is used', UNPROVEN, { ...hybrid(1088), guesses: true }],
+  ...Object.entries(NOTICES).flatMap(([name, notice]) => [
+    [`${name} in a first exchange`, UNPROVEN, { before: [notice], between: [notice] }],
+    [`${name} before a strict one`, /KEXINIT not first packet/, { otherNames: STRICT, before: [notice] }],
+    [`${name} in a strict one`, /unexpected packet type/, { otherNames: STRICT, between: [notice] }],
+  ]),
+  [
+    'a login that succeeds in the first exchange',
+    /unexpected packet type 52/,
+    { between: [encodeMessage(52)] },
+  ],
   // OpenSSL bounds the cost of a signature. These are the dearest keys that it takes, and some that it does not.
   ['an RSA key with the longest exponent', UNPROVEN, rsa(3072, ones(3071))],
   ['the longest RSA key', UNPROVEN, rsa(16_384, ones(64))],

@@ -75,7 +75,9 @@ t.test("a refusal has the host's words, and none of ssh2's", async (t) => {
 
 t.test('the start-up check lists every private name that the folder uses', async (t) => {
   const folder = new URL('../../../src/ssh/transport/', import.meta.url);
-  const source = readdirSync(folder).map((name) => readFileSync(new URL(name, folder), 'utf8'));
+  const source = readdirSync(folder, { recursive: true })
+    .filter((name) => name.endsWith('.ts'))
+    .map((name) => readFileSync(new URL(name, folder), 'utf8'));
   const used = new Set(source.join().match(/(?<=\.)_[a-z]\w*/gi));
   const listed = [CLIENT_PARTS, EXCHANGE_PARTS, ...Object.values(PARTS_BY_EXCHANGE_TYPE)]
     .flatMap(Object.keys)
@@ -124,7 +126,14 @@ t.test('each part of a key exchange is missed by name', async (t) => {
     await tunnel.ping();
     t.equal(exchange.type, type);
     for (const path of Object.keys({ ...EXCHANGE_PARTS, ...parts })) {
-      const copy = { ...exchange, _protocol: { _decipher: { ...exchange._protocol._decipher } } };
+      const { getPublicKey, convertPublicKey, computeSecret } = exchange;
+      const copy = {
+        ...exchange,
+        getPublicKey,
+        convertPublicKey,
+        computeSecret,
+        _protocol: { _decipher: { ...exchange._protocol._decipher } },
+      };
       t.doesNotThrow(() => checkExchange(copy));
       remove(copy, path);
       t.throws(() => checkExchange(copy), { reason: 'config', message: `lacks _protocol._kex.${path}.` });

@@ -4,7 +4,7 @@
 // `generateKeyPair` draws an exponent as long as the prime. And for a well-known group, `computeSecret` (Node 22
 // and 24) or `diffieHellman` (Node 20) tests the order of the peer's value, for 130 ms. OpenSSH does none of these.
 import { createPrivateKey, createPublicKey, getDiffieHellman, randomBytes } from 'node:crypto';
-import { toBigInt, toMpint } from '../../core/encoding.js';
+import { toBigInt, toMpint } from '../../../core/encoding.js';
 import {
   BIT_STRING,
   bodyOf,
@@ -13,7 +13,7 @@ import {
   OCTET_STRING,
   readDer,
   SEQUENCE,
-} from '../../trust/keys/der.js';
+} from '../../../trust/keys/der.js';
 
 /** What ssh2 asks for in a group exchange (RFC 8270). */
 const MIN_PRIME_BITS = 2048;
