@@ -8,9 +8,13 @@ import { resolveHost, sshSettings } from '../ssh-config/index.js';
 import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
 import { optionsFor, type Arguments } from './args/arguments.js';
 import { flagSettings, optionsForJumps } from './args/flag-settings.js';
+import { bannerPrinter, linesFrom } from './output/host-text.js';
 import { causeCodeOf, report, type Verbosity } from './output/report.js';
 import { ask, hasTerminal } from './output/terminal.js';
 import { UsageError } from './args/usage-error.js';
+
+/** A person may have to follow a link in the banner, or approve the login on a phone. */
+const ATTENDED_LOGIN_MS = 120_000;
 
 export interface Destination {
   /** As written, and the host's name in the pool. */
@@ -38,7 +42,8 @@ function prompts(signal: AbortSignal): ResolveHostOptions {
   if (!hasTerminal()) return {};
   return {
     askPassphrase: (file) => ask(`Passphrase for ${file} (Enter skips this key): `, false, signal),
-    askPrompt: ({ host, prompt, echo, signal: attempt }) => ask(`(${host}) ${prompt}`, echo, attempt),
+    askPrompt: ({ host, prompt, echo, name, instructions, signal: attempt }) =>
+      ask(`(${host}) ${prompt}`, echo, attempt, linesFrom(host, name, instructions)),
   };
 }
 
@@ -64,7 +69,12 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
       return settings;
     },
   });
-  return { name, host, settings: own ?? new Map() };
+  const settings = own ?? new Map<string, string[]>();
+  const destination = { name, host: { ...host, onBanner: bannerPrinter(settings) }, settings };
+  if (hasTerminal() && !isOn(destination, 'batchmode')) {
+    destination.host.deadlines = { ...host.deadlines, authMs: ATTENDED_LOGIN_MS };
+  }
+  return destination;
 }
 
 function verbosityOf(settings: SshSettings): Verbosity | undefined {

@@ -91,7 +91,8 @@ export function parseDestination(
   name: string,
   value: unknown,
 ): { username?: string; host: string; port?: number } {
-  const text = checkString(name, value);
+  // A host that is pasted, or read from a file, often has white space around it.
+  const text = checkString(name, value).trim();
   const at = text.lastIndexOf('@');
   if (at < 0 || text.includes('://')) return split(name, text, 1);
   if (text.slice(0, at).includes(':'))

@@ -6,6 +6,11 @@ export function printable(text: string): string {
   });
 }
 
+/** As `printable`, for text that a person is to read: it keeps its lines and tabs. */
+export function printableLines(text: string): string {
+  return text.replace(/\r+\n?/g, '\n').replace(/[^\n\t]+/g, printable);
+}
+
 export function clip(text: string, length = 200): string {
   return text.length > length ? `${text.slice(0, length)}...` : text;
 }

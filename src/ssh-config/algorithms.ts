@@ -19,11 +19,10 @@ export async function algorithmsOf(
   onWarning: (message: string) => void,
 ): Promise<Pick<HostOptions, 'algorithms'>> {
   const algorithms: NonNullable<HostOptions['algorithms']> = {};
-  let defaults: SshSettings | undefined;
   for (const [kind, keyword] of KEYWORDS) {
     const list = valueOf(settings, keyword.toLowerCase());
     if (list === undefined) continue;
-    const usual = valueOf((defaults ??= await readDefaults()), keyword.toLowerCase());
+    const usual = valueOf(await readDefaults(), keyword.toLowerCase());
     if (list === usual) continue;
 
     const names = list.split(',');

@@ -13,7 +13,7 @@ const SHELL_SYNTAX = /^-|\s-|['`";&<>|(){}]|\\$/;
 
 /** `[user@]host[:port]`, or the same behind `ssh://`. No part of it can be a flag or shell syntax. */
 export function parseSshDestination(value: unknown): Destination {
-  const text = checkString('the destination', value);
+  const text = checkString('the destination', value).trim();
   const inUrl = /^ssh:\/\/([^/]*)\/?$/.exec(text)?.[1];
   const { username, host, port } = parseDestination('the destination', inUrl ?? text);
   const user = inUrl === undefined || username === undefined ? username : decodeUser(username);

@@ -7,8 +7,8 @@ import { CA_ALGORITHMS } from '../trust/host-keys/host-certificate.js';
 import { type CertificateRules, knownHostsUnder } from '../trust/host-keys/known-hosts.js';
 import type { HostKeyContext, HostKeyPolicy } from '../trust/host-keys/policy.js';
 import { RevocationFile } from '../trust/host-keys/revocation-file.js';
-import { keyTypeOf } from '../trust/keys/public-key.js';
-import { isOn, isProxied, valueOf, type SshSettings } from './ssh-settings.js';
+import { keyTypeOf, rsaBitsOf } from '../trust/keys/public-key.js';
+import { isOn, isProxied, minRsaBitsOf, valueOf, type SshSettings } from './ssh-settings.js';
 import { expandHome } from './tokens.js';
 
 /** Tells one path that holds spaces from several paths, by what is on the disk. */
@@ -31,7 +31,7 @@ function isLoopback(hostname: string): boolean {
 
 /** ssh -G joins a list of files with spaces, and quotes none of those that hold one. */
 function filesOf(settings: SshSettings, keyword: string): string[] {
-  return (valueOf(settings, keyword)?.split(/ (?=\/|~|\.\.?\/|[A-Za-z]:[\\/])/) ?? [])
+  return (valueOf(settings, keyword)?.split(/ (?=\/|~|__PROGRAMDATA__|\.\.?\/|[A-Za-z]:[\\/])/) ?? [])
     .map(expandHome)
     .flatMap(splitPaths);
 }
@@ -42,6 +42,7 @@ function certificateRulesOf(settings: SshSettings): CertificateRules {
   return {
     caAlgorithms: listOf('casignaturealgorithms') ?? CA_ALGORITHMS,
     allowsBareKey: (type) => types?.includes(type) ?? true,
+    hashesNames: isOn(settings, 'hashknownhosts'),
   };
 }
 
@@ -58,6 +59,7 @@ async function revocationFilesOf(name: string, settings: SshSettings): Promise<R
 
 export async function hostKeysOf(name: string, settings: SshSettings): Promise<HostKeyPolicy> {
   const revocations = await revocationFilesOf(name, settings);
+  const minRsaBits = minRsaBitsOf(settings);
   const alias = valueOf(settings, 'hostkeyalias')?.toLowerCase();
   // Behind a proxy, localhost is another machine.
   const trustsLoopback =
@@ -80,6 +82,12 @@ export async function hostKeysOf(name: string, settings: SshSettings): Promise<H
   return {
     keyTypes: (context) => policy.keyTypes?.(aliased(context)) ?? [],
     async verify(key, context) {
+      // As in ssh, this comes before any trust, and concerns the host's key and not its authority's.
+      const bits = rsaBitsOf(key.blob) ?? Infinity;
+      if (bits < minRsaBits) {
+        const detail = `It has ${bits} bits, and RequiredRSASize is ${minRsaBits}. Give the host a new key`;
+        return { reason: 'host-key-unknown', detail };
+      }
       for (const file of revocations) {
         const refusal = await file.refusalOf(key);
         if (refusal) return refusal;

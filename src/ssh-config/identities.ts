@@ -3,7 +3,7 @@
 import { onAbort } from '../core/abort.js';
 import { afterRunTime } from '../core/time/clock.js';
 import { messageOf } from '../core/errors.js';
-import { agentSigners, EmptyAgent } from '../trust/credentials/agent.js';
+import { agentSigners, EmptyAgent, usualAgent, WINDOWS_AGENT } from '../trust/credentials/agent.js';
 import type { Identity } from '../trust/keys/certificate.js';
 import { Reader } from '../core/encoding.js';
 import { MissingFile, readKeyFile } from '../trust/keys/key-file.js';
@@ -29,7 +29,8 @@ const lineOf = (blob: Buffer): string => `${new Reader(blob).text()} ${blob.toSt
 function agentOf(settings: SshSettings): string | undefined {
   const value = settings.get('identityagent')?.[0] ?? 'SSH_AUTH_SOCK';
   if (value === 'none') return undefined;
-  const variable = value === 'SSH_AUTH_SOCK' ? value : /^\$(\w+)$/.exec(value)?.[1];
+  if (value === 'SSH_AUTH_SOCK') return usualAgent();
+  const variable = /^\$(\w+)$/.exec(value)?.[1];
   return (variable === undefined ? expandHome(value) : process.env[variable]) || undefined;
 }
 
@@ -136,8 +137,8 @@ export class Identities {
       });
     } catch (error) {
       signal?.throwIfAborted();
-      // An empty agent is the normal state of many desktops.
-      if (!(error instanceof EmptyAgent)) this.#warn(messageOf(error));
+      // An empty agent is the normal state of many desktops, and Windows' own is off until someone starts it.
+      if (!(error instanceof EmptyAgent) && this.#agent !== WINDOWS_AGENT) this.#warn(messageOf(error));
       return [];
     } finally {
       for (const cancel of cancels) cancel();

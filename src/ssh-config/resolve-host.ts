@@ -6,11 +6,11 @@ import { checkFunction, checkObject, configError, MAX_TIMER_MS, optional } from 
 import { logger } from '../core/log.js';
 import { printable } from '../core/text.js';
 import type { HostOptions } from '../index.js';
-import type { AuthFunction, Credential } from '../trust/credentials/logins.js';
 import { algorithmsOf } from './algorithms.js';
+import { authOf } from './auth.js';
 import { parseSshDestination } from './destination.js';
 import { hostKeysOf } from './host-keys.js';
-import { Identities } from './identities.js';
+import { checkSupport } from './keywords.js';
 import { commandDialer } from './proxy-command.js';
 import {
   checkSettingsOptions,
@@ -21,7 +21,7 @@ import {
   valueOf,
 } from './ssh-settings.js';
 import type { SshSettings, SshSettingsOptions } from './ssh-settings.js';
-import { expandProxy } from './tokens.js';
+import { expandProxy, withConnectionHash } from './tokens.js';
 
 export interface ResolveHostOptions extends SshSettingsOptions {
   /** Asked once for an encrypted key that the agent does not hold. An empty answer skips the key. */
@@ -31,6 +31,9 @@ export interface ResolveHostOptions extends SshSettingsOptions {
     host: string;
     prompt: string;
     echo: boolean;
+    /** The host's title and text for a round of prompts, with the first of them. */
+    name?: string;
+    instructions?: string;
     signal: AbortSignal;
   }) => Promise<string>;
   /** Hears, once each, of a key that was skipped and of a setting that has no effect. */
@@ -45,13 +48,6 @@ const log = logger('ssh-config');
 
 const CALLBACKS = ['askPassphrase', 'askPrompt', 'onWarning', 'readSettings'] as const;
 const MAX_JUMPS = 16;
-/** Those of ssh's default methods that we have, in its order. */
-const METHODS = 'publickey,keyboard-interactive,password';
-
-/** To go on without these would wait for bytes that never come. */
-const REFUSED = ['ProxyUseFdpass'];
-/** Without these a tunnel may fail where ssh's works. */
-const WITHOUT_EFFECT = ['BindAddress', 'BindInterface', 'KnownHostsCommand', 'PKCS11Provider', 'Tunnel'];
 
 /** The host that `ssh destination` would reach, logged in to and verified as ssh would. */
 export async function resolveHost(destination: string, options?: ResolveHostOptions): Promise<HostOptions> {
@@ -95,7 +91,16 @@ async function resolveHop(
   }
   const { configFile, signal, readSettings } = context;
   const settings = await readSettings(name, { configFile, options, signal });
-  checkSupport(name, settings, context);
+  let defaults: Promise<SshSettings> | undefined;
+  const readDefaults = (): Promise<SshSettings> =>
+    (defaults ??= readSettings('host', { configFile: 'none', signal }));
+  await checkSupport(name, settings, readDefaults, context.onWarning);
+  const withHash = (read: SshSettings, until: AbortSignal | undefined): Promise<SshSettings> =>
+    withConnectionHash(read, (option) =>
+      readSettings(name, { configFile, options: [option, ...options], signal: until }),
+    );
+  const readAgain = async (until: AbortSignal): Promise<SshSettings> =>
+    withHash(await readSettings(name, { configFile, options, signal: until }), until);
   return {
     name,
     host: checkHostname(`the HostName of ${name}`, settings.get('hostname')?.[0]),
@@ -105,24 +110,10 @@ async function resolveHop(
     ...timesOf(settings),
     ...rekeyOf(settings),
     ...lookupOf(settings),
-    ...(await algorithmsOf(
-      name,
-      settings,
-      () => readSettings('host', { configFile: 'none', signal }),
-      context.onWarning,
-    )),
+    ...(await algorithmsOf(name, settings, readDefaults, context.onWarning)),
     ...(await routeOf(settings, context, [...behind, name])),
-    auth: await authOf(settings, context),
+    auth: await authOf(await withHash(settings, signal), readAgain, context),
   };
-}
-
-function checkSupport(name: string, settings: SshSettings, { onWarning }: Context): void {
-  const isSet = (keyword: string): boolean => isOn(settings, keyword.toLowerCase());
-  const refused = REFUSED.find(isSet);
-  if (refused) throw configError(`${name}: ssh's configuration sets ${refused}, which is not supported`);
-  const unheeded = WITHOUT_EFFECT.filter(isSet);
-  if (isSet('PermitLocalCommand') && isSet('LocalCommand')) unheeded.push('LocalCommand');
-  for (const keyword of unheeded) onWarning(`${name}: ${keyword} is not supported, and has no effect`);
 }
 
 function timesOf(settings: SshSettings): Pick<HostOptions, 'deadlines' | 'keepalive'> {
@@ -181,38 +172,4 @@ async function routeOf(
   const name = last.replace(/\[([^:\]]*)\]/, '$1');
   const { jump = [], ...hop } = await resolveHop(name, options, context, behind);
   return { jump: [...jump, hop] };
-}
-
-async function authOf(settings: SshSettings, context: Context): Promise<AuthFunction> {
-  const { askPassphrase, askPrompt } = isOn(settings, 'batchmode') ? ({} as ResolveHostOptions) : context;
-  const methods = (valueOf(settings, 'preferredauthentications') ?? METHODS).split(',');
-  const identities =
-    methods.includes('publickey') && isOn(settings, 'pubkeyauthentication', true)
-      ? new Identities(settings, askPassphrase, context.onWarning)
-      : undefined;
-  // Passphrases are asked for now, where no attempt's deadline runs.
-  await identities?.credentials(context.signal);
-
-  return async ({ host, signal }) => {
-    const credentials: Credential[] = [];
-    for (const method of new Set(methods)) {
-      if (method === 'publickey' && identities) credentials.push(...(await identities.credentials(signal)));
-      if (!askPrompt) continue;
-      if (method === 'password' && isOn(settings, 'passwordauthentication', true)) {
-        const prompt = `Password for ${settings.get('user')?.[0] ?? 'the user'}: `;
-        credentials.push({ password: () => askPrompt({ host, prompt, echo: false, signal }) });
-      }
-      if (method === 'keyboard-interactive' && isOn(settings, 'kbdinteractiveauthentication', true)) {
-        credentials.push({
-          async keyboardInteractive(prompts) {
-            const replies: string[] = [];
-            for (const { prompt, echo } of prompts)
-              replies.push(await askPrompt({ host, prompt, echo, signal }));
-            return replies;
-          },
-        });
-      }
-    }
-    return credentials;
-  };
 }

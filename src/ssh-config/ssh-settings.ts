@@ -130,6 +130,10 @@ export function valueOf(settings: SshSettings, keyword: string): string | undefi
   return value?.toLowerCase() === 'none' ? undefined : value;
 }
 
+export function minRsaBitsOf(settings: SshSettings): number {
+  return Number(valueOf(settings, 'requiredrsasize') ?? 0);
+}
+
 export function isProxied(settings: SshSettings): boolean {
   return (valueOf(settings, 'proxycommand') ?? valueOf(settings, 'proxyjump')) !== undefined;
 }

@@ -3,7 +3,13 @@ import { createHash } from 'node:crypto';
 import { homedir, hostname, userInfo } from 'node:os';
 import { configError } from '../core/check.js';
 import { clip } from '../core/text.js';
+import { programData } from '../trust/ssh-folder.js';
 import { valueOf, type SshSettings } from './ssh-settings.js';
+
+/** Where `withConnectionHash` keeps its answer. No keyword looks like it. */
+const HASH = '%C';
+/** No shell reads anything into these. A backslash before a letter or digit, as in DOMAIN\user, is no syntax either. */
+const PLAIN_WORD = /^[\p{L}\p{N}_:](?:[\p{L}\p{M}\p{N}_.:@%+~=-]|\\(?=[\p{L}\p{N}_]))*$/u;
 
 /** ssh takes the home from the account, not from $HOME. A container's user may have no account. */
 function account(): { username: string; homedir: string } {
@@ -25,14 +31,34 @@ function hostTokens(settings: SshSettings): Record<string, string> {
   };
 }
 
+/** Newer versions of ssh put the jump host into %C and older ones do not, so the installed one is asked. */
+export async function withConnectionHash(
+  settings: SshSettings,
+  readWith: (option: string) => Promise<SshSettings>,
+): Promise<SshSettings> {
+  const paths = ['identityfile', 'certificatefile'].flatMap((keyword) => settings.get(keyword) ?? []);
+  if (valueOf(settings, 'proxyjump') === undefined || !paths.some((path) => path.includes(HASH)))
+    return settings;
+  const hash = valueOf(await readWith(`ControlPath=${HASH}`), 'controlpath') ?? '';
+  return /^[\da-f]{40}$/.test(hash) ? new Map([...settings, [HASH, [hash]]]) : settings;
+}
+
+/** The last hop, without its user and port. */
+function jumpHostOf(settings: SshSettings): string {
+  const hop = valueOf(settings, 'proxyjump')?.split(/[,@]/).at(-1) ?? '';
+  return /^\[(.*)\]/.exec(hop)?.[1] ?? hop.replace(/:\d+$/, '');
+}
+
 function pathTokens(settings: SshSettings): Record<string, string> {
   const tokens = hostTokens(settings);
   const { username, homedir: home } = account();
   const local = hostname();
-  const jump = valueOf(settings, 'proxyjump') ?? '';
+  const jump = jumpHostOf(settings);
   return {
     ...tokens,
-    C: createHash('sha1').update([local, tokens.h, tokens.p, tokens.r].join('')).digest('hex'),
+    C:
+      valueOf(settings, HASH) ??
+      createHash('sha1').update([local, tokens.h, tokens.p, tokens.r, jump].join('')).digest('hex'),
     d: home,
     i: String(process.getuid?.() ?? ''),
     j: jump,
@@ -49,7 +75,8 @@ function lookUp(keyword: string, tokens: Record<string, string>, letter: string)
 }
 
 export function expandHome(path: string): string {
-  if (!path.startsWith('~')) return path;
+  // Windows' ssh prints the system's folder so.
+  if (!path.startsWith('~')) return path.replace(/^__PROGRAMDATA__/, programData);
   const { username, homedir: home } = account();
   return path.replace(/^~([^/]*)/, (whole, user: string) =>
     user === '' || user === username ? home : whole,
@@ -66,11 +93,13 @@ export function expandPath(keyword: string, path: string, settings: SshSettings)
   });
 }
 
-/** The right quoting depends on where a token stands, so a value that would need any is refused. */
+/** A value goes in as it is, as in ssh. One that a shell could read as syntax is refused. */
 export function expandCommand(keyword: string, command: string, tokens: Record<string, string>): string {
-  return command.replace(/%(.?)/g, (_, letter: string) => {
+  return command.replace(/%(.?)/g, (token, letter: string, at: number) => {
     const value = lookUp(keyword, tokens, letter);
-    if (letter === '%' || /^[\p{L}\p{N}_:][\p{L}\p{M}\p{N}_.:@%+~=-]*$/u.test(value)) return value;
+    const isQuoted = /^(''|"")$/.test(command.charAt(at - 1) + command.charAt(at + token.length));
+    const words = isQuoted ? value.split(' ') : [value];
+    if (letter === '%' || words.every((word) => PLAIN_WORD.test(word))) return value;
     throw configError(`%${letter} in ${keyword} would be "${clip(value, 80)}", which is not a plain word`);
   });
 }

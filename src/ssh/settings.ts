@@ -45,6 +45,7 @@ export const TUNNEL_OPTIONS = [
   'keepalive',
   'rekey',
   'hostNoDelay',
+  'onBanner',
 ] as const;
 const HOST_OPTIONS = ['host', 'name', 'serves', ...TUNNEL_OPTIONS] as const;
 type GivenOptions = Partial<Record<(typeof TUNNEL_OPTIONS)[number], unknown>>;
@@ -88,6 +89,7 @@ export interface Defaults {
   keepalive: typeof KEEPALIVE;
   rekey: { bytes: number | undefined; afterMs: number | undefined };
   hostNoDelay: boolean;
+  onBanner: ((text: string, context: { host: string }) => unknown) | undefined;
 }
 
 export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, NamedHost {
@@ -137,6 +139,7 @@ function override(base: Defaults, given: GivenOptions, decrypt: Decrypt): Defaul
     keepalive: checkDurations('keepalive', given.keepalive, base.keepalive),
     rekey: checkRekey(given.rekey, base.rekey),
     hostNoDelay: optional('hostNoDelay', given.hostNoDelay, checkBoolean) ?? base.hostNoDelay,
+    onBanner: optional('onBanner', given.onBanner, checkFunction) ?? base.onBanner,
   };
 }
 
@@ -159,6 +162,7 @@ export function checkDefaults(given: GivenOptions, decrypt: Decrypt = 'now'): De
     keepalive: KEEPALIVE,
     rekey: { bytes: undefined, afterMs: undefined },
     hostNoDelay: false,
+    onBanner: undefined,
   };
   const defaults = override(builtIn, given, decrypt);
   // A bad jump host would fail every host, so it is the pool's error. Each host may still bring the user.
@@ -242,12 +246,13 @@ function settle(entry: unknown, base: Defaults, depth: number, decrypt: Decrypt)
   const username = own.username ?? processUser();
   const address = formatAddress({ host: hostname, port: own.port });
   const name = typeof entry === 'string' ? entry : (optional('name', given.name, checkString) ?? address);
+  const shown = name.trim();
   const { jump, unlockKeys } = chainJumps({ ...own, keyring, jumps, username }, depth, decrypt);
   return {
     ...own,
     name,
     address,
-    label: name.endsWith(address) ? name : `${name} (${address})`,
+    label: shown.endsWith(address) ? shown : `${shown} (${address})`,
     hostname,
     username,
     serves: checkArray('serves', given.serves ?? [], checkHostname).map(canonicalHost),

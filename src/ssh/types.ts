@@ -70,6 +70,11 @@ export interface TunnelOptions {
    * the host's logs, and starts a forced command. Default: false.
    */
   hostNoDelay?: boolean;
+  /**
+   * Hears what a verified host, or a jump host, has to say during a login, such as a link to sign in at. Control
+   * characters other than line feeds and tabs come escaped.
+   */
+  onBanner?(text: string, context: { host: string }): void;
 }
 
 export interface WindowLimits {

@@ -9,3 +9,12 @@ export function sshFolder(): string | undefined {
     return undefined;
   }
 }
+
+export function programData(): string {
+  return process.env.ProgramData ?? String.raw`C:\ProgramData`;
+}
+
+/** Where the system keeps ssh's files for all users. */
+export function systemSshFolder(): string {
+  return process.platform === 'win32' ? join(programData(), 'ssh') : '/etc/ssh';
+}

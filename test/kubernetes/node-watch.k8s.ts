@@ -1,7 +1,8 @@
 // A fake apiserver, for the answers that a real one does not give on demand.
-import { readFileSync } from 'node:fs';
+import { readFileSync, rmSync, writeFileSync } from 'node:fs';
 import type { ServerResponse } from 'node:http';
 import https from 'node:https';
+import { dirname, join } from 'node:path';
 import t, { type Test } from 'tap';
 import { NodeApi } from '../../examples/apiserver-to-node/service/node-api.js';
 import { NodeWatch } from '../../examples/apiserver-to-node/service/node-watch.js';
@@ -124,4 +125,36 @@ t.test('passes on changes but not heartbeats, and resumes from the last bookmark
 t.test('counts as synced only once the apiserver has answered', async (t) => {
   t.equal((await play(t, broken['is refused']!)).watch.syncedAt, undefined);
   t.type((await play(t, [page([])])).watch.syncedAt, 'number');
+});
+
+t.test("reads a kubeconfig's token file for each request", async (t) => {
+  const tls = { cert: readFileSync(serving.cert), key: readFileSync(serving.key) };
+  const sent: unknown[] = [];
+  const server = await listen(
+    https.createServer(tls, ({ url, headers }, response) => {
+      sent.push(headers.authorization);
+      (url?.includes('watch') ? events(['ADDED', node('a')]) : page([]))(response);
+    }),
+  );
+  t.teardown(() => server.close());
+  const { signal } = new AbortController();
+  for (const field of ['tokenFile', 'token-file']) {
+    const kubeconfig = writeKubeconfig(`https://${server.address}`, ca, { [field]: 'token' });
+    // kubectl does without these two.
+    if (field === 'tokenFile')
+      writeFileSync(
+        kubeconfig,
+        readFileSync(kubeconfig, 'utf8').replace('"apiVersion":"v1","kind":"Config",', ''),
+      );
+    const file = join(dirname(kubeconfig), 'token');
+    t.throws(() => new NodeApi(kubeconfig), /ENOENT.*token/);
+    writeFileSync(file, 'first\n');
+    const api = new NodeApi(kubeconfig);
+    await api.list(() => {}, signal);
+    writeFileSync(file, 'second');
+    await api.watch('1', () => {}, signal);
+    rmSync(file);
+    await api.list(() => {}, signal);
+    t.same(sent.splice(0), ['Bearer first', 'Bearer second', 'Bearer second'], field);
+  }
 });

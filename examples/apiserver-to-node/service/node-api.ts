@@ -1,7 +1,8 @@
 import { Agent } from 'node:http';
 import type { RequestOptions } from 'node:https';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { CoreV1Api, KubeConfig, Watch, type V1Node } from '@kubernetes/client-node';
+import { CoreV1Api, type KubeConfig, Watch, type V1Node } from '@kubernetes/client-node';
+import { TokenFileConfig } from './token-file-config.js';
 
 const PAGE_NODES = 500;
 const WATCH_SECONDS = 60;
@@ -11,7 +12,7 @@ const PATIENCE_MS = 20_000;
 const MIN_WATCH_MS = 1000;
 
 /** The client's requests have no deadline, and a watch cannot be aborted before its headers arrive. */
-class SeverableConfig extends KubeConfig {
+class SeverableConfig extends TokenFileConfig {
   /** The client makes an agent for each request, and we send one request at a time. */
   #agent: unknown;
 

@@ -16,10 +16,12 @@ const VALUES: Record<string, RegExp | undefined> = {
   connecttimeout: SECONDS,
   exitonforwardfailure: YES_OR_NO,
   gatewayports: YES_OR_NO,
+  hashknownhosts: YES_OR_NO,
   identitiesonly: YES_OR_NO,
   kbdinteractiveauthentication: YES_OR_NO,
   loglevel: /^(quiet|fatal|error|info|verbose|debug[123]?)$/i,
   nohostauthenticationforlocalhost: YES_OR_NO,
+  numberofpasswordprompts: /^\d+$/,
   passwordauthentication: YES_OR_NO,
   port: /^\d+$/,
   pubkeyauthentication: YES_OR_NO,
@@ -76,7 +78,7 @@ function localUser(): string {
 }
 
 export function flagSettings(destination: string, options: string[]): SshSettings {
-  const { user, host, port, isUrl } = split(destination);
+  const { user, host, port, isUrl } = split(destination.trim());
   const settings = new Map<string, string[]>([['host', [host]]]);
   const fallBack = (keyword: string, ...values: string[]): void => {
     if (!settings.has(keyword)) settings.set(keyword, values);

@@ -16,19 +16,19 @@ const OBEYED = words(`
   IdentityFile KbdInteractiveAuthentication LocalForward LogLevel NoHostAuthenticationForLocalhost
   PermitRemoteOpen Port PreferredAuthentications ProxyCommand ProxyJump PubkeyAuthentication RemoteForward
   ServerAliveCountMax ServerAliveInterval StreamLocalBindMask StreamLocalBindUnlink StrictHostKeyChecking
-  PasswordAuthentication User UserKnownHostsFile`);
+  PasswordAuthentication User UserKnownHostsFile HashKnownHosts KbdInteractiveDevices NumberOfPasswordPrompts`);
 
 /** Obeyed too, but only ssh can work out what they come to. */
 export const NEED_SSH = words(`
   CanonicalDomains CanonicalizeFallbackLocal CanonicalizeHostname CanonicalizeMaxDots
   CanonicalizePermittedCNAMEs CASignatureAlgorithms Ciphers HostKeyAlgorithms KexAlgorithms MACs RekeyLimit
-  RevokedHostKeys Tag`);
+  PubkeyAcceptedAlgorithms PubkeyAcceptedKeyTypes RequiredRSASize RevokedHostKeys Tag`);
 
 /** Features that we lack, so that turning them off asks for what holds anyway. */
 const ALWAYS_OFF = words(`
   AddKeysToAgent CheckHostIP Compression ControlMaster ControlPath ControlPersist EscapeChar
   ForkAfterAuthentication ForwardAgent ForwardX11 ForwardX11Trusted GSSAPIAuthentication
-  GSSAPIDelegateCredentials HashKnownHosts HostbasedAuthentication PermitLocalCommand
+  GSSAPIDelegateCredentials HostbasedAuthentication PermitLocalCommand
   RemoteCommand RequestTTY SessionType Tunnel UpdateHostKeys VerifyHostKeyDNS VisualHostKey`);
 
 /** Their purpose is always served: tunnels are pinged, attempts go on for ever, and stdin is no session's. */

@@ -11,13 +11,24 @@ export function hasTerminal(): boolean {
 let lastTurn: Promise<unknown> = Promise.resolve();
 
 /** Asks one question at a time, however many destinations have one. */
-export function ask(prompt: string, echo: boolean, signal: AbortSignal): Promise<string> {
-  const answer = lastTurn.then(() => askNow(escapeControls(prompt.replace(/\r?\n/g, ' ')), echo, signal));
+export function ask(
+  prompt: string,
+  echo: boolean,
+  signal: AbortSignal,
+  linesAbove: string[] = [],
+): Promise<string> {
+  const line = escapeControls(prompt.replace(/\r?\n/g, ' '));
+  const answer = lastTurn.then(() => askNow(line, echo, signal, linesAbove));
   lastTurn = answer.catch(() => undefined);
   return answer;
 }
 
-async function askNow(prompt: string, echo: boolean, signal: AbortSignal): Promise<string> {
+async function askNow(
+  prompt: string,
+  echo: boolean,
+  signal: AbortSignal,
+  linesAbove: string[],
+): Promise<string> {
   signal.throwIfAborted();
   const screen = isatty(2) ? process.stderr : process.stdout;
   const nowhere = new Writable({ write: (_chunk, _encoding, done) => done() });
@@ -26,6 +37,7 @@ async function askNow(prompt: string, echo: boolean, signal: AbortSignal): Promi
   const release = report.hold();
   // In raw mode Ctrl-C is only a character.
   lines.on('SIGINT', () => process.kill(process.pid, 'SIGINT'));
+  for (const line of linesAbove) screen.write(`${escapeControls(line)}\n`);
   if (!echo) screen.write(prompt);
   try {
     return await new Promise<string>((resolve, reject) => {

@@ -166,7 +166,7 @@ class Attempt {
     this.#phases.complete(`${key.type} ${key.fingerprint}`);
 
     this.#phases.enter('auth');
-    const login = new LoginExchange(connection.handshake, this.#settings.username, logins, this.#signal);
+    const login = new LoginExchange(connection.handshake, this.#settings, logins, this.#signal);
     await this.#logIn(login);
     this.#phases.complete(`as ${this.#settings.username}`);
 
@@ -246,10 +246,12 @@ class Attempt {
     const exchange = login.run();
     // sshd charges for each refused credential, so after one the next attempt must not come soon.
     const passing = (cause: unknown): boolean => isTransient(cause) && login.refusals === 0;
+    // The host may be waiting for a sign-in at a link that only its banner gives.
+    const hostsWords = (): string => login.banner && `. The host said: "${login.banner}"`;
     for (let answers: unknown; ;) {
       const step = await this.#phases.wait(
         exchange.next(answers),
-        (time) => `the login did not finish within ${time}`,
+        (time) => `the login did not finish within ${time}${hostsWords()}`,
       );
       if (step.done && step.value) return;
       if (step.done) {
@@ -272,7 +274,7 @@ class Attempt {
         });
       answers = await this.#phases.wait(
         asked,
-        (time) => `the login's prompt got no answer within ${time}`,
+        (time) => `the login's prompt got no answer within ${time}${hostsWords()}`,
         'promptMs',
       );
     }

@@ -1,56 +1,78 @@
-// The login exchange of RFC 4252 and RFC 4256.
+// Which credential a login tries next, by what the host has answered so far.
+import { runCallback } from '../../core/callback.js';
 import { messageOf } from '../../core/errors.js';
-import { clip } from '../../core/text.js';
-import { encode, encodeMessage, type Field } from '../../core/encoding.js';
-import type { Login, RsaAlgorithm, Signer } from '../../trust/credentials/logins.js';
+import { clip, printableLines } from '../../core/text.js';
+import type { Login, LoginRules, Prompt, Signer } from '../../trust/credentials/logins.js';
+import type { HostSettings } from '../settings.js';
 import type { Handshake } from '../transport/handshake.js';
 import type { LoginReply } from '../transport/ssh2-internals.js';
+import { type Exchange, LoginMethods, type Outcome } from './login-methods.js';
 
-const USERAUTH_REQUEST = 50;
-const USERAUTH_INFO_RESPONSE = 61;
-/** Each round that asks the caller has a deadline of its own, so their number needs a limit too. */
-const MAX_PROMPT_ROUNDS = 8;
+/** OpenSSH answers requests in turn, and ignores one that follows a success. Go's server would hang up. */
+const TAKES_REQUESTS_AHEAD = /^SSH-[\d.]+-OpenSSH_/;
+/** A host could ask for one more factor for ever. */
+const MAX_FACTORS = 8;
+/** What an error quotes of the banners. It is their end, since a link to sign in at follows any legal notice. */
+const QUOTED_BANNER_LENGTH = 500;
 
-type Prompts = { prompt: string; echo: boolean }[];
-/** Puts the host's prompts to the caller. */
-export type Question = () => unknown;
-/** Yields where the caller must be asked, since that wait has another deadline. */
-type Exchange<Result> = AsyncGenerator<Question, Result, unknown>;
-type Offer = Login | { method: 'publickey'; signer: Signer };
-interface Outcome {
-  label: string;
-  /** Missing if the offer could not be carried through. */
-  reply?: LoginReply;
-}
+type Offer = { rules?: LoginRules } & (
+  | Login
+  | { method: 'publickey'; signer: Signer }
+  /** A password that has been tried by its own method, and may yet answer a prompt. */
+  | { method: 'keyboard-interactive'; spare: () => string }
+);
+type Try = Exclude<Offer, { signers: unknown }>;
+
+const keyIdOf = (offer: Try): string | undefined =>
+  'signer' in offer ? offer.signer.publicBlob.toString('base64') : undefined;
 
 export class LoginExchange {
   /** What a password function threw. */
   passwordFailure: unknown;
-  /** Whether it put a prompt to the caller, called a password function, or had a hardware key sign. */
-  neededPerson = false;
   readonly #handshake: Handshake;
-  readonly #username: string;
+  readonly #methods: LoginMethods;
   readonly #signal: AbortSignal;
   readonly #pending: Offer[];
-  /** Many hosts take a password only through keyboard-interactive, and `ssh` users never notice. */
-  readonly #passwordAnswersPrompts: boolean;
+  /** What may count again once the host has taken a factor. */
+  readonly #setAside: Try[] = [];
+  readonly #hasPromptAnswerer: boolean;
   readonly #tried: string[] = [];
   /** A host allows few tries, and one key may come from an agent, from a file and with each certificate. */
-  readonly #judgedKeys = new Set<string>();
-  /** The methods that may come next. Unknown before the first refusal: asking would cost a round trip. */
+  readonly #judgedKeys = new Set<string | undefined>();
+  /** The methods that may come next. Unknown before the first refusal. */
   #accepted: string[] | undefined;
+  /** The host lists keyboard-interactive, and has refused it without a question. */
+  #hasNoPrompts = false;
+  #askedCaller = false;
   #refusals = 0;
+  #factors = 0;
+  #banners = '';
 
-  constructor(handshake: Handshake, username: string, logins: Login[], signal: AbortSignal) {
+  constructor(handshake: Handshake, settings: HostSettings, logins: Login[], signal: AbortSignal) {
     this.#handshake = handshake;
-    this.#username = username;
+    this.#methods = new LoginMethods(handshake, settings.username, signal);
     this.#signal = signal;
     this.#pending = [...logins];
-    this.#passwordAnswersPrompts = !logins.some(({ method }) => method === 'keyboard-interactive');
+    this.#hasPromptAnswerer = logins.some(({ method }) => method === 'keyboard-interactive');
+    const { onBanner, name: host } = settings;
+    handshake.login.begin((text) => {
+      this.#banners = `${this.#banners}\n${text}`.slice(-QUOTED_BANNER_LENGTH);
+      if (onBanner) runCallback('onBanner', () => onBanner(printableLines(text), { host }));
+    });
+  }
+
+  /** Whether it put a prompt to the caller, called a password function, or had a hardware key sign. */
+  get neededPerson(): boolean {
+    return this.#askedCaller || this.#methods.usedHardwareKey;
   }
 
   get refusals(): number {
     return this.#refusals;
+  }
+
+  /** The end of what the host has had to say, on one line. */
+  get banner(): string {
+    return this.#banners.replace(/\s+/g, ' ').trim();
   }
 
   get summary(): string {
@@ -63,63 +85,95 @@ export class LoginExchange {
 
   /** Ends with whether the host let us in. */
   async *run(): Exchange<boolean> {
+    // Some hosts need no credential, and take `none` only as the first request. The others list their methods.
+    const none = this.#methods.none();
+    const sendsKeyAhead = TAKES_REQUESTS_AHEAD.test(this.#handshake.versionLine);
     for (;;) {
+      // A key need not wait a round trip for that list. A secret or a question does.
+      const mayGoAhead = sendsKeyAhead && this.#pending[0]?.method === 'publickey';
+      if (this.#accepted === undefined && !mayGoAhead) {
+        const reply = await none;
+        if (reply.type === 'success') return true;
+        this.#accepted = reply.type === 'failure' ? reply.methods : [];
+      }
       const index = this.#pending.findIndex((each) => this.#methodFor(each) !== undefined);
       const [offer] = index < 0 ? [] : this.#pending.splice(index, 1);
       if (!offer) break;
       if ('signers' in offer) {
         this.#pending.splice(index, 0, ...(await this.#listSigners(offer)));
-        continue;
+      } else if ('signer' in offer ? !this.#judgedKeys.has(keyIdOf(offer)) : !this.#isFutile(offer)) {
+        const outcome = yield* this.#present(offer);
+        if (outcome.reply?.type === 'success') return true;
+        this.#record(offer, index, outcome);
       }
-      const keyId = 'signer' in offer ? offer.signer.publicBlob.toString('base64') : undefined;
-      if (keyId !== undefined && this.#judgedKeys.has(keyId)) continue;
-      const blind = this.#accepted === undefined;
-      // Nobody should be asked for a password that the host will not take.
-      if (blind && offer.method === 'password' && typeof offer.password === 'function') {
-        if (await this.#tryNone()) return true;
-        this.#pending.splice(index, 0, offer);
-        continue;
-      }
-      const { label, reply } = yield* this.#present(offer);
-      if (reply?.type === 'success') return true;
-      if (reply?.type !== 'failure') {
-        this.#tried.push(reply?.type === 'password-expired' ? `${label} (it has expired)` : label);
-        continue;
-      }
-      this.#accepted = reply.methods;
-      if (!reply.partial) this.#refusals++;
-      if (blind && !reply.partial && !reply.methods.includes(offer.method)) {
-        // Its method was not on offer yet. It may be the second factor.
-        this.#pending.splice(index, 0, offer);
-        continue;
-      }
-      if (keyId !== undefined) this.#judgedKeys.add(keyId);
-      this.#tried.push(reply.partial ? `${label} (taken, but the host wants more)` : label);
     }
 
-    if (this.#accepted === undefined && (await this.#tryNone())) return true;
-    for (const method of new Set(this.#pending.map((offer) => offer.method))) {
+    const untried = this.#pending.filter((offer) => !('spare' in offer));
+    for (const method of new Set(untried.map((offer) => offer.method))) {
       this.#tried.push(`${method} (not a method that the host takes)`);
     }
     return false;
   }
 
-  /** Some hosts need no credential. The others answer with the methods that they take. */
-  async #tryNone(): Promise<boolean> {
-    const reply = await this.#request('none');
-    this.#accepted = reply.type === 'failure' ? reply.methods : [];
-    return reply.type === 'success';
+  #record(offer: Try, index: number, { label, reply, prompted }: Outcome): void {
+    if (reply?.type !== 'failure') {
+      this.#tried.push(reply?.type === 'password-expired' ? `${label} (it has expired)` : label);
+      return;
+    }
+    const wentAhead = this.#accepted === undefined;
+    this.#accepted = reply.methods;
+    if (reply.partial) {
+      this.#tried.push(`${label} (taken, but the host wants more)`);
+      this.#takeFactor(offer, reply);
+      return;
+    }
+    this.#refusals++;
+    if (wentAhead && !reply.methods.includes(offer.method)) {
+      // Its method was not on offer yet. It may be the second factor.
+      this.#pending.splice(index, 0, offer);
+      return;
+    }
+    this.#tried.push(label);
+    if (prompted === false) this.#hasNoPrompts = true;
+    if ('signer' in offer) {
+      this.#judgedKeys.add(keyIdOf(offer));
+      this.#setAside.push(offer);
+    }
   }
 
-  #methodFor({ method }: Offer): string | undefined {
-    if (this.#accepted?.includes(method) ?? true) return method;
-    const prompted = method === 'password' && this.#passwordAnswersPrompts;
-    return prompted ? this.#accepted?.find((each) => each === 'keyboard-interactive') : undefined;
+  /** As in ssh, a key that was refused may be the next factor, and so may the same method's next prompt. */
+  #takeFactor(offer: Try, { methods }: LoginReply & { type: 'failure' }): void {
+    if ('signer' in offer) this.#judgedKeys.add(keyIdOf(offer));
+    if (++this.#factors >= MAX_FACTORS) return;
+    this.#hasNoPrompts = false;
+    if ('answer' in offer && methods.includes(offer.method)) this.#pending.push(offer);
+    if (!methods.includes('publickey')) return;
+    for (const refused of this.#setAside.splice(0)) {
+      this.#judgedKeys.delete(keyIdOf(refused));
+      this.#pending.push(refused);
+    }
+  }
+
+  #isFutile(offer: Try): boolean {
+    return this.#hasNoPrompts && this.#methodFor(offer) === 'keyboard-interactive';
+  }
+
+  /** Many hosts take a password only through keyboard-interactive, and `ssh` users never notice. */
+  #mayAnswerPrompt({ method, rules }: Offer): boolean {
+    return method === 'password' && !this.#hasPromptAnswerer && !rules?.keepsToMethod;
+  }
+
+  #methodFor(offer: Offer): string | undefined {
+    if (this.#accepted?.includes(offer.method) ?? true) return offer.method;
+    return this.#mayAnswerPrompt(offer)
+      ? this.#accepted?.find((each) => each === 'keyboard-interactive')
+      : undefined;
   }
 
   async #listSigners(login: Login & { method: 'publickey' }): Promise<Offer[]> {
     try {
-      return (await login.signers(this.#signal)).map((signer) => ({ method: 'publickey', signer }));
+      const signers = await login.signers(this.#signal, this.#handshake.proof);
+      return signers.map((signer) => ({ method: 'publickey', signer, rules: login.rules }));
     } catch (error) {
       this.#signal.throwIfAborted();
       this.#tried.push(messageOf(error));
@@ -127,86 +181,29 @@ export class LoginExchange {
     }
   }
 
-  async *#present(offer: Exclude<Offer, { signers: unknown }>): Exchange<Outcome> {
-    if (offer.method === 'publickey') return this.#presentKey(offer.signer);
-    if (offer.method === 'keyboard-interactive') {
-      return yield* this.#converse(offer.method, (prompts) => {
-        this.neededPerson = true;
+  async *#present(offer: Try): Exchange<Outcome> {
+    if ('signer' in offer) return this.#methods.key(offer.signer, offer.rules);
+    if ('spare' in offer) return yield* this.#methods.passwordAtPrompt(offer.spare());
+    if ('answer' in offer) {
+      const answer = (prompts: Prompt[]): unknown => {
+        this.#askedCaller = true;
         return offer.answer(prompts);
-      });
+      };
+      return yield* this.#methods.converse(offer.method, answer, offer.rules?.devices);
     }
     const given = offer.password;
-    this.neededPerson ||= typeof given !== 'string';
+    this.#askedCaller ||= typeof given !== 'string';
     const password = typeof given === 'string' ? given : yield () => outcomeOf(given);
     if (typeof password !== 'string') {
       if (password instanceof Error) this.passwordFailure = password.cause;
       const problem = password instanceof Error ? `failed: ${password.message}` : 'gave no string';
       return { label: `password (its function ${problem})` };
     }
-    if (this.#methodFor(offer) === 'password') {
-      return { label: 'password', reply: await this.#request('password', false, password) };
-    }
-    const once = [password];
-    return yield* this.#converse('password, through keyboard-interactive', ([first]) =>
-      first && !first.echo && /password/i.test(first.prompt) ? once.splice(0) : [],
-    );
-  }
-
-  async #presentKey(signer: Signer): Promise<Outcome> {
-    const { label, keyType, publicBlob } = signer;
-    const rsa = keyType.startsWith('ssh-rsa') ? await this.#rsaAlgorithm() : undefined;
-    const algorithm = rsa ? keyType.replace('ssh-rsa', rsa) : keyType;
-    if (signer.askFirst) {
-      const reply = await this.#request('publickey', false, algorithm, publicBlob);
-      if (reply.type !== 'key-ok') return { label, reply };
-    }
-    const request = this.#encodeRequest('publickey', true, algorithm, publicBlob);
-    this.neededPerson ||= keyType.startsWith('sk-');
-    let signature: Buffer;
-    try {
-      const signed = Buffer.concat([encode(this.#handshake.sessionId), request]);
-      signature = await signer.sign(signed, rsa ?? 'rsa-sha2-512', this.#signal);
-    } catch (error) {
-      this.#signal.throwIfAborted();
-      return { label: `${label} (could not sign: ${messageOf(error)})` };
-    }
-    const reply = await this.#handshake.requestLogin(
-      'publickey',
-      Buffer.concat([request, encode(signature)]),
-    );
-    return { label, reply };
-  }
-
-  async #rsaAlgorithm(): Promise<RsaAlgorithm> {
-    const offered = await this.#handshake.signatureAlgorithms;
-    return (['rsa-sha2-512', 'rsa-sha2-256'] as const).find((name) => offered.includes(name)) ?? 'ssh-rsa';
-  }
-
-  async *#converse(label: string, answer: (prompts: Prompts) => unknown): Exchange<Outcome> {
-    const method = 'keyboard-interactive';
-    let reply = await this.#request(method, '', '');
-    for (let rounds = 0; reply.type === 'prompts';) {
-      const { prompts } = reply;
-      if (prompts.length > 0 && ++rounds > MAX_PROMPT_ROUNDS) {
-        return { label: `${label} (the host asked more than ${MAX_PROMPT_ROUNDS} times)` };
-      }
-      const answers = prompts.length === 0 ? [] : yield () => answer(prompts);
-      if (!isStrings(answers) || answers.length !== prompts.length) {
-        const asked = clip(prompts.map(({ prompt }) => `"${prompt.trim()}"`).join(', '));
-        return { label: `${label} (it needs one string for each prompt: ${asked})` };
-      }
-      const response = encodeMessage(USERAUTH_INFO_RESPONSE, answers.length, ...answers);
-      reply = await this.#handshake.requestLogin(method, response);
-    }
-    return { label, reply };
-  }
-
-  #encodeRequest(method: string, ...fields: Field[]): Buffer {
-    return encodeMessage(USERAUTH_REQUEST, this.#username, 'ssh-connection', method, ...fields);
-  }
-
-  #request(method: string, ...fields: Field[]): Promise<LoginReply> {
-    return this.#handshake.requestLogin(method, this.#encodeRequest(method, ...fields));
+    if (this.#methodFor(offer) !== 'password') return yield* this.#methods.passwordAtPrompt(password);
+    // Some hosts list the method and refuse it. This goes last, so that it uses up no other credential's try.
+    if (this.#mayAnswerPrompt(offer))
+      this.#pending.push({ method: 'keyboard-interactive', spare: () => password });
+    return this.#methods.password(password);
   }
 }
 
@@ -217,8 +214,4 @@ async function outcomeOf(call: () => unknown): Promise<unknown> {
   } catch (cause) {
     return new Error(messageOf(cause), { cause });
   }
-}
-
-function isStrings(value: unknown): value is string[] {
-  return Array.isArray(value) && value.every((item) => typeof item === 'string');
 }

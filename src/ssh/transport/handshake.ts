@@ -1,19 +1,26 @@
+import { encode, Reader } from '../../core/encoding.js';
 import { messageOf } from '../../core/errors.js';
+import type { SessionProof } from '../../trust/credentials/logins.js';
 import type { HostKey } from '../../trust/host-keys/policy.js';
 import { hostKeyOf } from '../../trust/keys/public-key.js';
 import { type Algorithms, describeMismatch } from './algorithms.js';
 import type { Failure } from '../connection.js';
-import type { LoginReply } from './ssh2-internals.js';
-import { VersionLineReader } from './version-line.js';
+import { LoginMessages } from './login-messages.js';
+import { lineForSsh2, VersionLineReader } from './version-line.js';
 
 /** SSH allows no larger packet before the handshake. */
 const MAX_PACKET_BYTES = 35_000;
 /** What sshd says in place of its version, under MaxStartups or PerSourcePenalties. */
 const TURNED_AWAY = /^(Exceeded MaxStartups|Not allowed at this time)/;
 
+const EXT_INFO = 7;
+/** The last of these in an exchange has the host's key, its value and its signature. */
+const KEX_REPLIES = new Set<unknown>([31, 33]);
+const HOST_BOUND_EXTENSION = encode('publickey-hostbound@openssh.com', '0');
+
 export interface HandshakeTransport {
   sessionId(): Buffer;
-  send(method: string, message: Buffer): void;
+  send(methods: string[], message: Buffer): void;
   fail(failure: Failure): void;
 }
 
@@ -32,6 +39,7 @@ function milestone<T>(): { reached: Promise<T>; reach: (value: T) => void } {
  * transport, and ends the attempt that waits on them.
  */
 export class Handshake {
+  readonly login = new LoginMessages((methods, message) => this.#transport.send(methods, message));
   readonly #algorithms: Algorithms;
   readonly #transport: HandshakeTransport;
   readonly #version = milestone<string>();
@@ -41,7 +49,8 @@ export class Handshake {
   #versionLine = '';
   #hostKey: HostKey | undefined;
   #hostKeyChanged = false;
-  #onLoginReply: ((reply: LoginReply) => void) | undefined;
+  #kexReply: Buffer | undefined;
+  #takesHostBound = false;
 
   constructor(algorithms: Algorithms, transport: HandshakeTransport) {
     this.#algorithms = algorithms;
@@ -74,11 +83,27 @@ export class Handshake {
     return this.#transport.sessionId();
   }
 
-  requestLogin(method: string, message: Buffer): Promise<LoginReply> {
-    return new Promise((resolve) => {
-      this.#onLoginReply = resolve;
-      this.#transport.send(method, message);
-    });
+  /** Nothing before the first key exchange has ended. */
+  get proof(): SessionProof | undefined {
+    if (!this.#kexReply || this.#stage.name !== 'encrypted') return undefined;
+    const reader = new Reader(this.#kexReply);
+    const [hostKey, , signature] = [reader.bytes(), reader.bytes(), reader.bytes()];
+    return { hostKey, sessionId: this.sessionId, signature };
+  }
+
+  /** Whether the host takes a signature that also covers its own key. */
+  async takesHostBound(): Promise<boolean> {
+    await this.signatureAlgorithms;
+    return this.#takesHostBound;
+  }
+
+  /** Keeps what a login needs of the host's messages, and ssh2 does not hand on. */
+  overhear(payload: Buffer): void {
+    if (payload[0] === EXT_INFO) {
+      this.#takesHostBound ||= payload.includes(HOST_BOUND_EXTENSION);
+    } else if (this.#stage.name === 'handshake' && KEX_REPLIES.has(payload[0])) {
+      this.#kexReply = Buffer.from(payload.subarray(1));
+    }
   }
 
   /** Takes bytes from the host, and returns those that ssh2 may have now. */
@@ -95,7 +120,7 @@ export class Handshake {
     this.#stage = { name: 'handshake', firstBytes: greeting.rest };
     this.#versionLine = greeting.line;
     this.#version.reach(greeting.line);
-    return Buffer.concat([Buffer.from(`${greeting.line}\r\n`, 'latin1'), greeting.rest]);
+    return Buffer.concat([lineForSsh2(greeting.line), greeting.rest]);
   }
 
   /**
@@ -116,13 +141,6 @@ export class Handshake {
 
   noteSignatureAlgorithms(names: string[]): void {
     this.#signatureAlgorithms.reach(names);
-  }
-
-  /** A reply that we did not ask for is dropped, so no host can declare a login before it is verified. */
-  noteLoginReply(reply: LoginReply): void {
-    const waiting = this.#onLoginReply;
-    this.#onLoginReply = undefined;
-    waiting?.(reply);
   }
 
   explainHangUp(cause: Error | undefined): Failure {

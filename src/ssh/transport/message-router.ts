@@ -5,6 +5,7 @@ import type { RekeySchedule } from './kex/rekey-schedule.js';
 
 const DISCONNECT = 1;
 const UNIMPLEMENTED = 3;
+const SERVICE_ACCEPT = 6;
 const NEWKEYS = 21;
 const GLOBAL_REQUEST = 80;
 const CHANNEL_OPEN = 90;
@@ -91,6 +92,8 @@ export class MessageRouter {
 function mended(payload: Buffer): Buffer {
   // ssh takes a goodbye that lacks its language tag. ssh2 would call it corrupt, and lose the host's words.
   if (payload[0] === DISCONNECT) return Buffer.concat([payload, encode('')]);
+  // It also takes an acceptance that does not name the service.
+  if (payload[0] === SERVICE_ACCEPT) return Buffer.concat([payload, encode('')]);
   return payload[0] === GLOBAL_REQUEST ? withoutHostKeys(payload) : payload;
 }
 

@@ -60,7 +60,7 @@ export class Ssh2Connection implements Connection {
     };
     const handshake = (this.handshake = new Handshake(algorithms, {
       sessionId: () => this.#internals.sessionId,
-      send: (method, message) => this.#events && this.#internals.sendLogin(method, message),
+      send: (methods, message) => this.#events && this.#internals.sendLogin(methods, message),
       fail: (failure) => this.#fail(failure),
     }));
     const rekeys = (this.#rekeys = new RekeySchedule(rekey, {
@@ -74,7 +74,11 @@ export class Ssh2Connection implements Connection {
         if (packets) this.#internals.parser.feed(packets);
       },
       nextPacket: () => this.#parse(this.#nextPacket),
-      packet: (payload) => this.#parse(() => this.#internals.router.handle(payload)),
+      packet: (payload) =>
+        this.#parse(() => {
+          this.#internals.router.handle(payload);
+          handshake.overhear(payload);
+        }),
       closed: (error) => {
         const failure = handshake.explainHangUp(error);
         this.#fail(jump && error ? { ...failure, message: `jump host ${error.message}` } : failure);
@@ -122,7 +126,14 @@ export class Ssh2Connection implements Connection {
           this.#acknowledge();
           handshake.noteSignatureAlgorithms(names);
         },
-        loginReply: (reply) => handshake.noteLoginReply(reply),
+        loginReply: (reply) => {
+          handshake.login.noteReply(reply);
+          if (handshake.login.awaitsReply) this.#acknowledge();
+        },
+        banner: (text) => {
+          if (handshake.login.awaitsReply) this.#acknowledge();
+          handshake.login.noteBanner(text);
+        },
         incoming: (at, from, accept) => this.#events?.incoming(at, from, accept),
         received: this.#acknowledge,
         windowAdjusted: () => this.#events?.acknowledged(),

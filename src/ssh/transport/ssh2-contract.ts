@@ -39,7 +39,12 @@ export const CLIENT_PARTS: Parts = {
   ),
   ...functions('_protocol._handlers', 'SERVICE_ACCEPT', 'DISCONNECT', 'GLOBAL_REQUEST', 'EXT_INFO'),
   ...functions('_protocol._handlers', 'USERAUTH_SUCCESS', 'USERAUTH_FAILURE', 'USERAUTH_PK_OK'),
-  ...functions('_protocol._handlers', 'USERAUTH_PASSWD_CHANGEREQ', 'USERAUTH_INFO_REQUEST'),
+  ...functions(
+    '_protocol._handlers',
+    'USERAUTH_PASSWD_CHANGEREQ',
+    'USERAUTH_INFO_REQUEST',
+    'USERAUTH_BANNER',
+  ),
   ...functions('_protocol._handlers', 'CHANNEL_OPEN', 'CHANNEL_OPEN_CONFIRMATION', 'CHANNEL_OPEN_FAILURE'),
   ...functions('_protocol._handlers', 'CHANNEL_DATA', 'CHANNEL_EXTENDED_DATA', 'CHANNEL_WINDOW_ADJUST'),
   ...functions('_protocol._handlers', 'CHANNEL_REQUEST', 'CHANNEL_SUCCESS', 'CHANNEL_FAILURE'),
@@ -54,6 +59,7 @@ export const CLIENT_PARTS: Parts = {
   '_protocol._kex': 'field',
   '_protocol._kexinit': 'field',
   '_protocol._offer': 'field',
+  '_protocol._remoteIdentRaw': 'field',
 };
 
 /** These exist only once the host has spoken, so they are looked for at the start of each key exchange. */

@@ -3,6 +3,7 @@
 import type { Client } from 'ssh2';
 import constants from 'ssh2/lib/protocol/constants.js';
 import utils from 'ssh2/lib/protocol/utils.js';
+import { ignore } from '../../core/callback.js';
 import type { Algorithms } from './algorithms.js';
 import { type ExchangingProtocol, KeyExchange } from './kex/key-exchange.js';
 import type { RekeySchedule } from './kex/rekey-schedule.js';
@@ -27,7 +28,7 @@ export type LoginReply =
   | { type: 'failure'; methods: string[]; partial: boolean }
   | { type: 'key-ok' }
   | { type: 'password-expired' }
-  | { type: 'prompts'; prompts: { prompt: string; echo: boolean }[] };
+  | { type: 'prompts'; name: string; instructions: string; prompts: { prompt: string; echo: boolean }[] };
 
 export interface Messages extends Pick<
   MultiplexerContext,
@@ -36,6 +37,7 @@ export interface Messages extends Pick<
   /** Once at least, before the first reply to a login. Empty if the host named none. */
   signatureAlgorithms(names: string[]): void;
   loginReply(reply: LoginReply): void;
+  banner(text: string): void;
   disconnect(description: string): void;
   /** Any other message that we leave unanswered. */
   notice(): void;
@@ -83,6 +85,11 @@ export class Ssh2Internals {
     checkContract(client);
     this.#client = client as unknown as PrivateClient;
     this.#protocol = this.#client._protocol;
+    // The key exchange signs the host's own line. ssh2 is shown a simpler one, and would corrupt any but ASCII.
+    Object.defineProperty(this.#protocol, '_remoteIdentRaw', {
+      get: () => Buffer.from(messages.hostVersion(), 'latin1'),
+      set: ignore,
+    });
     this.parser = new PacketParser(this.#protocol);
     this.keyExchange = new KeyExchange(this.#protocol, algorithms);
     this.router = new MessageRouter({
@@ -109,8 +116,9 @@ export class Ssh2Internals {
         messages.loginReply({ type: 'failure', methods, partial }),
       USERAUTH_PK_OK: () => messages.loginReply({ type: 'key-ok' }),
       USERAUTH_PASSWD_CHANGEREQ: () => messages.loginReply({ type: 'password-expired' }),
-      USERAUTH_INFO_REQUEST: (_: unknown, _name: string, _text: string, prompts?: []) =>
-        messages.loginReply({ type: 'prompts', prompts: prompts ?? [] }),
+      USERAUTH_INFO_REQUEST: (_: unknown, name: string, instructions: string, prompts?: []) =>
+        messages.loginReply({ type: 'prompts', name, instructions, prompts: prompts ?? [] }),
+      USERAUTH_BANNER: (_: unknown, text: string) => messages.banner(text),
       DISCONNECT: (_: unknown, _reason: number, description: string) => messages.disconnect(description),
       DEBUG: () => messages.notice(),
       // ssh2 would have sshd sign with each of its host keys, for a result that nobody reads.
@@ -149,9 +157,9 @@ export class Ssh2Internals {
     utils.sendPacket(this.#protocol, writer.finalize(packet));
   }
 
-  /** Message 60 means something else under each method, so ssh2's parser must know the current one. */
-  sendLogin(method: string, message: Buffer): void {
-    this.#protocol._authsQueue = [method];
+  /** Message 60 means something else under each method, so ssh2's parser must know those that await a reply. */
+  sendLogin(methods: string[], message: Buffer): void {
+    this.#protocol._authsQueue = methods;
     this.send(message);
   }
 

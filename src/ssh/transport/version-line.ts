@@ -3,6 +3,22 @@ import { clip } from '../../core/text.js';
 /** The most that a host may send up to the end of its version line. */
 export const MAX_GREETING_BYTES = 64 * 1024;
 
+/** As in ssh, any minor version of 2 will do, and any name of the software that is not empty. */
+const VERSION_LINE = /^SSH-(0*2\.\d+|1\.99)-[^\r\0]+$/;
+
+/** A host that writes through a terminal, or in text mode, doubles its CR. */
+function withoutReturns(line: string): string {
+  let end = line.length;
+  while (line[end - 1] === '\r') end--;
+  return line.slice(0, end);
+}
+
+/** ssh2 takes fewer forms of the line than ssh does. It needs only the software's name, for its workarounds. */
+export function lineForSsh2(line: string): Buffer {
+  const software = /^SSH-[^-]+-([!-~]{1,200})/.exec(line)?.[1] ?? 'unknown';
+  return Buffer.from(`SSH-2.0-${software}\r\n`);
+}
+
 export type Greeting =
   | { state: 'partial' }
   | { state: 'refused'; problem: string }
@@ -29,12 +45,11 @@ export class VersionLineReader {
     this.#bytes += allowed.length;
     let start = 0;
     for (let end = allowed.indexOf('\n'); end >= 0; end = allowed.indexOf('\n', start)) {
-      const line = (this.#line + allowed.toString('latin1', start, end)).replace(/\r$/, '');
+      const line = withoutReturns(this.#line + allowed.toString('latin1', start, end));
       this.#line = '';
       start = end + 1;
-      if (/^SSH-(2\.0|1\.99)-[^ \r][^\r]*$/.test(line))
-        return { state: 'whole', line, rest: chunk.subarray(start) };
-      if (line.startsWith('SSH-')) {
+      if (VERSION_LINE.test(line)) return { state: 'whole', line, rest: chunk.subarray(start) };
+      if (line.startsWith('SSH-') && line !== 'SSH-') {
         return { state: 'refused', problem: `its version line "${clip(line, 100)}" is not that of SSH 2` };
       }
       if (line !== '') this.#firstOtherLine ??= clip(line, 100);

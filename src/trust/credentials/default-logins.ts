@@ -2,14 +2,14 @@
 import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import { codeOf, messageOf } from '../../core/errors.js';
-import { agentSigners } from './agent.js';
+import { agentSigners, usualAgent } from './agent.js';
 import { type Certificate, readCertificate } from '../keys/certificate.js';
 import { readKeyFile } from '../keys/key-file.js';
 import type { KeyPair } from '../keys/key-pair.js';
 import { KeyProblem, orProblem } from '../keys/key-problem.js';
 import type { KeyReading } from '../keys/work/key-reading.js';
 import { keySigners } from './key-signers.js';
-import type { Login, Signer } from './logins.js';
+import type { Login, SessionProof, Signer } from './logins.js';
 import { sshFolder } from '../ssh-folder.js';
 
 /** The names that ssh tries, in its order. They go first, as a host allows few tries. */
@@ -25,15 +25,15 @@ async function load<T>(
   return outcome;
 }
 
-function login(signers: (signal: AbortSignal) => Promise<Signer[]>): Login {
+function login(signers: (signal: AbortSignal, session?: SessionProof) => Promise<Signer[]>): Login {
   return { method: 'publickey', signers };
 }
 
 export async function defaultLogins(readKey: (contents: Buffer) => KeyReading): Promise<Login[]> {
   const loadKey = (file: string, signal: AbortSignal): Promise<KeyPair> =>
     load<KeyPair>(file, (contents) => readKey(contents).finish(signal));
-  const agent = process.env.SSH_AUTH_SOCK;
-  const logins = agent ? [login((signal) => agentSigners(agent, signal))] : [];
+  const agent = usualAgent();
+  const logins = agent ? [login((signal, session) => agentSigners(agent, signal, undefined, session))] : [];
 
   const folder = sshFolder() ?? '';
   let noKeys = `${folder || '~/.ssh'} holds no id_* key`;

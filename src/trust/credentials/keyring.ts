@@ -15,7 +15,14 @@ import { encode } from '../../core/encoding.js';
 import type { KeyPair } from '../keys/key-pair.js';
 import { KeyProblem } from '../keys/key-problem.js';
 import { keySigners } from './key-signers.js';
-import type { Login, LoginSource, Signer, UnlockKeys } from './logins.js';
+import {
+  type Login,
+  type LoginRules,
+  type LoginSource,
+  RULES,
+  type Signer,
+  type UnlockKeys,
+} from './logins.js';
 import { checkSize } from '../keys/pasted-text.js';
 import { KeyReading } from '../keys/work/key-reading.js';
 import { dropOldest, WeakCache } from '../../core/weak-cache.js';
@@ -134,8 +141,12 @@ export class Keyring {
   }
 
   #logins(name: string, auth: unknown, keys: FoundKeys): Login[] {
-    if (!Array.isArray(auth)) return [this.#login(name, auth, keys)];
-    return checkArray(name, auth, (itemName, item) => this.#login(itemName, item, keys));
+    const loginOf = (itemName: string, item: unknown): Login => {
+      const login = this.#login(itemName, item, keys);
+      const rules = (item as { [RULES]?: LoginRules })[RULES];
+      return rules ? Object.assign(login, { rules }) : login;
+    };
+    return Array.isArray(auth) ? checkArray(name, auth, loginOf) : [loginOf(name, auth)];
   }
 
   #login(name: string, credential: unknown, keys: FoundKeys): Login {
@@ -173,7 +184,10 @@ export class Keyring {
         const path = checkString(field, given.agent);
         if (/\p{Cc}/u.test(path)) throw configError(`${field} must be the path of the agent's socket`);
         const only = optional(`${name}.publicKeys`, given.publicKeys, checkIdentities);
-        return { method: 'publickey', signers: (signal) => agentSigners(path, signal, only) };
+        return {
+          method: 'publickey',
+          signers: (signal, session) => agentSigners(path, signal, only, session),
+        };
       }
       case 'password': {
         const { password } = given;

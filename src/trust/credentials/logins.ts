@@ -6,7 +6,44 @@ export type Credential =
   | { agent: string; publicKeys?: string[] }
   /** A function is called only if the host takes a password, and has `deadlines.promptMs`. */
   | { password: string | (() => string | Promise<string>) }
-  | { keyboardInteractive(prompts: { prompt: string; echo: boolean }[]): string[] | Promise<string[]> };
+  /** The first prompt of a round has the round's `name` and `instructions`, if the host sent any. */
+  | {
+      keyboardInteractive(
+        prompts: { prompt: string; echo: boolean; name?: string; instructions?: string }[],
+      ): string[] | Promise<string[]>;
+    };
+
+export interface Prompt {
+  prompt: string;
+  echo: boolean;
+  name?: string;
+  instructions?: string;
+}
+
+/** What only ssh's configuration can say of a credential's use. */
+export interface LoginRules {
+  /** RequiredRSASize. */
+  minRsaBits?: number;
+  /** PubkeyAcceptedAlgorithms, best first. */
+  keyAlgorithms?: string[];
+  /** PubkeyAuthentication unbound: a signature does not cover the host's key. */
+  unbound?: boolean;
+  /** KbdInteractiveDevices. */
+  devices?: string;
+  /** The configuration chooses the methods, so a password must not turn to keyboard-interactive. */
+  keepsToMethod?: boolean;
+}
+
+/** Where a credential holds its rules. As a symbol it is no option, and yet survives a caller's copy. */
+export const RULES = Symbol('login rules');
+
+/** The host's proof of a connection's first key exchange, by which an agent knows whom it signs for. */
+export interface SessionProof {
+  /** As the host showed it, which may be a certificate. */
+  hostKey: Buffer;
+  sessionId: Buffer;
+  signature: Buffer;
+}
 
 /** Credentials are tried in order. */
 export type Auth = Credential | Credential[];
@@ -23,20 +60,24 @@ export interface Signer {
   readonly publicBlob: Buffer;
   /** Whether to ask the host first if it would take the key. An agent's signature may cost a touch. */
   readonly askFirst: boolean;
+  /** Its agent knows of the session, and may insist that a signature covers the host's key. */
+  readonly hostBound?: boolean;
   /** The whole signature blob. `rsaAlgorithm` matters to RSA keys only. */
   sign(data: Buffer, rsaAlgorithm: RsaAlgorithm, signal: AbortSignal): Promise<Buffer>;
 }
 
 export type RsaAlgorithm = 'rsa-sha2-512' | 'rsa-sha2-256' | 'ssh-rsa';
 
-export type Login =
+export type Login = { rules?: LoginRules } &
   /** `signers` runs only if the login gets this far. If it rejects, its message says why this was skipped. */
-  | { method: 'publickey'; signers(signal: AbortSignal): Promise<Signer[]> }
-  | { method: 'password'; password: string | (() => unknown) }
-  | {
-      method: 'keyboard-interactive';
-      answer(prompts: { prompt: string; echo: boolean }[]): string[] | Promise<string[]>;
-    };
+  (
+    | { method: 'publickey'; signers(signal: AbortSignal, session?: SessionProof): Promise<Signer[]> }
+    | { method: 'password'; password: string | (() => unknown) }
+    | {
+        method: 'keyboard-interactive';
+        answer(prompts: Prompt[]): string[] | Promise<string[]>;
+      }
+  );
 
 /** A checked `auth` option: yields the logins for one attempt, in order. */
 export type LoginSource = (context: { host: string; signal: AbortSignal }) => Promise<Login[]>;

@@ -1,5 +1,5 @@
 // One line of a known_hosts file, as sshd(8) describes it.
-import { createHmac } from 'node:crypto';
+import { createHmac, randomBytes } from 'node:crypto';
 import { canonicalHost } from '../../core/address.js';
 import { decodeBareKey, isCertificateType } from '../keys/certificate.js';
 import { hostKeyOf, keyTypeOf } from '../keys/public-key.js';
@@ -60,6 +60,12 @@ export function matchesPattern(name: string, pattern: string): boolean {
   }
   while (pattern[patternAt] === '*') patternAt++;
   return patternAt === pattern.length;
+}
+
+/** The name as HashKnownHosts writes it. */
+export function hashedName(name: string): string {
+  const salt = randomBytes(20);
+  return `|1|${salt.toString('base64')}|${createHmac('sha1', salt).update(name).digest('base64')}`;
 }
 
 export function covers({ hosts }: Entry, name: string): boolean {

@@ -12,11 +12,11 @@ import { codeOf, messageOf } from '../../core/errors.js';
 import type { HostKey, HostKeyContext, HostKeyPolicy, HostKeyRefusal } from './policy.js';
 import { KnownHostsFile, type Snapshot } from './known-hosts-file.js';
 import type { KnownHostsIndex } from './known-hosts-index.js';
-import { recordName, type Entry } from './known-hosts-line.js';
+import { recordName, type Entry, hashedName } from './known-hosts-line.js';
 import { certificateType } from '../keys/certificate.js';
 import { CA_ALGORITHMS, CERTIFICATE_TYPES, HostCertificate } from './host-certificate.js';
 import { bestFirst, decodePublicKey, fingerprintOf } from '../keys/public-key.js';
-import { sshFolder } from '../ssh-folder.js';
+import { sshFolder, systemSshFolder } from '../ssh-folder.js';
 
 export interface KnownHostsOptions {
   /** Default: ssh's own, `~/.ssh/known_hosts` and `/etc/ssh/ssh_known_hosts`, and each with a `2` after it. */
@@ -31,6 +31,8 @@ export interface CertificateRules {
   caAlgorithms: readonly string[];
   /** Whether a key of this type may count without its certificate, which HostKeyAlgorithms can forbid. */
   allowsBareKey(type: string): boolean;
+  /** HashKnownHosts. */
+  hashesNames?: boolean;
 }
 
 const USUAL_RULES: CertificateRules = { caAlgorithms: CA_ALGORITHMS, allowsBareKey: () => true };
@@ -42,7 +44,10 @@ type Verdict = true | HostKeyRefusal | 'new';
 
 function defaultPaths(): string[] {
   const folder = sshFolder();
-  const paths = [...(folder ? [join(folder, 'known_hosts')] : []), '/etc/ssh/ssh_known_hosts'];
+  const paths = [
+    ...(folder ? [join(folder, 'known_hosts')] : []),
+    join(systemSshFolder(), 'ssh_known_hosts'),
+  ];
   return paths.flatMap((path) => [path, `${path}2`]);
 }
 
@@ -267,7 +272,7 @@ class KnownHosts implements HostKeyPolicy {
       return unknown('Its name or key cannot be written as a known_hosts line');
     }
     try {
-      await file.append(`${name} ${key.type} ${base64}`);
+      await file.append(`${this.#rules.hashesNames ? hashedName(name) : name} ${key.type} ${base64}`);
       return true;
     } catch (thrown) {
       // To go on would be to accept any key, on every attempt.

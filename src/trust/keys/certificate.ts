@@ -132,6 +132,11 @@ export function decodeBareKey(type: string, base64: string): Buffer | undefined 
   }
 }
 
+/** The key that a certificate vouches for, or a bare key itself. Throws a RangeError if it is malformed. */
+export function bareKeyOf(blob: Buffer): Buffer {
+  return isCertificateType(new Reader(blob).text()) ? parse(blob).keyBlob : blob;
+}
+
 function find(text: string): Buffer | undefined {
   const base64 = /-cert-v01@openssh\.com(AAAA[A-Za-z\d+/]+)/.exec(text)?.[1];
   return base64 === undefined ? undefined : Buffer.from(base64, 'base64');

@@ -1,7 +1,7 @@
 // The mathematics of the three key types: from their numbers to a checked key, and from a key to a signature.
 import { createECDH, createPrivateKey, sign, type JsonWebKey, type KeyObject } from 'node:crypto';
 import { encode, toBigInt, toMpint } from '../../core/encoding.js';
-import { damaged, KeyProblem, unsupportedType } from './key-problem.js';
+import { damaged, type KeyProblem, SizeProblem, unsupportedType } from './key-problem.js';
 import { MAX_RSA_BITS, MIN_RSA_BITS } from './public-key.js';
 import type { RsaAlgorithm } from '../credentials/logins.js';
 import { runOnKeyThread } from './work/key-thread.js';
@@ -87,7 +87,7 @@ export function rsaPair(parts: Record<'n' | 'e' | 'd' | 'p' | 'q' | 'qi', Buffer
   const [p, q, qi] = [toBigInt(parts.p), toBigInt(parts.q), toBigInt(parts.qi)];
   const bits = bitsOf(n);
   const wrongSize = (): KeyProblem =>
-    new KeyProblem(`is an RSA key of ${bits} bits, and SSH takes ${MIN_RSA_BITS} to ${MAX_RSA_BITS}`);
+    new SizeProblem(`is an RSA key of ${bits} bits, and SSH takes ${MIN_RSA_BITS} to ${MAX_RSA_BITS}`);
   // Sizes come first, since arithmetic on huge numbers is slow.
   if (bits > MAX_RSA_BITS) throw wrongSize();
   if ([e, d, p, q, qi].some((number) => bitsOf(number) > MAX_RSA_BITS)) throw damaged();
@@ -97,7 +97,7 @@ export function rsaPair(parts: Record<'n' | 'e' | 'd' | 'p' | 'q' | 'qi', Buffer
   if (bits < MIN_RSA_BITS) throw wrongSize();
   const hasLongExponent = bitsOf(e) > MAX_EXPONENT_BITS;
   if (hasLongExponent && bits > 3072) {
-    throw new KeyProblem(
+    throw new SizeProblem(
       `is an RSA key whose public exponent has ${bitsOf(e)} bits, and the limit is ${MAX_EXPONENT_BITS}`,
     );
   }

@@ -1,6 +1,9 @@
 /** What is wrong with a key or certificate. Its message follows the option's name, and holds no secret. */
 export class KeyProblem extends Error {}
 
+/** A key of a size that SSH does not take. No wrong passphrase makes a key seem so. */
+export class SizeProblem extends KeyProblem {}
+
 /** The key may be sound: its passphrase is missing or wrong. */
 export class PassphraseProblem extends KeyProblem {}
 

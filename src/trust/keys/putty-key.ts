@@ -3,7 +3,14 @@
 import { createDecipheriv, createHash } from 'node:crypto';
 import { encode, Reader } from '../../core/encoding.js';
 import { checkKeyType, curveOf, ecdsaPair, ed25519Pair, rsaPair, type KeyPair } from './key-pair.js';
-import { cutShort, damaged, KeyProblem, missingPassphrase, wrongPassphrase } from './key-problem.js';
+import {
+  cutShort,
+  damaged,
+  KeyProblem,
+  missingPassphrase,
+  SizeProblem,
+  wrongPassphrase,
+} from './key-problem.js';
 import { decodeBase64 } from './pasted-text.js';
 
 export const PUTTY_TITLE = 'PuTTY-User-Key-File-';
@@ -67,7 +74,7 @@ export function readPuttyKey(text: string, passphrase: string): KeyPair {
   const decrypted = decrypt(secret, passphrase);
   try {
     return readPair(publicBlob, decrypted);
-  } catch {
-    throw wrongPassphrase(passphrase);
+  } catch (thrown) {
+    throw thrown instanceof SizeProblem ? thrown : wrongPassphrase(passphrase);
   }
 }

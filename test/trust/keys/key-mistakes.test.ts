@@ -1,9 +1,11 @@
+import { generateKeyPairSync } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { inspect } from 'node:util';
 import t from 'tap';
 import { encode } from '../../../dist/core/encoding.js';
 import { Keyring } from '../../../dist/trust/credentials/keyring.js';
 import { certify, keyForms, openssl, PASSPHRASE, rewrite, toPutty } from '../../fixtures/key-forms.js';
+import { fileWith } from '../../fixtures/ssh-client.js';
 import { makeKey, sshKeygen } from '../../fixtures/keys.js';
 
 const key = makeKey();
@@ -127,4 +129,14 @@ t.test('names a credential of the wrong shape', async (t) => {
     [{ keyboardInteractive: true }, /must be a function/],
   ];
   for (const [auth, message] of cases) refuses(t, auth, message);
+});
+
+t.test('an encrypted key that is too small is told so, and not that its passphrase is wrong', async (t) => {
+  const { privateKey } = generateKeyPairSync('rsa', { modulusLength: 1023 });
+  const pem = (encryption) => privateKey.export({ type: 'pkcs1', format: 'pem', ...encryption });
+  const putty = toPutty({ path: fileWith(pem()) }, 2, PASSPHRASE);
+  for (const form of [putty, pem({ cipher: 'aes-128-cbc', passphrase: PASSPHRASE })]) {
+    refuses(t, { privateKey: form, passphrase: PASSPHRASE }, /RSA key of 1023 bits/);
+    refuses(t, { privateKey: form, passphrase: 'hunter2' }, /passphrase is wrong/);
+  }
 });

@@ -1,0 +1,132 @@
+// One try of each login method: RFC 4252, RFC 4256, and OpenSSH's host-bound signatures.
+import { encode, encodeMessage, type Field } from '../../core/encoding.js';
+import { messageOf } from '../../core/errors.js';
+import { clip, printableLines } from '../../core/text.js';
+import { keyAlgorithmFor } from '../../trust/credentials/key-algorithm.js';
+import type { LoginRules, Prompt, Signer } from '../../trust/credentials/logins.js';
+import type { Handshake } from '../transport/handshake.js';
+import type { LoginReply } from '../transport/ssh2-internals.js';
+
+const USERAUTH_REQUEST = 50;
+const USERAUTH_INFO_RESPONSE = 61;
+const HOST_BOUND_METHOD = 'publickey-hostbound-v00@openssh.com';
+/** Each round that asks the caller has a deadline of its own, so their number needs a limit too. */
+const MAX_PROMPT_ROUNDS = 8;
+/** PAM asks in the host's language. A prompt for anything else, such as a code, gets no password. */
+const ASKS_FOR_PASSWORD =
+  /passw|kennwort|mot de passe|contraseña|senha|wachtwoord|hasło|пароль|密码|密碼|パスワード|암호/i;
+
+/** Puts the host's prompts to the caller. */
+export type Question = () => unknown;
+/** Yields where the caller must be asked, since that wait has another deadline. */
+export type Exchange<Result> = AsyncGenerator<Question, Result, unknown>;
+
+export interface Outcome {
+  label: string;
+  /** Missing if the try could not be carried through. */
+  reply?: LoginReply;
+  /** Whether the host put a prompt. */
+  prompted?: boolean;
+}
+
+export class LoginMethods {
+  usedHardwareKey = false;
+  readonly #handshake: Handshake;
+  readonly #username: string;
+  readonly #signal: AbortSignal;
+
+  constructor(handshake: Handshake, username: string, signal: AbortSignal) {
+    this.#handshake = handshake;
+    this.#username = username;
+    this.#signal = signal;
+  }
+
+  none(): Promise<LoginReply> {
+    return this.#request('none');
+  }
+
+  async password(password: string): Promise<Outcome> {
+    return { label: 'password', reply: await this.#request('password', false, password) };
+  }
+
+  passwordAtPrompt(password: string): Exchange<Outcome> {
+    const once = [password];
+    return this.converse('password, through keyboard-interactive', ([first]) => {
+      this.#announce(first?.name, first?.instructions);
+      return first && !first.echo && ASKS_FOR_PASSWORD.test(first.prompt) ? once.splice(0) : [];
+    });
+  }
+
+  async key(signer: Signer, rules: LoginRules | undefined): Promise<Outcome> {
+    const { label, keyType, publicBlob } = signer;
+    const handshake = this.#handshake;
+    const algorithm = await keyAlgorithmFor(signer, handshake, rules);
+    if ('unfit' in algorithm) return { label: `${label} (not offered: ${algorithm.unfit})` };
+    if (signer.askFirst) {
+      const reply = await this.#request('publickey', false, algorithm.name, publicBlob);
+      if (reply.type !== 'key-ok') return { label, reply };
+    }
+    // A forwarded agent signs with a destination-bound key only if the request names the host's key.
+    const bound = signer.hostBound && !rules?.unbound && (await handshake.takesHostBound());
+    const hostKey = bound ? handshake.proof?.hostKey : undefined;
+    const request = hostKey
+      ? this.#encode(HOST_BOUND_METHOD, true, algorithm.name, publicBlob, hostKey)
+      : this.#encode('publickey', true, algorithm.name, publicBlob);
+    this.usedHardwareKey ||= keyType.startsWith('sk-');
+    let signature: Buffer;
+    try {
+      const signed = Buffer.concat([encode(handshake.sessionId), request]);
+      signature = await signer.sign(signed, algorithm.rsa ?? 'rsa-sha2-512', this.#signal);
+    } catch (error) {
+      this.#signal.throwIfAborted();
+      return { label: `${label} (could not sign: ${messageOf(error)})` };
+    }
+    return {
+      label,
+      reply: await handshake.login.request('publickey', Buffer.concat([request, encode(signature)])),
+    };
+  }
+
+  async *converse(label: string, answer: (prompts: Prompt[]) => unknown, devices = ''): Exchange<Outcome> {
+    const method = 'keyboard-interactive';
+    let reply = await this.#request(method, '', devices);
+    const prompted = reply.type === 'prompts';
+    for (let rounds = 0; reply.type === 'prompts';) {
+      const { name, instructions } = reply;
+      const text = {
+        ...(name && { name: printableLines(name) }),
+        ...(instructions && { instructions: printableLines(instructions) }),
+      };
+      const prompts = reply.prompts.map((each, index) => (index === 0 ? { ...each, ...text } : each));
+      if (prompts.length === 0) this.#announce(name, instructions);
+      else if (++rounds > MAX_PROMPT_ROUNDS) {
+        return { label: `${label} (the host asked more than ${MAX_PROMPT_ROUNDS} times)` };
+      }
+      const answers = prompts.length === 0 ? [] : yield () => answer(prompts);
+      if (!isStrings(answers) || answers.length !== prompts.length) {
+        const asked = clip(prompts.map(({ prompt }) => `"${prompt.trim()}"`).join(', '));
+        return { label: `${label} (it needs one string for each prompt: ${asked})` };
+      }
+      const response = encodeMessage(USERAUTH_INFO_RESPONSE, answers.length, ...answers);
+      reply = await this.#handshake.login.request(method, response);
+    }
+    return { label, reply, prompted };
+  }
+
+  /** Text that comes with no question for the caller, such as "approve this on your phone", counts as a banner. */
+  #announce(...texts: (string | undefined)[]): void {
+    this.#handshake.login.noteBanner(texts.filter(Boolean).join('\n'));
+  }
+
+  #encode(method: string, ...fields: Field[]): Buffer {
+    return encodeMessage(USERAUTH_REQUEST, this.#username, 'ssh-connection', method, ...fields);
+  }
+
+  #request(method: string, ...fields: Field[]): Promise<LoginReply> {
+    return this.#handshake.login.request(method, this.#encode(method, ...fields));
+  }
+}
+
+function isStrings(value: unknown): value is string[] {
+  return Array.isArray(value) && value.every((item) => typeof item === 'string');
+}
