@@ -55,8 +55,21 @@ class Credentials {
       const prompting = this.#prompting(method, host, signal);
       if (prompting) credentials.push(...Array.from({ length: tries }, () => prompting));
     }
-    const rules = rulesOf(this.#settings);
+    const rules = {
+      ...rulesOf(this.#settings),
+      askNewPassword: (notice: string) => this.#askNewPassword(notice, host, signal),
+    };
     return credentials.map((credential) => ({ ...credential, [RULES]: rules }));
+  }
+
+  async #askNewPassword(notice: string, host: string, signal: AbortSignal): Promise<string> {
+    const ask = async (prompt: string, instructions?: string): Promise<string> =>
+      (await this.#askPrompt?.({ host, prompt, echo: false, instructions, signal })) ?? '';
+    for (let tries = 0; tries < USUAL_PROMPTS; tries++) {
+      const answer = await ask('New password: ', tries === 0 ? notice : 'The two differ.');
+      if (answer === '' || answer === (await ask('New password again: '))) return answer;
+    }
+    return '';
   }
 
   #prompting(method: string, host: string, signal: AbortSignal): Credential | undefined {

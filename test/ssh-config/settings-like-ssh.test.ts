@@ -83,6 +83,13 @@ t.test('PubkeyAcceptedAlgorithms chooses the keys, and the order of their algori
   t.match(await allowing(smallKey, 'rsa-sha2-512'), bothRefuse(/ssh-rsa key/));
 });
 
+t.test("an RSA key signs as the host's Match block for its user demands", needs.openssh10, async (t) => {
+  const config = ['Match User *', 'PubkeyAcceptedAlgorithms rsa-sha2-256'];
+  const modern = await sshdFor(t, { flavour: 'openssh-10', authorizedKeys: [small.publicKey], config });
+  await useSsh10(t);
+  t.same(await verdicts(hostBlock('node', modern, smallKey)), BOTH_GET_IN);
+});
+
 t.test('HashKnownHosts hashes the line that accept-new writes', async (t) => {
   const file = fileWith('');
   const lines = [usualKey, `UserKnownHostsFile ${file}`, 'HashKnownHosts yes', 'UpdateHostKeys no'];

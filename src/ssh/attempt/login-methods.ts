@@ -45,8 +45,20 @@ export class LoginMethods {
     return this.#request('none');
   }
 
-  async password(password: string): Promise<Outcome> {
-    return { label: 'password', reply: await this.#request('password', false, password) };
+  async *password(password: string, askNew: LoginRules['askNewPassword']): Exchange<Outcome> {
+    let reply = await this.#request('password', false, password);
+    // The host asks again if it does not like the new one.
+    for (
+      let rounds = 0;
+      askNew && reply.type === 'password-expired' && rounds < MAX_PROMPT_ROUNDS;
+      rounds++
+    ) {
+      const notice = printableLines(reply.notice);
+      const replacement = yield () => askNew(notice);
+      if (typeof replacement !== 'string' || replacement === '') break;
+      reply = await this.#request('password', true, password, replacement);
+    }
+    return { label: 'password', reply };
   }
 
   passwordAtPrompt(password: string): Exchange<Outcome> {

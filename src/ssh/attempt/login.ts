@@ -8,8 +8,6 @@ import type { Handshake } from '../transport/handshake.js';
 import type { LoginReply } from '../transport/ssh2-internals.js';
 import { type Exchange, LoginMethods, type Outcome } from './login-methods.js';
 
-/** OpenSSH answers requests in turn, and ignores one that follows a success. Go's server would hang up. */
-const TAKES_REQUESTS_AHEAD = /^SSH-[\d.]+-OpenSSH_/;
 /** A host could ask for one more factor for ever. */
 const MAX_FACTORS = 8;
 /** What an error quotes of the banners. It is their end, since a link to sign in at follows any legal notice. */
@@ -87,7 +85,8 @@ export class LoginExchange {
   async *run(): Exchange<boolean> {
     // Some hosts need no credential, and take `none` only as the first request. The others list their methods.
     const none = this.#methods.none();
-    const sendsKeyAhead = TAKES_REQUESTS_AHEAD.test(this.#handshake.versionLine);
+    // OpenSSH answers requests in turn, and ignores one that follows a success. Go's server would hang up.
+    const sendsKeyAhead = this.#handshake.isOpenSsh;
     for (;;) {
       // A key need not wait a round trip for that list. A secret or a question does.
       const mayGoAhead = sendsKeyAhead && this.#pending[0]?.method === 'publickey';
@@ -203,7 +202,7 @@ export class LoginExchange {
     // Some hosts list the method and refuse it. This goes last, so that it uses up no other credential's try.
     if (this.#mayAnswerPrompt(offer))
       this.#pending.push({ method: 'keyboard-interactive', spare: () => password });
-    return this.#methods.password(password);
+    return yield* this.#methods.password(password, offer.rules?.askNewPassword);
   }
 }
 

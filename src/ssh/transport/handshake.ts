@@ -1,4 +1,4 @@
-import { encode, Reader } from '../../core/encoding.js';
+import { encode, encodeMessage, Reader } from '../../core/encoding.js';
 import { messageOf } from '../../core/errors.js';
 import type { SessionProof } from '../../trust/credentials/logins.js';
 import type { HostKey } from '../../trust/host-keys/policy.js';
@@ -14,9 +14,13 @@ const MAX_PACKET_BYTES = 35_000;
 const TURNED_AWAY = /^(Exceeded MaxStartups|Not allowed at this time)/;
 
 const EXT_INFO = 7;
+const KEXINIT = 20;
 /** The last of these in an exchange has the host's key, its value and its signature. */
 const KEX_REPLIES = new Set<unknown>([31, 33]);
 const HOST_BOUND_EXTENSION = encode('publickey-hostbound@openssh.com', '0');
+
+/** Lets OpenSSH 9.6 and later name its signature algorithms again, once a `Match` block knows the user. */
+const OUR_EXTENSIONS = encodeMessage(EXT_INFO, 1, 'ext-info-in-auth@openssh.com', '0');
 
 export interface HandshakeTransport {
   sessionId(): Buffer;
@@ -44,13 +48,15 @@ export class Handshake {
   readonly #transport: HandshakeTransport;
   readonly #version = milestone<string>();
   readonly #provenKey = milestone<HostKey>();
-  readonly #signatureAlgorithms = milestone<string[]>();
+  readonly #extensionsKnown = milestone<undefined>();
   #stage: Stage = { name: 'version', reader: new VersionLineReader() };
   #versionLine = '';
   #hostKey: HostKey | undefined;
   #hostKeyChanged = false;
   #kexReply: Buffer | undefined;
   #takesHostBound = false;
+  #takesExtensions = false;
+  #signatureAlgorithms: string[] = [];
 
   constructor(algorithms: Algorithms, transport: HandshakeTransport) {
     this.#algorithms = algorithms;
@@ -75,8 +81,19 @@ export class Handshake {
     return this.#provenKey.reached;
   }
 
-  get signatureAlgorithms(): Promise<string[]> {
-    return this.#signatureAlgorithms.reached;
+  get isOpenSsh(): boolean {
+    return /^SSH-[\d.]+-OpenSSH_/.test(this.#versionLine);
+  }
+
+  /** Empty if the host names none. One that may name them again does so before its first reply to a login. */
+  async signatureAlgorithms(): Promise<string[]> {
+    await (this.#takesExtensions ? this.login.firstReply : this.#extensionsKnown.reached);
+    return this.#signatureAlgorithms;
+  }
+
+  /** What must be our first message under the first keys, if anything. Ask before `keysExchanged`. */
+  get extensions(): Buffer | undefined {
+    return this.#stage.name === 'handshake' && this.#takesExtensions ? OUR_EXTENSIONS : undefined;
   }
 
   get sessionId(): Buffer {
@@ -93,7 +110,7 @@ export class Handshake {
 
   /** Whether the host takes a signature that also covers its own key. */
   async takesHostBound(): Promise<boolean> {
-    await this.signatureAlgorithms;
+    await this.#extensionsKnown.reached;
     return this.#takesHostBound;
   }
 
@@ -101,6 +118,8 @@ export class Handshake {
   overhear(payload: Buffer): void {
     if (payload[0] === EXT_INFO) {
       this.#takesHostBound ||= payload.includes(HOST_BOUND_EXTENSION);
+    } else if (this.#stage.name === 'handshake' && payload[0] === KEXINIT) {
+      this.#takesExtensions = this.isOpenSsh && payload.includes('ext-info-s');
     } else if (this.#stage.name === 'handshake' && KEX_REPLIES.has(payload[0])) {
       this.#kexReply = Buffer.from(payload.subarray(1));
     }
@@ -140,7 +159,8 @@ export class Handshake {
   }
 
   noteSignatureAlgorithms(names: string[]): void {
-    this.#signatureAlgorithms.reach(names);
+    if (names.length > 0) this.#signatureAlgorithms = names;
+    this.#extensionsKnown.reach(undefined);
   }
 
   explainHangUp(cause: Error | undefined): Failure {

@@ -11,6 +11,7 @@ export class LoginMessages {
   readonly #earlyBanners: string[] = [];
   #onBanner = (text: string): void => void this.#earlyBanners.push(text);
   #bannerRoom = MAX_BANNER_LENGTH;
+  #firstReply: Promise<LoginReply> | undefined;
 
   constructor(send: (methods: string[], message: Buffer) => void) {
     this.#send = send;
@@ -18,6 +19,11 @@ export class LoginMessages {
 
   get awaitsReply(): boolean {
     return this.#waiting.length > 0;
+  }
+
+  /** Nothing before the first request. */
+  get firstReply(): Promise<LoginReply> | undefined {
+    return this.#firstReply;
   }
 
   /** Call it once the host's key is accepted. */
@@ -30,13 +36,15 @@ export class LoginMessages {
   /** The host may have let us in meanwhile: for an earlier request, or for a sign-in elsewhere. */
   request(method: string, message: Buffer): Promise<LoginReply> {
     if (this.#stage === 'succeeded') return Promise.resolve({ type: 'success' });
-    return new Promise((resolve) => {
+    const reply = new Promise<LoginReply>((resolve) => {
       this.#waiting.push({ method, resolve });
       this.#send(
         this.#waiting.map((each) => each.method),
         message,
       );
     });
+    this.#firstReply ??= reply;
+    return reply;
   }
 
   /** No host can declare a login before it is verified. */

@@ -101,6 +101,7 @@ export class Ssh2Connection implements Connection {
       .on('handshake', ({ cs, sc }) => {
         rekeys.finished([cs.cipher, sc.cipher]);
         this.#internals.keysExchanged();
+        if (handshake.extensions) this.#internals.send(handshake.extensions);
         handshake.keysExchanged();
         this.#events?.drained();
       })

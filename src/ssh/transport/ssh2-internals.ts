@@ -27,7 +27,7 @@ export type LoginReply =
   | { type: 'success' }
   | { type: 'failure'; methods: string[]; partial: boolean }
   | { type: 'key-ok' }
-  | { type: 'password-expired' }
+  | { type: 'password-expired'; notice: string }
   | { type: 'prompts'; name: string; instructions: string; prompts: { prompt: string; echo: boolean }[] };
 
 export interface Messages extends Pick<
@@ -115,7 +115,8 @@ export class Ssh2Internals {
       USERAUTH_FAILURE: (_: unknown, methods: string[], partial: boolean) =>
         messages.loginReply({ type: 'failure', methods, partial }),
       USERAUTH_PK_OK: () => messages.loginReply({ type: 'key-ok' }),
-      USERAUTH_PASSWD_CHANGEREQ: () => messages.loginReply({ type: 'password-expired' }),
+      USERAUTH_PASSWD_CHANGEREQ: (_: unknown, notice: string) =>
+        messages.loginReply({ type: 'password-expired', notice }),
       USERAUTH_INFO_REQUEST: (_: unknown, name: string, instructions: string, prompts?: []) =>
         messages.loginReply({ type: 'prompts', name, instructions, prompts: prompts ?? [] }),
       USERAUTH_BANNER: (_: unknown, text: string) => messages.banner(text),

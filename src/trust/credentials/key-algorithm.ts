@@ -12,7 +12,7 @@ const LACKS_SHA2_CERTIFICATES = /^SSH-[\d.]+-OpenSSH_([2-6]\.|7\.[0-7])/;
 export interface HostTraits {
   versionLine: string;
   /** Its server-sig-algs, or an empty list if it sends none. */
-  signatureAlgorithms: Promise<string[]>;
+  signatureAlgorithms(): Promise<string[]>;
 }
 
 /** `name` goes in the request. `unfit` says why the key must not be offered. */
@@ -21,7 +21,7 @@ export type KeyAlgorithm = { name: string; rsa?: RsaAlgorithm } | { unfit: strin
 async function rsaAlgorithmsOf(host: HostTraits, certified: boolean): Promise<readonly string[]> {
   if (certified && LACKS_SHA2_CERTIFICATES.test(host.versionLine)) return ['ssh-rsa'];
   if (HIDES_SHA2.test(host.versionLine)) return RSA_ALGORITHMS;
-  const announced = await host.signatureAlgorithms;
+  const announced = await host.signatureAlgorithms();
   return announced.length > 0 ? announced : ['ssh-rsa'];
 }
 

@@ -32,6 +32,8 @@ export interface LoginRules {
   devices?: string;
   /** The configuration chooses the methods, so a password must not turn to keyboard-interactive. */
   keepsToMethod?: boolean;
+  /** Asks a person to replace an expired password. An empty answer declines. */
+  askNewPassword?: (notice: string) => Promise<string>;
 }
 
 /** Where a credential holds its rules. As a symbol it is no option, and yet survives a caller's copy. */

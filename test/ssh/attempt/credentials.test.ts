@@ -157,3 +157,10 @@ t.test('a reset after one refused key is an outage, not a refused login', async 
     retryable: true,
   });
 });
+
+t.test('an sshd that wants no credential lets in a user with a key that it does not know', async (t) => {
+  const flavour = defaultFlavour === 'dropbear' ? 'openssh' : defaultFlavour;
+  const open = await sshdFor(t, { flavour, password: '', config: ['PermitEmptyPasswords yes'] });
+  await logIn(open, { auth: wrongKey });
+  t.match(open.log(), /Accepted none/);
+});

@@ -82,6 +82,17 @@ t.test('a host that lists password, and takes it only at a prompt', async (t) =>
   await t.rejects(logIn(atPrompt('Code: '), { auth: { password } }), { message: /each prompt: "Code:"/ });
 });
 
+t.test('a host that wants an expired password changed', async (t) => {
+  const login = (request) => {
+    if (request.method !== 'password') return request.reject(['password']);
+    request.requestChange('It has expired', (replacement) =>
+      replacement === password ? request.accept() : request.reject(),
+    );
+  };
+  t.same(await both({ login }), BOTH_GET_IN);
+  await t.rejects(logIn({ login }, { auth: { password } }), { message: /password \(it has expired\)/ });
+});
+
 t.test('a host that takes no password is sent none', async (t) => {
   const methods = [];
   const login = (request) => (methods.push(request.method), request.reject(['publickey']));
