@@ -154,7 +154,7 @@ t.test('a host that names no signature algorithms', async (t) => {
   });
   const key = `IdentityFile ${rsa.path}`;
   t.same(await both(silent(undefined), key, 'PubkeyAcceptedAlgorithms ssh-rsa'), BOTH_GET_IN);
-  t.match(await both(silent(undefined), key), bothRefuse(/ssh-rsa key/));
+  t.match(await both(silent(undefined), key), bothRefuse(/the host takes ssh-rsa, and Pubkey/));
 });
 
 t.test(
