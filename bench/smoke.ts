@@ -1,15 +1,25 @@
 // npm run bench:smoke: a short pass of every benchmark. Their exit codes say whether they work, not how fast.
 import { spawnSync } from 'node:child_process';
 import { join } from 'node:path';
+import { MEASURE_NAMES, MEASURES } from './speed/measures.js';
 
-const PASSES = {
-  speed: ['--rounds', '1', '--scale', '0.05'],
-  faults: ['--quick'],
-  resilience: ['--quick'],
-  soak: ['--minutes', '0.15'],
-};
+const BRIEF = ['--rounds', '1', '--scale', '0.05'];
+const measuresOn = (link: boolean): string[] => [
+  '--measures',
+  MEASURE_NAMES.filter((name) => Boolean(MEASURES[name].link) === link).join(),
+];
 
-const broken = Object.entries(PASSES).filter(([name, flags]) => {
+const PASSES: [name: string, flags: string[]][] = [
+  ['speed', [...BRIEF, ...measuresOn(false), '--servers', 'system']],
+  // Every sample on a link waits for a handshake, so the peers make only one trip across.
+  ['speed', [...BRIEF, ...measuresOn(true), '--clients', 'tunnelpool']],
+  ['speed', [...BRIEF, '--measures', 'cold-50', '--servers', 'system']],
+  ['faults', ['--quick']],
+  ['resilience', ['--quick']],
+  ['soak', ['--minutes', '0.15']],
+];
+
+const broken = PASSES.filter(([name, flags]) => {
   console.log(`\n# ${name} ${flags.join(' ')}\n`);
   const script = join(import.meta.dirname, name, 'main.ts');
   return (

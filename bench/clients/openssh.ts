@@ -16,7 +16,7 @@ function argumentsOf(route: Route, port: number): string[] {
     GlobalKnownHostsFile: '/dev/null',
     StrictHostKeyChecking: 'yes',
     UpdateHostKeys: 'no',
-    // First the key exchange of the Node clients, which is quicker than ssh's post-quantum default.
+    // First the curve, which is quicker than ssh's post-quantum default.
     // The second is for a host that has no curves.
     KexAlgorithms: 'curve25519-sha256,diffie-hellman-group-exchange-sha256',
     ...(route.ssh.cipher && { Ciphers: route.ssh.cipher }),

@@ -1,5 +1,5 @@
 // The soak's faults. Each host has its own seeded schedule, so at times all of them are down at once.
-import type { Relay } from '../../test/fixtures/relay.js';
+import type { Relay, RelayConnection } from '../../test/fixtures/relay.js';
 import type { Sshd } from '../../test/fixtures/sshd.js';
 import { ignore } from '../rig/sockets.js';
 import { sleep } from '../rig/time.js';
@@ -45,6 +45,11 @@ function replacedBy(standIn: keyof Victim['standIns']): Fault {
   };
 }
 
+function oneTunnel(relay: Relay, random: Random): RelayConnection | undefined {
+  const open = relay.connections.filter(({ isClientClosed }) => !isClientClosed);
+  return open[Math.floor(random.next() * open.length)];
+}
+
 const FAULTS = {
   reset: ({ relay }) => {
     relay.reset();
@@ -52,6 +57,11 @@ const FAULTS = {
   },
   'black-hole': onLink((relay) => relay.blackHole()),
   nat: onLink((relay) => relay.forget()),
+  'reset-one': ({ relay, random }) => {
+    oneTunnel(relay, random)?.reset();
+    return Promise.resolve();
+  },
+  'nat-one': onLink((relay, random) => oneTunnel(relay, random)?.hold()),
   stall: onLink((relay, random) => {
     relay.link.stallAt = random.pick(['version', 'handshake', 'auth']);
     relay.reset();

@@ -63,6 +63,12 @@ function judge(tally: Tally, faults: number, rests: Usage[], leaked: number): Ve
   const failed = Object.entries(failedDials).map(([reason, times]) => `${count(times)} \`${reason}\``);
   return [
     { what: 'faults', measured: count(faults) },
+    {
+      what: 'most tunnels to one host',
+      measured: count(tally.mostTunnels),
+      target: '2 to 4',
+      met: tally.mostTunnels >= 2 && tally.mostTunnels <= 4,
+    },
     judgeUse('streams', uses.stream),
     judgeUse('exchanges on kept sockets', uses.exchange),
     judgeUse('requests of a keep-alive agent', uses.request),

@@ -18,6 +18,8 @@ export interface Tally {
   slowestDialMs: number;
   /** Sockets that the pool still counted at a rest, long after their callers had closed them. */
   strandedSockets: number;
+  /** Of one host, at one time. */
+  mostTunnels: number;
   /** The first few that broke a guarantee. */
   offences: string[];
 }
@@ -32,6 +34,7 @@ export const tally: Tally = {
   failedDials: {},
   slowestDialMs: 0,
   strandedSockets: 0,
+  mostTunnels: 0,
   offences: [],
 };
 

@@ -22,6 +22,9 @@ const LONGEST_TRICKLE_MS = 20_000;
 /** How many callers keep a socket, and how many more share the agent. */
 const CALLERS = 8;
 
+/** A short `idleMs`, so that tunnels come and go all through the run. */
+const TUNNELS = { min: 2, max: 4, idleMs: 2000 };
+
 interface Ports {
   streams: number;
   web: number;
@@ -77,6 +80,7 @@ async function startStreams(random: Random, endsAt: number): Promise<void> {
         ? draw(random, 'trickle', trickleMs * TRICKLE_BYTES_PER_MS)
         : draw(random, random.pick(['download', 'echo']), 8 * MIB);
     if (running.size < MOST_STREAMS) track(runStream(order));
+    tally.mostTunnels = Math.max(tally.mostTunnels, ...pool.status().map(({ tunnels = 0 }) => tunnels));
   }
 }
 
@@ -125,6 +129,7 @@ const api = {
     pool = createPool({
       ...loginOptions(login),
       hosts,
+      tunnels: TUNNELS,
       healthCheck: {
         probe: async ({ dialer, signal }) => (await dialer.dial(target, { signal })).destroy(),
         intervalMs: 5000,

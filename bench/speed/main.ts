@@ -20,11 +20,14 @@ import type { Result } from './results.js';
 import { Sampler } from './sampler.js';
 import { judge } from './targets.js';
 
+/** On a link the network sets the figure. On loopback the CPU does, and that varies much more. */
+const ROUNDS = { loopback: 7, link: 1 };
+
 const USAGE = {
   'measures LIST': MEASURE_NAMES.join(','),
   'clients LIST': CLIENT_NAMES.join(','),
   'servers LIST': `${RELEASES.join(',')}; the first takes every measure, the others only download-raised`,
-  'rounds N': 'samples of each measure (3)',
+  'rounds N': `samples of each measure (${ROUNDS.loopback} on loopback, and ${ROUNDS.link} on a link)`,
   'scale X': "multiplies each sample's time (1)",
   'heap-mib N': "live heap that each client's process holds beside its work, as an application would (0)",
   profile: "write and sum up a CPU profile of each of tunnelpool's samples",
@@ -40,15 +43,15 @@ interface Step {
 
 /** Every client takes its turn at a measure before any repeats it, and each round starts with another client. */
 function* plan(
-  rounds: number,
+  rounds: typeof ROUNDS,
   measures: MeasureName[],
   releases: Release[],
   all: ClientName[],
 ): Iterable<Step> {
-  for (let round = 1; round <= rounds; round++)
+  for (let round = 1; round <= Math.max(rounds.loopback, rounds.link); round++)
     for (const measure of measures) {
-      const { memory, onEveryServer, clients: takers } = MEASURES[measure];
-      if (memory && round > 1) continue;
+      const { memory, link, onEveryServer, clients: takers } = MEASURES[measure];
+      if (round > (memory ? 1 : rounds[link ? 'link' : 'loopback'])) continue;
       const clients = all.filter((client) => takers.includes(client));
       const first = (round - 1) % clients.length;
       for (const release of onEveryServer ? releases : releases.slice(0, 1))
@@ -72,7 +75,9 @@ async function networkIfAllowed(): Promise<Network | undefined> {
 await command(USAGE, async (flags) => {
   const wanted = flags.list('measures', MEASURE_NAMES);
   const clients = flags.list('clients', CLIENT_NAMES);
-  const rounds = flags.number('rounds', 3, 'whole number');
+  const roundsOf = (kind: keyof typeof ROUNDS): number =>
+    flags.number('rounds', ROUNDS[kind], 'whole number');
+  const rounds = { loopback: roundsOf('loopback'), link: roundsOf('link') };
   const scale = flags.number('scale', 1);
   const releases = flags.list('servers', RELEASES);
   const heapMib = flags.has('heap-mib') ? flags.number('heap-mib', 1) : 0;
@@ -112,7 +117,7 @@ await command(USAGE, async (flags) => {
     ([release, cipher]) => `\`${cipher}\` on ${servers[releases.indexOf(release)]?.release}`,
   );
   const notes =
-    `Medians of ${rounds} round${rounds > 1 ? 's' : ''}, ± half their range. ` +
+    `Medians, ± half their range, of ${rounds.loopback} samples on loopback and ${rounds.link} on a link. ` +
     `The server is OpenSSH ${servers[0]?.release ?? ''} unless a row names another.` +
     (network ? ` The links were made with ${network.method}.` : '') +
     (ciphers.length ? ` The fastest cipher of \`ssh -L\` was ${ciphers.join(' and ')}.` : '');

@@ -138,8 +138,8 @@ const measures = {
     workload: 'smallFiles',
     link: LOSSY,
     warmUpSeconds: 3,
-    poolWarmUpSeconds: 30,
-    seconds: 10,
+    poolWarmUpSeconds: 25,
+    seconds: 15,
     rows: [speed('0.5% loss: 8 workers fetch 1 MiB files')],
   },
   'beside-download': {
@@ -184,6 +184,8 @@ const measures = {
   eof: {
     workload: 'eof',
     ...brief,
+    seconds: 0.5,
+    clients: without('no-binding'),
     rows: [higher('rate', 'loopback: dial, request and read to EOF', '1/s')],
   },
   download: {
@@ -199,6 +201,7 @@ const measures = {
   latency: {
     workload: 'latency',
     ...brief,
+    seconds: 0.7,
     clients: without('no-binding'),
     rows: [
       lower('p50', 'loopback: request on an open socket, beside a download', 'ms'),
