@@ -37,6 +37,7 @@ export class Liveness {
   #pingsInFlight = 0;
   /** Since when a ping has been in flight with no reply to any. */
   #awaitingReplySince = 0;
+  #previousRttMs = 0;
   #replies = 0;
   #lastHeardAt = performance.now();
   #cancelKeepalive: Cancel | undefined;
@@ -53,9 +54,12 @@ export class Liveness {
     return this.#lastHeardAt;
   }
 
-  /** The latest round trip, or more if a ping is taking longer. */
+  /** The round trip with what is queued now. One slow reply may only have met a pause of this process. */
   get delayMs(): number {
-    return Math.max(this.rttMs, this.#pingsInFlight > 0 ? performance.now() - this.#awaitingReplySince : 0);
+    return Math.max(
+      Math.min(this.rttMs, this.#previousRttMs),
+      this.#pingsInFlight > 0 ? performance.now() - this.#awaitingReplySince : 0,
+    );
   }
 
   /** The base round trip, once it is known well enough to route by. */
@@ -87,6 +91,7 @@ export class Liveness {
     if (alone) this.#awaitingReplySince = sentAt;
     this.#connection.ping(() => {
       this.#pingsInFlight--;
+      this.#previousRttMs = this.rttMs;
       this.#awaitingReplySince = performance.now();
       const rttMs = (this.rttMs = this.#awaitingReplySince - sentAt);
       if (alone && this.trafficBytes - trafficBefore < QUIET_BYTES) {

@@ -38,8 +38,8 @@ export interface TunnelWatcher {
   expectsTransfer(): boolean;
   /** Its distance may have changed. */
   measured(): void;
-  /** The other tunnels that take its host's dials. */
-  others(): SshTunnel[];
+  /** The tunnels that take its host's dials now. */
+  serving(): SshTunnel[];
 }
 
 /** The life of one logged-in connection: its channels, its keepalive, and its end. */
@@ -177,6 +177,10 @@ export class SshTunnel {
     return this.#opens.full;
   }
 
+  get hasForwarded(): boolean {
+    return this.#opens.hasForwarded;
+  }
+
   get bulk(): boolean {
     return this.sockets > 0 && this.#context.meter.bulk;
   }
@@ -207,12 +211,8 @@ export class SshTunnel {
       changed: () => {
         watcher.changed();
         if (!this.#overdue) return;
-        // That another tunnel worked once is no proof now: the whole link may be down.
-        for (const other of watcher.others()) {
-          other.liveness.ping((rttMs) => {
-            if (rttMs <= Math.max(replacedMs, watcher.hedgeMs)) this.#loseIfOverdue();
-          });
-        }
+        const promptMs = Math.max(replacedMs, watcher.hedgeMs);
+        for (const other of watcher.serving()) if (other !== this) this.#loseIfAnswered(other, promptMs);
       },
     });
   }
@@ -236,12 +236,19 @@ export class SshTunnel {
     return this.#opens.open(request, opened, slow);
   }
 
-  /** Call it if it is idle, or once a fresh tunnel to the same host has answered. */
+  /** It takes no more dials, and closes with its last socket. */
   retire(): void {
     if (this.#state.name !== 'open') return;
     this.#state = { name: 'retired' };
-    this.#loseIfOverdue();
     this.#endIfDrained();
+  }
+
+  /** Call it when another tunnel to the same host has just answered. If this one is overdue, it is the one that is gone. */
+  loseIfOverdue(): void {
+    if (!this.#overdue) return;
+    const message =
+      'it left a ping unanswered, while a fresh tunnel to the host works (keepalive.replacedMs)';
+    this.#lose({ kind: 'hangup', message }, 'keepalive');
   }
 
   /** Takes no new work, waits up to `drainMs` for its sockets, and fails the rest with `error`. */
@@ -281,12 +288,14 @@ export class SshTunnel {
     return !this.stopped && this.silent && this.#silence.overdue;
   }
 
-  /** The host is up, as another tunnel shows, so it is this connection that is gone. */
-  #loseIfOverdue(): void {
-    if (!this.#overdue) return;
-    const message =
-      'it left a ping unanswered, while a fresh tunnel to the host works (keepalive.replacedMs)';
-    this.#lose({ kind: 'hangup', message }, 'keepalive');
+  /** That another tunnel worked once is no proof now, and nor is a late answer: the whole link may have been down. */
+  #loseIfAnswered(other: SshTunnel, promptMs: number): void {
+    // If that one is silent too, it has to be found so and replaced.
+    void other.test();
+    other.liveness.ping((rttMs) => {
+      if (rttMs <= promptMs) this.loseIfOverdue();
+      else if (this.#overdue) this.#loseIfAnswered(other, promptMs);
+    });
   }
 
   #endIfDrained(): void {

@@ -47,8 +47,10 @@ function seemsMute({ openRecord }: SshTunnel, { startedAt, secondOpinion }: Clai
   return openRecord.stalledAt < startedAt || (secondOpinion && !openRecord.hasAnswered);
 }
 
-function hasRoom(host: Supervisor): boolean {
-  return host.tunnel?.full === false && isFree(host);
+/** Another tunnel of the host, for a dial that this one failed because it is full, or perhaps because it is of no use. */
+function insteadOf(failed: SshTunnel, host: Supervisor): SshTunnel | undefined {
+  const other = failed.full ? host.tunnel : failed.hasForwarded ? undefined : host.tunnels?.proven;
+  return other?.full === false && isFree(host) ? other : undefined;
 }
 
 export class Race {
@@ -66,8 +68,8 @@ export class Race {
   readonly #claims = new Map<Supervisor, Claim>();
   /** The hosts that refused it, and those that still sit on it. */
   readonly #failures = new Map<Supervisor, TunnelError>();
-  /** Of those, the hosts that refused it on a tunnel that is full. Another of their tunnels may have room. */
-  #crowded: Supervisor[] = [];
+  /** The tunnel on which each of those did, and on which a host did that has been given another chance. */
+  readonly #failedOn = new Map<Supervisor, SshTunnel>();
   #refusal: TunnelError | undefined;
   #cancelGrace: Cancel | undefined;
   #graceOver = false;
@@ -109,8 +111,9 @@ export class Race {
 
   /** Starts an open on the best tunnel that it has not tried. Returns false if there is none now. */
   start(choice: Choice): boolean {
-    const host = this.#crowded.find(hasRoom) ?? this.#pick(choice) ?? this.#renewedHost();
-    const tunnel = host?.tunnel;
+    const [again, instead] = this.#secondChance() ?? [];
+    const host = again ?? this.#pick(choice) ?? this.#renewedHost();
+    const tunnel = instead ?? host?.tunnel;
     if (!host || !tunnel) return false;
     if (this.opening) log(`${describeRequest(this.request)}: no answer, so the dial races on ${host.name}`);
     this.#context.opening(this, host);
@@ -128,6 +131,7 @@ export class Race {
         host,
         unansweredOpen(host.settings, this.request, performance.now() - claim.startedAt),
       );
+      this.#failedOn.set(host, tunnel);
       this.#context.changed(this);
     };
     claim.opens.set(
@@ -143,7 +147,9 @@ export class Race {
    * if those that refused are known to fail this target.
    */
   giveUpIfRefused(candidates: readonly Entry[]): void {
-    if (!this.#refusal || this.#crowded.some((host) => host.growing)) return;
+    if (!this.#refusal) return;
+    for (const [host, tunnel] of this.#failedOn)
+      if (this.request !== 'session' && tunnel.full && host.tunnels?.opener.opening) return;
     const targetDown = this.#refusal.reason === 'target-unreachable';
     if (this.#hasLiveOpen((_, claim, tunnel) => !(targetDown && seemsMute(tunnel, claim)))) return;
     const untried = candidates.filter((entry) => entry instanceof Supervisor).filter(this.#mayTry);
@@ -200,6 +206,15 @@ export class Race {
     );
   }
 
+  #secondChance(): [Supervisor, SshTunnel] | undefined {
+    if (this.request === 'session') return undefined;
+    for (const [host, failed] of this.#failedOn) {
+      const other = this.#failures.has(host) ? insteadOf(failed, host) : undefined;
+      if (other && !this.#claims.get(host)?.opens.has(other)) return [host, other];
+    }
+    return undefined;
+  }
+
   /** A host on which it has a slot and only a silent tunnel, and that has a fresh one now. */
   #renewedHost(): Supervisor | undefined {
     for (const [host, { opens }] of this.#claims) {
@@ -214,7 +229,6 @@ export class Race {
     const failure = this.#failures.get(host);
     if (!failure) return;
     this.#failures.delete(host);
-    this.#crowded = this.#crowded.filter((each) => each !== host);
     if (this.#refusal === failure)
       this.#refusal = [...this.#failures.values()].find(({ reason }) => reason !== 'timeout');
   }
@@ -231,6 +245,8 @@ export class Race {
     if (!(result instanceof TunnelError)) {
       host.carry(result, claim.release);
       claim.release = ignore;
+      const failed = this.#failedOn.get(host);
+      if (failed) host.tunnels?.reject(failed);
       if (this.request !== 'session') this.#context.outliers.reached(this.request, host, this.#failures);
       this.caller.runInAsyncScope(() => this.#won(result));
       return;
@@ -238,7 +254,7 @@ export class Race {
     if (!tunnel.stopped) {
       this.#refusal ??= result;
       this.#failures.set(host, result);
-      if (tunnel.full) this.#crowded.push(host);
+      this.#failedOn.set(host, tunnel);
       this.#leave(host);
     } else if (claim.opens.size === 0) {
       // The tunnel died, which is not the host's word on this target.

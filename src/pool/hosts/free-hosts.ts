@@ -7,7 +7,8 @@ export type Allowed = (host: Supervisor) => boolean;
 const UNMEASURED = 0;
 
 /** Each band of round trips is twice as far as the one before it. */
-function bandOf({ distanceMs }: Supervisor): number {
+function bandOf({ tunnels }: Supervisor): number {
+  const distanceMs = tunnels?.oldest?.liveness.distanceMs;
   return distanceMs === undefined ? UNMEASURED : 1 + Math.max(0, Math.ceil(Math.log2(distanceMs / NEAR_MS)));
 }
 

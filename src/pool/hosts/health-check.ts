@@ -1,4 +1,6 @@
 import { onAbort } from '../../core/abort.js';
+import { ignore } from '../../core/callback.js';
+import { type Cancel } from '../../core/time/clock.js';
 import { sleep, within } from '../../core/time/deadline.js';
 import { checkDialOptions, type Dialer, dialStream } from '../../core/dialer.js';
 import { hostError, messageOf, TunnelError } from '../../core/errors.js';
@@ -62,10 +64,34 @@ export function unhealthy({ settings }: SshTunnel, what: string, cause: unknown)
   return hostError(settings, 'unhealthy', `${what}: ${messageOf(cause)}`, { phase: 'probe', cause });
 }
 
-/** What outlasts a tunnel that is replaced. */
-export interface HealthRecord {
-  /** Probes in a row whose tunnel went silent under them. One is no fault of the next tunnel. */
-  cutOff: number;
+/** The host that a health check is of. */
+export interface Patient {
+  /** The tunnel that stands for the host in the next probe. */
+  pick(): SshTunnel | undefined;
+  /** Calls back when the tunnel no longer takes the host's dials. */
+  onLeave(tunnel: SshTunnel, left: () => void): Cancel;
+  /** Whether a probe that has failed on this tunnel would do better on another of the host. */
+  hasBetterThan(tunnel: SshTunnel): boolean;
+  /** Returns whether the host is evicted. */
+  condemn(error: TunnelError): boolean;
+}
+
+/** Gives no verdict if the tunnel is replaced or lost meanwhile. */
+async function probeWhileServing(
+  patient: Patient,
+  tunnel: SshTunnel,
+  check: HealthCheck,
+  signal: AbortSignal,
+): Promise<Verdict | undefined> {
+  const stop = new AbortController();
+  const watches = [
+    onAbort(signal, () => stop.abort(signal.reason)),
+    patient.onLeave(tunnel, () => stop.abort()),
+  ];
+  const verdict = await probe(tunnel, check, stop.signal).catch(() => undefined);
+  for (const unwatch of watches) unwatch();
+  signal.throwIfAborted();
+  return verdict;
 }
 
 /**
@@ -73,39 +99,29 @@ export interface HealthRecord {
  * signal's reason.
  */
 export async function untilUnhealthy(
-  tunnel: SshTunnel,
+  patient: Patient,
   check: HealthCheck,
-  record: HealthRecord,
-  condemn: (error: TunnelError) => boolean,
   signal: AbortSignal,
 ): Promise<TunnelError> {
-  // The first was the old tunnel's alone, so it does not count.
-  if (record.cutOff - 1 >= check.failures) {
-    const error = unhealthy(
-      tunnel,
-      `evicted, as ${record.cutOff} probes in a row failed`,
-      'each froze its tunnel',
-    );
-    if (condemn(error)) return error;
-  }
+  let failures = 0;
+  /** Probes in a row whose tunnel went silent under them. The first is no fault of the next tunnel. */
+  let cutOff = 0;
+  let unwatch: Cancel = ignore;
   // Hosts that connected together must not be probed together.
-  let waitMs = Math.random() * check.intervalMs;
-  for (let failures = 0; ; waitMs = check.intervalMs) {
+  for (let waitMs = Math.random() * check.intervalMs; ; waitMs = check.intervalMs) {
     await sleep(waitMs, signal);
-    // A replacement ends this loop in mid-probe. Its count must stand before the next tunnel's loop begins.
-    const countIfCutOff = (): void => {
-      if (tunnel.silent) record.cutOff++;
-    };
-    const unwatch = onAbort(signal, countIfCutOff);
-    const verdict = await probe(tunnel, check, signal).finally(unwatch);
-    signal.throwIfAborted();
-    if (verdict.name === 'passed') {
-      record.cutOff = failures = 0;
-      continue;
+    const tunnel = patient.pick();
+    if (!tunnel) continue;
+    unwatch();
+    unwatch = patient.onLeave(tunnel, () => (failures = 0));
+    const verdict = await probeWhileServing(patient, tunnel, check, signal);
+    let error: TunnelError | undefined;
+    if (verdict?.name === 'passed') cutOff = failures = 0;
+    else if (tunnel.silent && ++cutOff > check.failures) {
+      error = unhealthy(tunnel, `evicted, as ${cutOff} probes in a row failed`, 'each froze its tunnel');
+    } else if (verdict?.name === 'failed' && !patient.hasBetterThan(tunnel) && ++failures >= check.failures) {
+      error = unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause);
     }
-    countIfCutOff();
-    if (verdict.name === 'saturated' || ++failures < check.failures) continue;
-    const error = unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause);
-    if (condemn(error)) return error;
+    if (error && patient.condemn(error)) return error;
   }
 }

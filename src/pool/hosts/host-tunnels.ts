@@ -1,40 +1,25 @@
 import { ignore } from '../../core/callback.js';
 import { detached } from '../../core/context.js';
-import { TunnelError } from '../../core/errors.js';
-import { logger } from '../../core/log.js';
+import type { TunnelError } from '../../core/errors.js';
 import { afterWallTime, type Cancel } from '../../core/time/clock.js';
 import { boundedWait } from '../../core/time/deadline.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
-import type { PoolSettings } from '../options.js';
-import type { ExtraAttempts } from './extra-attempts.js';
-import { type HealthRecord, untilUnhealthy } from './health-check.js';
-
-const log = logger('pool');
-
-/** Why a host should have one more tunnel. All but a replacement are extra: the host can do without. */
-type Need = 'replacement' | 'minimum' | 'load';
-
-const WHY: Record<Need, string> = {
-  replacement: 'no tunnel answers',
-  minimum: 'it has fewer than tunnels.min',
-  load: 'each tunnel is full or carries bulk traffic',
-};
+import { type Patient, untilUnhealthy } from './health-check.js';
+import { type OpenerContext, TunnelOpener } from './tunnel-opener.js';
 
 /** A dial that comes this soon after the end of a transfer is taken for the next one. */
 const SUCCESSOR_MS = 250;
 
-export interface HostTunnelsContext {
-  settings: PoolSettings;
-  extraAttempts: ExtraAttempts;
-  /** Rejects only if the signal aborts. */
-  attempt(signal: AbortSignal, extra: boolean): Promise<SshTunnel | TunnelError>;
-  /** A replacement has failed this many times in a row. Resolves when the next may be tried. */
-  backOff(failures: number, cause: TunnelError, signal: AbortSignal): Promise<void>;
+export interface HostTunnelsContext extends OpenerContext {
+  /** The host's tunnels, which after a reconnect are those of another `HostTunnels`. */
+  serving(): SshTunnel[];
+  /** A fresh tunnel has logged in, and takes dials. */
+  joined(): void;
   /** One tunnel was lost, and others remain. */
   lostOne(error: TunnelError): void;
   /** The health check has failed. Returns whether the host is evicted. */
   condemn(error: TunnelError, minReady: number): boolean;
-  /** `best` or `opening` may have changed. */
+  /** `best` or `opener.opening` may have changed. */
   changed(): void;
   /** The host's distance may have changed. */
   measured(): void;
@@ -46,7 +31,8 @@ interface Member {
   wasSilent: boolean;
   /** Another has fallen silent, and this one has not answered since. A NAT forgets them all at once. */
   doubted: boolean;
-  unwatch: Cancel;
+  /** Each is called when it no longer takes dials. */
+  onLeave: Set<() => void>;
 }
 
 /** Lower is better. A silent tunnel comes before a doubted one, so that the host takes no dial until that has answered. */
@@ -57,29 +43,29 @@ function rankOf({ tunnel, doubted }: Member): number {
   return tunnel.full ? 2 : Number(tunnel.bulk);
 }
 
-const isBusy = (tunnel: SshTunnel): boolean => tunnel.full || tunnel.bulk;
-
 /**
- * The tunnels that take a host's dials, from when it becomes ready until it has none. It opens one at a time, and
- * retires those that are idle or have been replaced. A retired tunnel keeps its sockets, and closes with the last.
+ * The tunnels that take a host's dials, from when it becomes ready until it has none. It retires
+ * those that are idle or have been replaced. A retired tunnel keeps its sockets, and closes with the last.
  */
 export class HostTunnels {
+  readonly opener: TunnelOpener;
   readonly #context: HostTunnelsContext;
   readonly #life = new AbortController();
-  readonly #health: HealthRecord = { cutOff: 0 };
   /** Oldest first. */
   #members: Member[] = [];
-  #work: 'none' | 'opening' | 'backoff' = 'none';
-  #failedReplacements = 0;
   /** Transfers that have just ended, and that no dial has followed yet. */
   #ended = { count: 0, at: 0 };
-  #probed: { tunnel: SshTunnel; stop: AbortController } | undefined;
-  #cancelWait: Cancel | undefined;
   #cancelIdleCheck: Cancel | undefined;
   #end: (cause: TunnelError) => void = ignore;
 
   constructor(context: HostTunnelsContext) {
     this.#context = context;
+    const holder = {
+      all: () => this.all,
+      add: (tunnel: SshTunnel) => this.#add(tunnel),
+      changed: () => this.#changed(),
+    };
+    this.opener = new TunnelOpener(context, holder, this.#life.signal);
   }
 
   get all(): SshTunnel[] {
@@ -103,9 +89,9 @@ export class HostTunnels {
     return best;
   }
 
-  /** Whether an attempt for another tunnel is under way. */
-  get opening(): boolean {
-    return this.#work === 'opening';
+  /** For a dial that a tunnel has failed which has never reached any target. */
+  get proven(): SshTunnel | undefined {
+    return this.#members.find((member) => member.tunnel.hasForwarded && rankOf(member) <= 1)?.tunnel;
   }
 
   /** Resolves with the cause when the last tunnel is lost, or the health check evicts the host. It closes none. */
@@ -117,93 +103,43 @@ export class HostTunnels {
         this.#context.extraAttempts.forgive();
         if (first.stopped) resolve(first.stopped);
         else this.#add(first);
+        this.#checkHealth();
         return () => {
           this.#life.abort();
-          this.#probed?.stop.abort();
-          this.#cancelWait?.();
           this.#cancelIdleCheck?.();
         };
       },
     });
   }
 
-  /** Opens another tunnel if one is needed and due. */
-  review(): void {
-    const need = this.#work === 'none' && !this.#life.signal.aborted ? this.#need() : undefined;
-    if (need !== 'replacement' && this.#work === 'none') this.#failedReplacements = 0;
-    if (!need) return;
-    const { dueAt, dueForLoadAt } = this.#context.extraAttempts;
-    const waitMs = { replacement: 0, minimum: dueAt, load: dueForLoadAt }[need] - performance.now();
-    this.#cancelWait?.();
-    if (waitMs <= 0) detached(() => this.#open(need)).catch(ignore);
-    // Load that lasts asks again by itself.
-    else if (need === 'minimum')
-      this.#cancelWait = detached(() => afterWallTime(Math.ceil(waitMs), () => this.review()));
-  }
-
-  get #sound(): SshTunnel[] {
-    return this.all.filter((tunnel) => !tunnel.needsReplacement);
-  }
-
-  #need(sound = this.#sound): Need | undefined {
-    const { min, max } = this.#context.settings.tunnels;
-    if (sound.length < min) return sound.length === 0 ? 'replacement' : 'minimum';
-    const mayGrow = sound.length < max && !sound.some((tunnel) => tunnel.loginNeededPerson);
-    return mayGrow && sound.every(isBusy) ? 'load' : undefined;
-  }
-
-  /** An attempt that has begun is finished even if the need passes, since sshd penalises one that is dropped. */
-  async #open(need: Need): Promise<void> {
-    const { signal } = this.#life;
-    const { extraAttempts, settings } = this.#context;
-    log(`${this.oldest?.settings.label}: ${WHY[need]}, so another is opened`);
-    this.#work = 'opening';
-    const result = await this.#context.attempt(signal, need !== 'replacement');
-    this.#work = 'none';
-    if (result instanceof TunnelError) {
-      signal.throwIfAborted();
-      if (need === 'replacement') await this.#backOff(result);
-      else extraAttempts.failed();
-    } else {
-      if (need === 'replacement') extraAttempts.forgive();
-      else extraAttempts.succeeded();
-      const wanted = need === 'load' ? this.#sound.length < settings.tunnels.max : this.#need() !== undefined;
-      if (result.stopped) await this.#lostAtOnce(need, result.stopped);
-      else if (wanted && !signal.aborted) this.#add(result);
-      else void result.close(0);
-    }
+  /** It has reached no target, and failed one that another tunnel then reached. A host may admit logins that it does not serve. */
+  reject(tunnel: SshTunnel): void {
+    const member = this.#members.find((each) => each.tunnel === tunnel);
+    if (!member || tunnel.hasForwarded || tunnel.full || this.#members.length === 1) return;
+    this.#context.extraAttempts.failed();
+    this.#remove(member);
     this.#changed();
-  }
-
-  async #lostAtOnce(need: Need, cause: TunnelError): Promise<void> {
-    if (need === 'replacement') await this.#backOff(cause);
-    else this.#context.extraAttempts.lost(0);
-  }
-
-  async #backOff(cause: TunnelError): Promise<void> {
-    this.#work = 'backoff';
-    this.#context.changed();
-    await this.#context.backOff(++this.#failedReplacements, cause, this.#life.signal);
-    this.#work = 'none';
+    tunnel.retire();
   }
 
   #add(tunnel: SshTunnel): void {
     const replaced = this.#members.filter((member) => member.tunnel.needsReplacement);
-    const unwatch = tunnel.onStop((error) => this.#lose(member, error));
-    const member = { tunnel, joinedAt: performance.now(), wasSilent: false, doubted: false, unwatch };
+    const onLeave = new Set([tunnel.onStop((error) => this.#lose(member, error))]);
+    const member: Member = { tunnel, joinedAt: performance.now(), wasSilent: false, doubted: false, onLeave };
     this.#members = [...this.#members, member];
     tunnel.watch({
       hedgeMs: this.#context.settings.hedgeMs,
       changed: () => this.#onChange(member),
-      busy: () => this.review(),
+      busy: () => this.opener.review(),
       transferEnded: () => (this.#ended = { count: this.#justEnded + 1, at: performance.now() }),
       expectsTransfer: () => this.#takeSuccessor(),
       measured: () => this.#context.measured(),
-      others: () => this.all.filter((other) => other !== tunnel),
+      serving: () => this.#context.serving(),
     });
     for (const each of replaced) this.#remove(each);
     this.#changed();
     for (const each of replaced) each.tunnel.retire();
+    this.#context.joined();
   }
 
   get #justEnded(): number {
@@ -222,16 +158,16 @@ export class HostTunnels {
   }
 
   #remove(member: Member): void {
-    member.unwatch();
     this.#members = this.#members.filter((each) => each !== member);
+    for (const callback of member.onLeave) callback();
   }
 
   #lose(member: Member, error: TunnelError): void {
     this.#remove(member);
-    if (this.#members.length === 0) this.#end(error);
-    else if (!this.#life.signal.aborted) {
-      this.#context.extraAttempts.lost(performance.now() - member.joinedAt);
-      this.#context.lostOne(error);
+    if (!this.#life.signal.aborted) {
+      this.opener.noteLoss(member.tunnel, error, performance.now() - member.joinedAt);
+      if (this.#members.length === 0) this.#end(error);
+      else this.#context.lostOne(error);
     }
     this.#changed();
   }
@@ -256,24 +192,29 @@ export class HostTunnels {
 
   #changed(): void {
     if (!this.#life.signal.aborted) {
-      this.review();
-      this.#probeOldest();
+      this.opener.review();
       if (!this.#cancelIdleCheck) this.#planIdleCheck();
     }
     this.#context.changed();
   }
 
-  /** The check is of the host, so one tunnel stands for all. */
-  #probeOldest(): void {
+  #checkHealth(): void {
     const { healthCheck } = this.#context.settings;
-    const tunnel = this.oldest;
-    if (!healthCheck || !tunnel || tunnel === this.#probed?.tunnel) return;
-    this.#probed?.stop.abort();
-    const { signal } = (this.#probed = { tunnel, stop: new AbortController() }).stop;
-    const condemn = (error: TunnelError): boolean => this.#context.condemn(error, healthCheck.minReady);
-    void detached(() =>
-      untilUnhealthy(tunnel, healthCheck, this.#health, condemn, signal).then(this.#end, ignore),
-    );
+    if (!healthCheck) return;
+    const isFit = (tunnel: SshTunnel): boolean => !tunnel.needsReplacement && !tunnel.full;
+    const patient: Patient = {
+      // The oldest if it can, so that probes keep no extra tunnel open.
+      pick: () => this.all.find(isFit) ?? this.best,
+      onLeave: (tunnel, left) => {
+        const member = this.#members.find((each) => each.tunnel === tunnel);
+        member?.onLeave.add(left);
+        return () => member?.onLeave.delete(left);
+      },
+      hasBetterThan: (tunnel) =>
+        !isFit(tunnel) && (this.all.some(isFit) || (tunnel.full && this.opener.opening)),
+      condemn: (error) => this.#context.condemn(error, healthCheck.minReady),
+    };
+    void detached(() => untilUnhealthy(patient, healthCheck, this.#life.signal).then(this.#end, ignore));
   }
 
   /** No tunnel that is in use now can be due sooner than `idleMs` from now. */
@@ -294,7 +235,7 @@ export class HostTunnels {
     for (const member of this.#members.toReversed()) {
       const { tunnel } = member;
       if (tunnel.idleMs < this.#context.settings.tunnels.idleMs) continue;
-      if (this.#need(this.#sound.filter((other) => other !== tunnel))) continue;
+      if (this.opener.needWith(this.all.filter((other) => other !== tunnel))) continue;
       this.#remove(member);
       tunnel.retire();
     }

@@ -53,7 +53,7 @@ export class Supervisor {
   readonly #context: SupervisorContext;
   readonly #life = new AbortController();
   /** All that are not yet closed: those that take dials, and those that are retired or being probed. */
-  readonly #tunnels = new Set<SshTunnel>();
+  readonly #unclosed = new Set<SshTunnel>();
   readonly #supervising: Promise<void>;
   readonly #failedAddresses = new Set<string>();
   readonly #extraAttempts: ExtraAttempts;
@@ -102,19 +102,11 @@ export class Supervisor {
 
   /** The tunnel for the next dial. It is silent if none is known to answer. */
   get tunnel(): SshTunnel | undefined {
-    return this.#serving?.best;
+    return this.tunnels?.best;
   }
 
-  /** Whether it is ready, and about to have another tunnel if all goes well. */
-  get growing(): boolean {
-    return this.#serving?.opening ?? false;
-  }
-
-  get distanceMs(): number | undefined {
-    return this.#serving?.oldest?.liveness.distanceMs;
-  }
-
-  get #serving(): HostTunnels | undefined {
+  /** Set while it is ready. */
+  get tunnels(): HostTunnels | undefined {
     return this.#state.name === 'ready' ? this.#state.tunnels : undefined;
   }
 
@@ -145,7 +137,7 @@ export class Supervisor {
       since: new Date(this.#since),
       failures: this.#failuresInARow(),
       sockets: this.#sockets,
-      tunnels: this.#serving?.all.length ?? 0,
+      tunnels: this.tunnels?.all.length ?? 0,
       ...(tunnel && { rttMs: tunnel.liveness.rttMs }),
       ...(this.lastError && { lastError: this.lastError }),
       ...(state.name === 'backoff' && { retryAt: new Date(this.#since.getTime() + state.wait.ms) }),
@@ -158,7 +150,7 @@ export class Supervisor {
     if (!this.#hasNewCredentials) return;
     this.#retry?.skip();
     this.#extraAttempts.forgive();
-    this.#serving?.review();
+    this.tunnels?.opener.review();
   }
 
   /** A dial that has nowhere else to go has begun to wait for it. */
@@ -186,7 +178,7 @@ export class Supervisor {
     const carrying = this.#state.name === 'ready' || this.#state.name === 'draining' || this.#sockets > 0;
     this.#move({ name: carrying ? 'draining' : 'closed' }, cause);
     const closeAll = (): Promise<unknown> =>
-      Promise.all([...this.#tunnels].map((each) => each.close(drainMs, error)));
+      Promise.all([...this.#unclosed].map((each) => each.close(drainMs, error)));
     // An attempt may succeed in the same instant, so look again once the loop has ended.
     await Promise.all([closeAll(), this.#supervising.then(closeAll)]);
     this.#move({ name: 'closed' });
@@ -231,6 +223,9 @@ export class Supervisor {
         this.lastError = cause;
         return this.#planRetry(failures, cause).elapsed(signal);
       },
+      serving: () => this.tunnels?.all ?? [],
+      joined: () => this.#unclosed.forEach((tunnel) => tunnel.loseIfOverdue()),
+      hasNewCredentials: () => this.#hasNewCredentials,
       lostOne: (error) => (this.lastError = error),
       condemn: (error, minReady) => this.#condemn(error, minReady),
       changed: () => context.changed(this),
@@ -260,8 +255,8 @@ export class Supervisor {
       events.emit('attempt', { host: this.name, phasesMs, error });
       return error;
     }
-    this.#tunnels.add(tunnel);
-    void tunnel.closed.then(() => this.#tunnels.delete(tunnel));
+    this.#unclosed.add(tunnel);
+    void tunnel.closed.then(() => this.#unclosed.delete(tunnel));
     events.emit('attempt', { host: this.name, phasesMs });
     if (!this.#mustPassProbe || !settings.healthCheck) return tunnel;
 

@@ -78,7 +78,7 @@ export class Channel implements ByteStream, Upload {
         // Its reader may well dial the next socket before it closes this one.
         this.#countEnd();
         // Extended data is not bound to end with the main stream.
-        if (!this.#onExtendedData) this.#window.release();
+        if (!this.#onExtendedData) this.#window.end();
         this.#deliver();
       },
       room: () => context.scheduler.enqueue(this),
@@ -207,6 +207,7 @@ export class Channel implements ByteStream, Upload {
   #close(state: State): void {
     this.#sink = NO_SINK;
     while (this.#unread.shift());
+    this.#window.release();
     if (this.#state.name !== 'open') return;
     this.#raw.close();
     this.#leave(state);
@@ -215,7 +216,7 @@ export class Channel implements ByteStream, Upload {
   #leave(state: State): void {
     this.#state = state;
     this.#write = undefined;
-    this.#window.release();
+    this.#window.end();
     this.#countEnd();
     for (const callback of this.#onEnd.splice(0)) callback('error' in state ? state.error : undefined);
     this.#context.changed(this);

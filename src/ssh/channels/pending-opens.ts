@@ -1,4 +1,4 @@
-import { formatAddress } from '../../core/address.js';
+import { type Endpoint, formatAddress } from '../../core/address.js';
 import { hostError, type Reason, type TunnelError } from '../../core/errors.js';
 import { clip, formatMs } from '../../core/text.js';
 import type { Cancel } from '../../core/time/clock.js';
@@ -15,8 +15,11 @@ const REPLACE_AFTER_ABANDONED = 256;
 const MAX_ABANDONED = 768;
 const THRESHOLDS = [REPLACE_AFTER_ABANDONED, MAX_ABANDONED];
 
-/** With fewer channels than this, a refusal cannot be for want of descriptors. */
-const MIN_CHANNELS_WHEN_FULL = 8;
+/**
+ * With fewer channels than this, a refusal is not taken for a want of descriptors. A unix socket that is missing, which
+ * is common, gets the same words, so it takes nearly the lowest limit that a system has by default.
+ */
+const MIN_CHANNELS_WHEN_FULL = { tcp: 8, unix: 200 };
 /** For how long a tunnel counts as full after such a refusal. */
 const FULL_MS = 10_000;
 /** "Resource shortage", which Dropbear answers once it holds 1,000 channels. */
@@ -84,6 +87,8 @@ function explain(request: ChannelRequest, { code, description }: Refusal): [Reas
 
 /** A tunnel's unanswered channel opens. */
 export class PendingOpens {
+  /** Whether the host has ever opened a channel to a target on this connection. */
+  hasForwarded = false;
   readonly #context: PendingOpensContext;
   readonly #awaited = new Set<Open>();
   #abandoned = 0;
@@ -133,6 +138,7 @@ export class PendingOpens {
     connection.open(request, open.lease.openingBytes, (result) => {
       expectation.met();
       [this.#hasAnswered, this.#stalledAt] = [true, Infinity];
+      this.hasForwarded ||= request !== 'session' && !('code' in result);
       this.#answer(open, request, result);
       silence.answered();
     });
@@ -170,17 +176,22 @@ export class PendingOpens {
     }
     if ('code' in result) {
       open.lease.release();
-      if (request !== 'session') this.#noteIfFull(open, result);
+      if (request !== 'session') this.#noteIfFull(open, request, result);
       opened(hostError(context.settings, ...explain(request, result), { phase: 'channel' }));
     } else opened(context.adopt(result, open.lease));
     if (this.awaited === 0) context.idle();
   }
 
-  /** sshd has no code for this. It refuses a missing unix socket, or an address with no route, in the same words. */
-  #noteIfFull({ behind }: Open, { code, description }: Refusal): void {
+  /** sshd has no code for this. It refuses an address to which it has no route in the same words. */
+  #noteIfFull({ behind }: Open, target: Endpoint, { code, description }: Refusal): void {
     const held = this.#context.channelCount() + Math.min(behind, this.awaited + this.#abandoned);
     const failedAtOnce = code === CONNECT_FAILED && description === FAILED_AT_ONCE;
-    if (!(code === NO_ROOM ? held > 0 : failedAtOnce && held >= MIN_CHANNELS_WHEN_FULL)) return;
+    if (
+      !(code === NO_ROOM
+        ? held > 0
+        : failedAtOnce && held >= MIN_CHANNELS_WHEN_FULL['path' in target ? 'unix' : 'tcp'])
+    )
+      return;
     this.#fullUntil = performance.now() + FULL_MS;
     this.#context.filled();
   }

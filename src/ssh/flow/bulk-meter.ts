@@ -3,7 +3,9 @@ import { type Liveness, NEAR_MS } from '../liveness.js';
 
 /** Traffic is bulk if this much of it is on its way at any moment. Less hardly delays other sockets, on any link. */
 const IN_FLIGHT_BYTES = 128 * 1024;
-/** The rate is taken over this long, so that one large answer is not bulk. */
+/** It must also go on for this long, so that one large answer is not bulk. */
+const LASTS = { ms: 100, roundTrips: 3 };
+/** The rate is taken over this long. */
 const SPAN_MS = 500;
 /** A longer round trip is more likely a pause, and must not make a trickle count. */
 const MAX_DELAY_MS = 1000;
@@ -27,6 +29,9 @@ export class BulkMeter {
   readonly #events: BulkEvents;
   readonly #recent = new RecentBytes(SPAN_MS);
   #uncountedBytes = 0;
+  /** Since when enough has been in flight, and whether bytes have kept coming for long enough since. */
+  #heavySince: number | undefined;
+  #lasting = false;
   #reportedAt = -Infinity;
   #expectedUntil = 0;
 
@@ -52,15 +57,22 @@ export class BulkMeter {
   add(bytes: number): void {
     this.#uncountedBytes += bytes;
     if (this.#uncountedBytes < STEP_BYTES) return;
+    const now = performance.now();
+    this.#heavySince = this.#heavy ? (this.#heavySince ?? now) : undefined;
+    this.#lasting =
+      now - (this.#heavySince ?? now) >= Math.max(LASTS.ms, LASTS.roundTrips * this.#liveness.baseRttMs);
     this.#recent.add(this.#uncountedBytes);
     this.#uncountedBytes = 0;
-    const now = performance.now();
-    if (now - this.#reportedAt < REPORT_GAP_MS || !this.#measuredBulk) return;
+    if (!this.#lasting || now - this.#reportedAt < REPORT_GAP_MS) return;
     this.#reportedAt = now;
     this.#events.bulk();
   }
 
   get #measuredBulk(): boolean {
+    return this.#lasting && this.#heavy;
+  }
+
+  get #heavy(): boolean {
     const delayMs = Math.min(MAX_DELAY_MS, Math.max(NEAR_MS, this.#liveness.delayMs));
     return (this.#recent.add(0) / SPAN_MS) * delayMs >= IN_FLIGHT_BYTES;
   }

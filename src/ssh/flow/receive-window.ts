@@ -34,8 +34,11 @@ export class ReceiveWindow {
   }
 
   consumed(bytes: number): void {
-    if (this.#lease.released) return;
-    this.#lease.unreadBytes -= bytes;
+    this.#lease.unreadBytes = Math.max(0, this.#lease.unreadBytes - bytes);
+    if (this.#lease.ended) {
+      this.#lease.cover(this.#lease.unreadBytes);
+      return;
+    }
     // Growth keeps step with the data. sshd reads ahead by all that it is granted, and chokes on a leap.
     this.#sizeBytes = this.#lease.afford(Math.min(this.#goalBytes, this.#sizeBytes + bytes));
 
@@ -54,7 +57,13 @@ export class ReceiveWindow {
     this.#goalBytes = nextWindow({ ...sample, ...own }, Math.min(ceilingBytes, this.#lease.budget.maxBytes));
   }
 
-  /** No more will come: it grants no more, and returns its part of the budget. */
+  /** No more will come: it grants no more, and keeps only the budget of the bytes that are unread. */
+  end(): void {
+    clearTimeout(this.#paceTimer);
+    this.#lease.end(this);
+  }
+
+  /** The unread bytes were dropped too. */
   release(): void {
     clearTimeout(this.#paceTimer);
     this.#lease.release();

@@ -11,6 +11,9 @@ const IDLE_MS = 1000;
 const IDLE_SHARE = 1 / 4;
 const SWEEP_GAP_MS = 250;
 
+/** For a socket that has ended, and that its owner drops without reading or destroying it. */
+const forgotten = new FinalizationRegistry<WindowLease>((lease) => lease.release());
+
 export class WindowBudget {
   /** The largest window of one socket. */
   readonly maxBytes: number;
@@ -26,7 +29,7 @@ export class WindowBudget {
     this.spareBytes = totalBytes;
   }
 
-  /** For a channel that is about to open. Release it when no more can arrive. */
+  /** For a channel that is about to open. Release it when none of its bytes is held. */
   lease(): WindowLease {
     const shareBytes = FLOOR_BYTES + Math.floor(this.openingSpareBytes * OPENING_SHARE);
     return new WindowLease(this, Math.min(this.maxBytes, USUAL_WINDOW_BYTES, shareBytes));
@@ -47,7 +50,10 @@ export class WindowLease {
   readonly openingBytes: number;
   /** Received, and not yet taken by the reader. */
   unreadBytes = 0;
-  released = false;
+  /** No more will arrive. */
+  ended = false;
+  /** Its part of the budget's opening bytes. */
+  #openedBytes = 0;
   #borrowedBytes = 0;
   #chargedBytes = 0;
   #usedAt = 0;
@@ -56,7 +62,7 @@ export class WindowLease {
   constructor(budget: WindowBudget, openingBytes: number) {
     this.budget = budget;
     this.openingBytes = openingBytes;
-    budget.openingSpareBytes -= Math.max(0, openingBytes - FLOOR_BYTES);
+    this.cover(openingBytes);
   }
 
   /** The largest window up to `wantedBytes` that it can have now. */
@@ -66,8 +72,14 @@ export class WindowLease {
     return Math.min(wantedBytes, Math.max(this.openingBytes, heldBytes + this.budget.spareBytes));
   }
 
-  /** Borrows or repays, so that it covers a window of this size. */
+  /** Borrows or repays, so that it covers this many bytes. Until its end it keeps what it opened with. */
   cover(windowBytes: number): void {
+    const openedBytes = Math.max(
+      0,
+      Math.min(this.openingBytes, this.ended ? windowBytes : Infinity) - FLOOR_BYTES,
+    );
+    this.budget.openingSpareBytes -= openedBytes - this.#openedBytes;
+    this.#openedBytes = openedBytes;
     const borrowedBytes = Math.max(0, windowBytes - this.openingBytes);
     if (borrowedBytes === this.#borrowedBytes) return;
     this.#borrowedBytes = borrowedBytes;
@@ -86,12 +98,19 @@ export class WindowLease {
     this.#charge();
   }
 
-  /** Calling it again does nothing. */
+  /** From now on it covers only the unread bytes, until `holder` has given them out or is itself dropped. */
+  end(holder: object): void {
+    if (this.ended) return;
+    this.ended = true;
+    this.cover(this.unreadBytes);
+    if (this.unreadBytes > FLOOR_BYTES) forgotten.register(holder, this);
+  }
+
+  /** Nothing is held any more. Calling it again does nothing. */
   release(): void {
-    if (this.released) return;
-    this.released = true;
+    this.ended = true;
+    this.unreadBytes = 0;
     this.cover(0);
-    this.budget.openingSpareBytes += Math.max(0, this.openingBytes - FLOOR_BYTES);
   }
 
   #charge(): void {

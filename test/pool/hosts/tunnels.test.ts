@@ -7,7 +7,7 @@ import { freePort } from '../../fixtures/listen.js';
 import { startRaceScene } from '../../fixtures/pools.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, isError, named, NEVER_MS, own } from '../../fixtures/scene.js';
-import { startCrampedSshd } from '../../fixtures/sick-hosts.js';
+import { startCrampedSshd, startMuteHost } from '../../fixtures/sick-hosts.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { readText, roundTrip, seededStream, startSink, startSource } from '../../fixtures/targets.js';
 import { nextEvent, record, until, within } from '../../fixtures/waits.js';
@@ -117,13 +117,77 @@ t.test('workers whose transfers end together do not all move to the same quiet t
   const pool = await poolWith(t, relay, { max: 2 });
   const first = await Promise.all([1, 2, 3, 4].map(() => download(pool)));
   await until(() => tunnelsOf(pool) === 2 && first.every(({ bytesRead }) => bytesRead > 600_000));
+  const carried = () => relay.connections[1].up.received;
+  const sent = [];
   const next = await Promise.all(first.map((socket) => socket.destroy() && pool.dial(echo.address)));
-  const errors = [];
-  for (const socket of next) socket.on('error', (error) => errors.push(error));
-  await pool.dial(echo.address);
-  relay.connections[1].reset();
-  await until(() => errors.length > 0);
-  t.ok(errors.length < 4, `${errors.length} were on the second tunnel`);
+  for (const socket of next) {
+    const before = carried();
+    socket.on('error', ignore).write(Buffer.alloc(4000));
+    await within(once(socket, 'data'), 'an echo');
+    sent.push(carried() - before >= 4000);
+  }
+  t.same([sent.includes(true), sent.includes(false)], [true, true], 'each tunnel has some');
+});
+
+t.test('an extra tunnel that logs in and forwards nothing fails no dial, and is given up', async (t) => {
+  const useless = [
+    await own(t, startSshd({ flavour: 'openssh', config: ['AllowTcpForwarding no'] })),
+    await own(t, startMuteHost(sshd)),
+  ];
+  for (const { port } of useless) {
+    const backend = { host: sshd.host, port: sshd.port };
+    const relay = await own(t, startRelay(backend));
+    relay.once('connection', () => (backend.port = port));
+    const pool = await poolWith(t, relay, { min: 2 });
+    for (let count = 0; count < 6; count++) await echoed(await within(pool.dial(echo.address), 'a dial'));
+    await within(relay.connections[1].clientClosed, 'its end');
+    t.same([tunnelsOf(pool), relay.connections.length], [1, 2]);
+  }
+});
+
+t.test(
+  'a host that drops the older connection for a newer one is not asked again for the load',
+  async (t) => {
+    const relay = await relayed(t, SLOW);
+    relay.on('connection', () => relay.connections.length === 2 && relay.connections[0].reset());
+    const pool = await poolWith(t, relay, {});
+    await within(once(await download(pool), 'error'), 'the cut');
+    const second = await download(pool);
+    await until(() => second.bytesRead > 2 * SLOW.bytesPerSecond || second.destroyed);
+    t.same([second.destroyed, relay.connections.length], [false, 3]);
+  },
+);
+
+t.test('an extra attempt that hangs does not hold up a replacement', async (t) => {
+  const relay = await relayed(t);
+  relay.once('connection', () => (relay.link.stallAt = 'handshake'));
+  const stalled = once(relay, 'stall');
+  const deadlines = { handshakeMs: NEVER_MS, dialMs: NEVER_MS };
+  const pool = await readyPool(t, { a: relay }, { tunnels: { min: 2 }, deadlines });
+  await stalled;
+  relay.link.stallAt = undefined;
+  relay.forget();
+  t.equal(await ask(pool), 'a');
+});
+
+t.test('a missing unix socket is no sign of a full tunnel', async (t) => {
+  const relay = await relayed(t);
+  const pool = await poolWith(t, relay, {});
+  await Promise.all(Array.from({ length: 20 }, () => pool.dial(echo.address)));
+  await fails(t, pool.dial(`${sshd.dir}/missing.sock`), { reason: 'target-unreachable' });
+  t.equal(relay.connections.length, 1);
+});
+
+t.test('a probe that finds one tunnel full does not evict a host that has room', async (t) => {
+  let passed = 0;
+  const probe = async ({ dialer }) => void (await dialer.dial(echo.address), passed++);
+  const healthCheck = { probe, intervalMs: 10, failures: 1 };
+  const pool = await poolWith(t, await own(t, startCrampedSshd()), {}, { healthCheck });
+  const states = record(pool, 'state');
+  for (let count = 0; count < 25; count++) (await pool.dial(echo.address)).on('error', ignore);
+  const before = passed;
+  await until(() => passed > before + 10 || states.length > 0);
+  t.same(states, []);
 });
 
 t.test('a host that allows one connection is asked for a second once, and serves as before', async (t) => {

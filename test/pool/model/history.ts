@@ -12,11 +12,11 @@ const DIAL_MS = 4000;
 /** A deadline in run time waits one more turn for I/O. */
 const MOMENT_MS = 2;
 const REPLACED_MS = 600;
+const WAITING_DIALS = 3;
 const IDLE_MS = 1500;
 /** The longest wait after an extra attempt has failed. */
 const EXTRA_WAIT_MS = 900_000;
-/** Enough to count as bulk traffic on the world's short link. */
-const UPLOAD = Buffer.alloc(8 * 2 ** 20);
+const ZEROS = Buffer.alloc(7 * 2 ** 20);
 /** A dial may meet every other host's silence, twice, and be left unanswered by it, before it finds the good one. */
 const RACE_MS = (NAMES.length - 1) * (2 * 3 + 6) * HEDGE_MS;
 /** From a write to its echo or its socket's error, while the host takes new tunnels. Keepalive would take 5 s. */
@@ -69,7 +69,7 @@ class Run {
       deadlines: { dialMs: DIAL_MS },
       keepalive: { intervalMs: 3000, timeoutMs: 2000, replacedMs: REPLACED_MS },
       backoff: { initialMs: 50, maxMs: 1000, resetAfterMs: 1000 },
-      limits: { socketsPerHost: setup.socketsPerHost, waitingDials: 3 },
+      limits: { socketsPerHost: setup.socketsPerHost, waitingDials: WAITING_DIALS },
       tunnels: { ...setup.tunnels, idleMs: IDLE_MS },
       healthCheck: setup.probes
         ? { probe: this.probe, intervalMs: 500, timeoutMs: 300, failures: 2 }
@@ -110,8 +110,14 @@ class Run {
     const others = this.world.on(host);
     const spare =
       others.some((other) => other.faulted) ||
-      (channels.size === 0 && others.length >= this.setup.tunnels.min);
-    if (spare && !this.troubledAt.has(host) && !this.removedAt.has(host) && !this.closing)
+      (channels.size === 0 && others.length >= (this.everSick.has(host) ? 1 : this.setup.tunnels.min));
+    if (
+      spare &&
+      !this.everSick.has(host) &&
+      !this.troubledAt.has(host) &&
+      !this.removedAt.has(host) &&
+      !this.closing
+    )
       this.seen.add('closed an idle tunnel');
     const excused =
       faulted || spare || this.closing || recently(this.removedAt) || recently(this.probeFailedAt);
@@ -141,6 +147,10 @@ class Run {
     // One tick is too short for the pool to have heard that a silent tunnel speaks again.
     const good = [...this.goodSince].filter(([, since]) => since < Date.now() - 10);
     const hadGoodHost = () => good.some(([name, since]) => this.goodSince.get(name) === since);
+    // One that is shed from a full queue fails with its refusal too. A replaced host counts as another that refuses.
+    const isExcused = () =>
+      this.dials.filter(({ outcome }) => !outcome).length >= WAITING_DIALS ||
+      [...this.removedAt.values()].some((at) => at >= dial.startedAt);
     dial.counted = !this.closing;
     this.dials.push(dial);
     const dialer = pin ? this.pool.host(pin) : this.pool;
@@ -173,7 +183,7 @@ class Run {
         else if (dial.outcome === 'target-unreachable') this.expect(target === 'refusing', 'a false refusal');
         else if (error.phase === 'channel' && ['target-prohibited', 'overloaded'].includes(dial.outcome))
           this.expect(
-            pin || target !== 'open' || !early || !hadGoodHost(),
+            pin || target !== 'open' || !early || !hadGoodHost() || isExcused(),
             'a sick host failed a dial that a good one could carry',
           );
         else this.expect(['aborted', 'overloaded'].includes(dial.outcome), `a dial failed with ${error}`);
@@ -185,6 +195,20 @@ class Run {
     if (!socket?.writable) return;
     if (!this.writtenAt.has(socket)) this.writtenAt.set(socket, Date.now());
     socket.write(data);
+  }
+
+  /** Enough, and for long enough, to count as bulk traffic on the world's short link. */
+  async upload(socket, clock) {
+    if (!socket) return;
+    this.uploaded = true;
+    for (const [mib, waitMs] of [
+      [7, 1],
+      [1, 110],
+      [1, 1],
+    ]) {
+      this.write(socket, ZEROS.subarray(0, mib * 2 ** 20));
+      await this.wait(waitMs, clock);
+    }
   }
 
   close(drainMs) {
@@ -209,8 +233,7 @@ class Run {
     if (step.do === 'sicken') this.everSick.add(step.name);
     if (step.do === 'sicken') this.goodSince.delete(step.name);
     if (step.do === 'write') this.write(pick(this.sockets));
-    if (step.do === 'upload') this.write(pick(this.sockets), UPLOAD);
-    if (step.do === 'upload') this.uploaded = true;
+    if (step.do === 'upload') await this.upload(pick(this.sockets), clock);
     if (['mode', 'fault', 'fault one', 'probe'].includes(step.do)) this.troubledAt.set(step.name, Date.now());
     if (step.do === 'probe') this.probes.set(step.name, step.mode);
     if (step.do === 'late probes end')

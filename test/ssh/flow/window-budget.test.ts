@@ -3,7 +3,7 @@ import FakeTimers from '@sinonjs/fake-timers';
 import fc from 'fast-check';
 import { connect } from 'node:net';
 import t from 'tap';
-import { WindowBudget } from '../../../dist/ssh/flow/window-budget.js';
+import { WindowBudget, WindowLease } from '../../../dist/ssh/flow/window-budget.js';
 import { countersOf } from '../../../dist/pool/counters.js';
 import { freePort } from '../../fixtures/listen.js';
 import { MiB, own, poolOf } from '../../fixtures/scene.js';
@@ -73,6 +73,25 @@ t.test('whatever the sockets do, their windows stay within the formula of the do
     });
   });
   t.doesNotThrow(() => fc.assert(bounded, { seed: 1, numRuns: 100 }));
+});
+
+t.test('answers that have ended and are unread still count, until they are read or dropped', async (t) => {
+  const [leases, { end }] = [[], WindowLease.prototype];
+  WindowLease.prototype.end = function (holder) {
+    if (!this.ended) leases.push(this);
+    end.call(this, holder);
+  };
+  t.teardown(() => (WindowLease.prototype.end = end));
+  const pool = poolOf(t, sshd);
+  const source = await own(t, startSource(1.5 * MiB));
+  const sockets = await Promise.all([1, 2].map(() => pool.dial(source.address)));
+  await until(() => leases.length === 2, 'both ends');
+  const heldMib = () => 128 - leases[0].budget.openingSpareBytes / MiB;
+  t.ok(heldMib() > 2.2, `${heldMib()} MiB are held`);
+  t.same(await digestOf(sockets[0]), seededDigest(1.5 * MiB));
+  t.ok(heldMib() > 1.1 && heldMib() <= 1.25);
+  sockets[1].destroy();
+  t.equal(heldMib(), 0);
 });
 
 t.test('windowBytes holds from the first byte, for a dial and for an accepted socket', async (t) => {
