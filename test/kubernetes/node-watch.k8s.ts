@@ -156,5 +156,16 @@ t.test("reads a kubeconfig's token file for each request", async (t) => {
     rmSync(file);
     await api.list(() => {}, signal);
     t.same(sent.splice(0), ['Bearer first', 'Bearer second', 'Bearer second'], field);
+
+    const withBoth = writeKubeconfig(`https://${server.address}`, ca, {
+      token: 'inline',
+      [field]: 'missing',
+    });
+    await new NodeApi(withBoth).list(() => {}, signal);
+    t.same(
+      sent.splice(0),
+      ['Bearer inline'],
+      'as with kubectl, a token beside it serves until there is a file',
+    );
   }
 });

@@ -26,9 +26,10 @@ export class TokenFileConfig extends KubeConfig {
     }
     this.loadFromString(JSON.stringify(written));
     this.makePathsAbsolute(dirname(file));
-    const path = paths.get(super.getCurrentUser()?.name);
-    // A wrong path should stop the start, not fail every request.
-    this.#rotating = path === undefined ? undefined : { path, token: readToken(path) };
+    const current = super.getCurrentUser();
+    const path = paths.get(current?.name);
+    // A wrong path should stop the start, not fail every request. As with kubectl, a `token` can stand in for it.
+    this.#rotating = path === undefined ? undefined : { path, token: current?.token || readToken(path) };
   }
 
   /** The client asks for each request. */
