@@ -59,7 +59,10 @@ class Credentials {
       ...rulesOf(this.#settings),
       askNewPassword: (notice: string) => this.#askNewPassword(notice, host, signal),
     };
-    return credentials.map((credential) => ({ ...credential, [RULES]: rules }));
+    return credentials.map((credential, index) => ({
+      ...credential,
+      [RULES]: { ...rules, isRetry: credential === credentials[index - 1] },
+    }));
   }
 
   async #askNewPassword(notice: string, host: string, signal: AbortSignal): Promise<string> {

@@ -16,7 +16,7 @@ const QUOTED_BANNER_LENGTH = 500;
 type Offer = { rules?: LoginRules } & (
   | Login
   | { method: 'publickey'; signer: Signer }
-  /** A password that has been tried by its own method, and may yet answer a prompt. */
+  /** A password that was refused by its own method, and may yet answer a prompt. */
   | { method: 'keyboard-interactive'; spare: () => string }
 );
 type Try = Exclude<Offer, { signers: unknown }>;
@@ -37,6 +37,8 @@ export class LoginExchange {
   readonly #tried: string[] = [];
   /** A host allows few tries, and one key may come from an agent, from a file and with each certificate. */
   readonly #judgedKeys = new Set<string | undefined>();
+  /** The passwords, and the answers to whole conversations, that the host has refused since it last took a factor. */
+  readonly #refusedAnswers = new Set<string>();
   /** The methods that may come next. Unknown before the first refusal. */
   #accepted: string[] | undefined;
   /** The host lists keyboard-interactive, and has refused it without a question. */
@@ -145,6 +147,7 @@ export class LoginExchange {
     if ('signer' in offer) this.#judgedKeys.add(keyIdOf(offer));
     if (++this.#factors >= MAX_FACTORS) return;
     this.#hasNoPrompts = false;
+    this.#refusedAnswers.clear();
     if ('answer' in offer && methods.includes(offer.method)) this.#pending.push(offer);
     if (!methods.includes('publickey')) return;
     for (const refused of this.#setAside.splice(0)) {
@@ -183,27 +186,62 @@ export class LoginExchange {
   async *#present(offer: Try): Exchange<Outcome> {
     if ('signer' in offer) return this.#methods.key(offer.signer, offer.rules);
     if ('spare' in offer) return yield* this.#methods.passwordAtPrompt(offer.spare());
-    if ('answer' in offer) {
-      const answer = (prompts: Prompt[]): unknown => {
-        this.#askedCaller = true;
-        return offer.answer(prompts);
-      };
-      return yield* this.#methods.converse(offer.method, answer, offer.rules?.devices);
-    }
+    return yield* 'answer' in offer ? this.#presentAnswers(offer) : this.#presentPassword(offer);
+  }
+
+  async *#presentAnswers(offer: Login & { method: 'keyboard-interactive' }): Exchange<Outcome> {
+    const given: unknown[] = [];
+    const answer = async (prompts: Prompt[]): Promise<unknown> => {
+      this.#askedCaller = true;
+      const answers = await offer.answer(prompts);
+      given.push(answers);
+      return answers;
+    };
+    const outcome = yield* this.#methods.converse(offer.method, answer, offer.rules?.devices);
+    if (!isRefusal(outcome)) return outcome;
+    // A repeat shows only once the host has asked, and not every host lets a conversation be broken off.
+    const id = JSON.stringify(given);
+    if (this.#refusedAnswers.has(id)) this.#dropRetries(offer.method);
+    this.#refusedAnswers.add(id);
+    return outcome;
+  }
+
+  async *#presentPassword(offer: Login & { method: 'password' }): Exchange<Outcome> {
     const given = offer.password;
     this.#askedCaller ||= typeof given !== 'string';
     const password = typeof given === 'string' ? given : yield () => outcomeOf(given);
     if (typeof password !== 'string') {
       if (password instanceof Error) this.passwordFailure = password.cause;
+      this.#dropRetries(offer.method);
       const problem = password instanceof Error ? `failed: ${password.message}` : 'gave no string';
       return { label: `password (its function ${problem})` };
     }
     if (this.#methodFor(offer) !== 'password') return yield* this.#methods.passwordAtPrompt(password);
-    // Some hosts list the method and refuse it. This goes last, so that it uses up no other credential's try.
-    if (this.#mayAnswerPrompt(offer))
+    const id = JSON.stringify(password);
+    if (offer.rules?.isRetry && this.#refusedAnswers.has(id)) {
+      this.#dropRetries(offer.method);
+      return { label: 'password (the same one, which was not sent again)' };
+    }
+    const outcome = yield* this.#methods.password(password, offer.rules?.askNewPassword);
+    if (!isRefusal(outcome)) return outcome;
+    this.#refusedAnswers.add(id);
+    // Some hosts list the method and refuse it. OpenSSH puts both methods to one judge, which would count two failures.
+    if (this.#mayAnswerPrompt(offer) && !this.#handshake.isOpenSsh) {
+      // This goes last, so that it uses up no other credential's try.
       this.#pending.push({ method: 'keyboard-interactive', spare: () => password });
-    return yield* this.#methods.password(password, offer.rules?.askNewPassword);
+    }
+    return outcome;
   }
+
+  /** Retries are for a person who mistypes. A program that repeats itself would only get its account locked. */
+  #dropRetries(method: string): void {
+    const kept = this.#pending.filter((offer) => offer.method !== method || !offer.rules?.isRetry);
+    this.#pending.splice(0, Infinity, ...kept);
+  }
+}
+
+function isRefusal({ reply }: Outcome): boolean {
+  return reply?.type === 'failure' && !reply.partial;
 }
 
 /** What a caller's function gives, or an Error if it throws. */

@@ -32,6 +32,8 @@ export interface LoginRules {
   devices?: string;
   /** The configuration chooses the methods, so a password must not turn to keyboard-interactive. */
   keepsToMethod?: boolean;
+  /** One of the further tries that NumberOfPasswordPrompts allows. */
+  isRetry?: boolean;
   /** Asks a person to replace an expired password. An empty answer declines. */
   askNewPassword?: (notice: string) => Promise<string>;
 }

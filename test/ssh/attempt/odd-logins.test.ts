@@ -4,6 +4,7 @@ import { createServer } from 'node:net';
 import ssh2 from 'ssh2';
 import t from 'tap';
 import { connect, pinnedHostKeys } from 'tunnelpool';
+import { resolveHost } from 'tunnelpool/ssh-config';
 import { encodeMessage } from '../../../dist/core/encoding.js';
 import { tunnelpool, tunnelpoolOnTerminal } from '../../fixtures/command.js';
 import { blobOf } from '../../fixtures/host-certificates.js';
@@ -48,6 +49,10 @@ async function logIn(given, options) {
   habit = given;
   await (await connect(host.address, { hostKeys: pinnedHostKeys([hostKey.publicKey]), ...options })).close();
 }
+async function logInAsking(askPrompt, ...extra) {
+  const configFile = sshConfig(...block(...extra));
+  await (await connect(await resolveHost('node', { configFile, askPrompt }))).close();
+}
 const isKey = (request, key) =>
   request.method === 'publickey' && request.key.data.equals(blobOf(key.publicKey));
 const banner = (text) => encodeMessage(53, text, '');
@@ -80,6 +85,49 @@ t.test('a host that lists password, and takes it only at a prompt', async (t) =>
   await t.resolves(logIn(atPrompt('Mot de passe : '), { auth: { password: ask } }));
   t.equal(ask.calls.length, 1, 'nobody is asked twice');
   await t.rejects(logIn(atPrompt('Code: '), { auth: { password } }), { message: /each prompt: "Code:"/ });
+});
+
+t.test('a password goes to no prompt once it is taken, has expired, or OpenSSH has refused it', async (t) => {
+  const methods = ['password', 'keyboard-interactive'];
+  for (const [name, judge, version] of [
+    ['taken', (request) => request.reject(['keyboard-interactive'], true)],
+    ['expired', (request) => request.requestChange('It has expired', () => request.reject(methods))],
+    ['refused', (request) => request.reject(methods), 'SSH-2.0-OpenSSH_9.2\r\n'],
+  ]) {
+    const heard = [];
+    const login = (request) => {
+      if (request.method === 'none') return request.reject(methods);
+      if (request.method === 'password') return judge(request);
+      request.prompt([{ prompt: 'One-time password: ', echo: false }], (answers) => {
+        heard.push(answers);
+        request.reject(methods);
+      });
+    };
+    await t.rejects(logIn({ login, version }, { auth: { password } }), { reason: 'auth' }, name);
+    t.same(heard, [], name);
+  }
+});
+
+t.test('an askPrompt that repeats itself, or fails, does not use up its tries', async (t) => {
+  const methods = ['password', 'keyboard-interactive'];
+  const heard = [];
+  habit = {
+    login(request) {
+      if (request.method === 'keyboard-interactive')
+        return request.prompt('Password: ', () => (heard.push('prompt'), request.reject(methods)));
+      if (request.method === 'password') heard.push('password');
+      request.reject(methods);
+    },
+  };
+  await t.rejects(
+    logInAsking(async () => password),
+    { reason: 'auth' },
+  );
+  t.same(heard, ['prompt', 'prompt', 'password']);
+
+  const cancel = t.captureFn(() => Promise.reject(new Error('cancelled')));
+  await t.rejects(logInAsking(cancel, 'PreferredAuthentications password'), { message: /cancelled/ });
+  t.equal(cancel.calls.length, 1);
 });
 
 t.test('a host that wants an expired password changed', async (t) => {
@@ -126,11 +174,24 @@ t.test('a host that wants keyboard-interactive twice, or for ever', async (t) =>
 });
 
 t.test('NumberOfPasswordPrompts and KbdInteractiveDevices', async (t) => {
-  const third = {
-    login: (request, { requests }) => (requests > 3 ? request.accept() : request.reject(['password'])),
-  };
-  t.same(await both(third), BOTH_GET_IN);
-  t.match(await both(third, 'NumberOfPasswordPrompts 2'), bothRefuse(/Tried password; password[;.]/));
+  for (const method of ['password', 'keyboard-interactive']) {
+    const judge = (request, answer) => (answer === '3' ? request.accept() : request.reject([method]));
+    habit = {
+      login(request) {
+        if (request.method !== method) return request.reject([method]);
+        if (method === 'password') return judge(request, request.password);
+        request.prompt('Code: ', ([answer]) => judge(request, answer));
+      },
+    };
+    const counting =
+      (count = 0) =>
+      async () =>
+        String(++count);
+    await t.resolves(logInAsking(counting()));
+    await t.rejects(logInAsking(counting(), 'NumberOfPasswordPrompts 2'), {
+      message: new RegExp(`Tried ${method}; ${method}[;.]`),
+    });
+  }
   const device = {
     login: (request) =>
       String(request.submethods) === 'token' ? request.accept() : request.reject(['keyboard-interactive']),
