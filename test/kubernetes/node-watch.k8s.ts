@@ -9,6 +9,7 @@ import { NodeWatch } from '../../examples/apiserver-to-node/service/node-watch.j
 import { issue, makeCa } from '../fixtures/kubernetes/certificates.js';
 import { nodeObject, writeKubeconfig } from '../fixtures/kubernetes/control-plane.js';
 import { listen } from '../fixtures/listen.js';
+import { tempDir } from '../fixtures/processes.js';
 import { until, within } from '../fixtures/waits.js';
 
 const ca = makeCa('cluster');
@@ -138,6 +139,9 @@ t.test("reads a kubeconfig's token file for each request", async (t) => {
   );
   t.teardown(() => server.close());
   const { signal } = new AbortController();
+  const before = process.cwd();
+  process.chdir(tempDir());
+  t.teardown(() => process.chdir(before));
   for (const field of ['tokenFile', 'token-file']) {
     const kubeconfig = writeKubeconfig(`https://${server.address}`, ca, { [field]: 'token' });
     // kubectl does without these two.
@@ -146,7 +150,7 @@ t.test("reads a kubeconfig's token file for each request", async (t) => {
         kubeconfig,
         readFileSync(kubeconfig, 'utf8').replace('"apiVersion":"v1","kind":"Config",', ''),
       );
-    const file = join(dirname(kubeconfig), 'token');
+    const file = join(field === 'tokenFile' ? dirname(kubeconfig) : process.cwd(), 'token');
     t.throws(() => new NodeApi(kubeconfig), /ENOENT.*token/);
     writeFileSync(file, 'first\n');
     const api = new NodeApi(kubeconfig);

@@ -20,8 +20,9 @@ export class TokenFileConfig extends KubeConfig {
     const written = loadYaml<Written>(readFileSync(file, 'utf8'));
     const paths = new Map<string | undefined, string>();
     for (const { name, user } of written.users ?? []) {
-      const path = user?.tokenFile ?? user?.['token-file'];
-      if (path) paths.set(name, resolve(dirname(file), path));
+      // A relative path counts from where its own reader would look.
+      if (user?.tokenFile) paths.set(name, resolve(dirname(file), user.tokenFile));
+      else if (user?.['token-file']) paths.set(name, resolve(user['token-file']));
       delete user?.['token-file'];
     }
     this.loadFromString(JSON.stringify(written));

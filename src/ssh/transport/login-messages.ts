@@ -1,3 +1,4 @@
+import { ignore } from '../../core/callback.js';
 import type { LoginReply } from './ssh2-internals.js';
 
 /** Of all the banners of one login. A host could send them without end. */
@@ -9,7 +10,7 @@ export class LoginMessages {
   readonly #waiting: { method: string; resolve: (reply: LoginReply) => void }[] = [];
   #stage: 'untrusted' | 'begun' | 'succeeded' = 'untrusted';
   readonly #earlyBanners: string[] = [];
-  #onBanner = (text: string): void => void this.#earlyBanners.push(text);
+  #onBanner: (text: string) => void = (text) => void this.#earlyBanners.push(text);
   #bannerRoom = MAX_BANNER_LENGTH;
   #firstReply: Promise<LoginReply> | undefined;
 
@@ -21,7 +22,7 @@ export class LoginMessages {
     return this.#waiting.length > 0;
   }
 
-  /** Nothing before the first request. */
+  /** Nothing before the first request, or after the login. */
   get firstReply(): Promise<LoginReply> | undefined {
     return this.#firstReply;
   }
@@ -50,7 +51,11 @@ export class LoginMessages {
   /** No host can declare a login before it is verified. */
   noteReply(reply: LoginReply): void {
     if (this.#stage !== 'begun') return;
-    if (reply.type === 'success') this.#stage = 'succeeded';
+    if (reply.type === 'success') {
+      this.#stage = 'succeeded';
+      // Both would keep the credentials and the caller's AsyncLocalStorage context alive for as long as the tunnel.
+      [this.#onBanner, this.#firstReply] = [ignore, undefined];
+    }
     const answered = this.#waiting.splice(0, reply.type === 'success' ? Infinity : 1);
     for (const { resolve } of answered) resolve(reply);
   }
