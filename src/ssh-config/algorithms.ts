@@ -27,7 +27,9 @@ export async function algorithmsOf(
 
     const names = list.split(',');
     // One who only adds to the list or takes from its tail has not asked for ssh's favourite, which is slow here.
-    const order = names[0] === usual?.split(',')[0] ? [...DEFAULT_ALGORITHMS[kind], ...names] : names;
+    // Host keys keep ssh's order, since a certificate is never moved ahead in a list that was given.
+    const takesOurOrder = kind !== 'hostKey' && names[0] === usual?.split(',')[0];
+    const order = takesOurOrder ? [...DEFAULT_ALGORITHMS[kind], ...names] : names;
     const supported = supportedAlgorithms(kind);
     const usable = [...new Set(order)].filter((each) => names.includes(each) && supported.includes(each));
     if (usable.length === 0) {

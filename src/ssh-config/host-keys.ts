@@ -4,10 +4,10 @@ import { devNull } from 'node:os';
 import { configError } from '../core/check.js';
 import { messageOf } from '../core/errors.js';
 import { CA_ALGORITHMS } from '../trust/host-keys/host-certificate.js';
-import { type CertificateRules, knownHostsUnder } from '../trust/host-keys/known-hosts.js';
+import { knownHostsUnder } from '../trust/host-keys/known-hosts.js';
 import type { HostKeyContext, HostKeyPolicy } from '../trust/host-keys/policy.js';
 import { RevocationFile } from '../trust/host-keys/revocation-file.js';
-import { keyTypeOf, rsaBitsOf } from '../trust/keys/public-key.js';
+import { rsaBitsOf } from '../trust/keys/public-key.js';
 import { isOn, isProxied, minRsaBitsOf, valueOf, type SshSettings } from './ssh-settings.js';
 import { expandHome } from './tokens.js';
 
@@ -34,16 +34,6 @@ function filesOf(settings: SshSettings, keyword: string): string[] {
   return (valueOf(settings, keyword)?.split(/ (?=\/|~|__PROGRAMDATA__|\.\.?\/|[A-Za-z]:[\\/])/) ?? [])
     .map(expandHome)
     .flatMap(splitPaths);
-}
-
-function certificateRulesOf(settings: SshSettings): CertificateRules {
-  const listOf = (keyword: string): string[] | undefined => valueOf(settings, keyword)?.split(',');
-  const types = listOf('hostkeyalgorithms')?.map(keyTypeOf);
-  return {
-    caAlgorithms: listOf('casignaturealgorithms') ?? CA_ALGORITHMS,
-    allowsBareKey: (type) => types?.includes(type) ?? true,
-    hashesNames: isOn(settings, 'hashknownhosts'),
-  };
 }
 
 /** A file that cannot be read would refuse every host, so that is said at once. */
@@ -74,7 +64,16 @@ export async function hostKeysOf(name: string, settings: SshSettings): Promise<H
   const own = filesOf(settings, 'userknownhostsfile');
   // New keys go to the first file, which must never be the system's.
   const files = [...(own.length > 0 ? own : [devNull]), ...filesOf(settings, 'globalknownhostsfile')];
-  const policy = knownHostsUnder(certificateRulesOf(settings), { files, acceptNew });
+  const policy = knownHostsUnder(
+    {
+      caAlgorithms: valueOf(settings, 'casignaturealgorithms')?.split(',') ?? CA_ALGORITHMS,
+      hashesNames: isOn(settings, 'hashknownhosts'),
+      hasRevocationList: revocations.length > 0,
+      algorithmsSetting: 'HostKeyAlgorithms',
+      cure: () => cure,
+    },
+    { files, acceptNew },
+  );
 
   // An alias is recorded with no port.
   const aliased = (context: HostKeyContext): HostKeyContext =>
@@ -89,15 +88,11 @@ export async function hostKeysOf(name: string, settings: SshSettings): Promise<H
         return { reason: 'host-key-unknown', detail };
       }
       for (const file of revocations) {
-        const refusal = await file.refusalOf(key);
+        const refusal = await file.refusalOf(key, context.signal);
         if (refusal) return refusal;
       }
       if (trustsLoopback && isLoopback(context.hostname)) return true;
-      const verdict = await policy.verify(key, aliased(context));
-      if (typeof verdict === 'boolean') return verdict;
-      // Whoever configures through ssh has no hostKeys to set.
-      const detail = verdict.detail.replace(/set hostKeys to .*/, cure);
-      return { ...verdict, detail };
+      return policy.verify(key, aliased(context));
     },
   };
 }

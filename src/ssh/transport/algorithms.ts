@@ -61,17 +61,26 @@ export function checkAlgorithms(value: unknown, defaults: Algorithms): Algorithm
 
 /**
  * Moves the host-key algorithms of these types to the front: the certificates among them, then the bare keys, and
- * then certificates for those keys, which is how a host that shows nothing else can still be recognised.
+ * then certificates for those keys, which is how a host that shows nothing else can still be recognised. Other
+ * certificates come last. In a list that the caller gave, no certificate overtakes a bare key.
  */
 export function preferKeyTypes(algorithms: Algorithms, keyTypes: readonly string[]): Algorithms {
-  const rank = (name: string): number => {
+  const names = algorithms.hostKey;
+  const isGiven = names !== DEFAULT_ALGORITHMS.hostKey;
+  const rankOf = (name: string): number => {
     const type = keyTypeOf(withoutCertificate(name));
-    const certified = isCertificateType(name);
-    if (certified && keyTypes.includes(certificateType(type))) return 0;
-    if (keyTypes.includes(type)) return certified ? 2 : 1;
-    return 3;
+    if (!isCertificateType(name)) return keyTypes.includes(type) ? 1 : 3;
+    if (keyTypes.includes(certificateType(type))) return 0;
+    return keyTypes.includes(type) ? 2 : 4;
   };
-  return { ...algorithms, hostKey: algorithms.hostKey.toSorted((a, b) => rank(a) - rank(b)) };
+  let worstBareRank = 0;
+  const ranked = names.map((name) => {
+    const rank = rankOf(name);
+    if (isCertificateType(name)) return { name, rank: isGiven ? Math.max(rank, worstBareRank) : rank };
+    worstBareRank = Math.max(worstBareRank, rank);
+    return { name, rank };
+  });
+  return { ...algorithms, hostKey: ranked.sort((a, b) => a.rank - b.rank).map(({ name }) => name) };
 }
 
 /** Says which lists have nothing in common, given the host's first packet. ssh2 names neither side's. */

@@ -2,7 +2,7 @@ import { encode, encodeMessage, Reader } from '../../core/encoding.js';
 import { messageOf } from '../../core/errors.js';
 import type { SessionProof } from '../../trust/credentials/logins.js';
 import type { HostKey } from '../../trust/host-keys/policy.js';
-import { hostKeyOf } from '../../trust/keys/public-key.js';
+import { hostKeyOf, keyTypeOf } from '../../trust/keys/public-key.js';
 import { type Algorithms, describeMismatch } from './algorithms.js';
 import type { Failure } from '../connection.js';
 import { LoginMessages } from './login-messages.js';
@@ -148,9 +148,16 @@ export class Handshake {
    * host could always show the first one, which ssh then takes unchecked.
    */
   noteHostKey(key: Buffer, certificate: Buffer | undefined): boolean {
-    this.#hostKey ??= { ...hostKeyOf(Buffer.from(key)), ...(certificate && { certificate }) };
-    this.#hostKeyChanged = !this.#hostKey.blob.equals(key);
+    this.#hostKey ??= this.#describe(Buffer.from(key), certificate);
+    this.#hostKeyChanged = !(this.#hostKey.sentBlob ?? this.#hostKey.blob).equals(key);
     return !this.#hostKeyChanged;
+  }
+
+  #describe(blob: Buffer, certificate: Buffer | undefined): HostKey {
+    const key = hostKeyOf(blob);
+    if (!certificate) return key;
+    const needsCertificate = !this.#algorithms.hostKey.some((name) => keyTypeOf(name) === key.type);
+    return { ...key, certificate, needsCertificate };
   }
 
   keysExchanged(): void {

@@ -6,12 +6,7 @@ import type { RekeySchedule } from './kex/rekey-schedule.js';
 const DISCONNECT = 1;
 const UNIMPLEMENTED = 3;
 const SERVICE_ACCEPT = 6;
-const NEWKEYS = 21;
 const GLOBAL_REQUEST = 80;
-const CHANNEL_OPEN = 90;
-const CHANNEL_DATA = 94;
-const CHANNEL_EXTENDED_DATA = 95;
-const CHANNEL_REQUEST = 98;
 const HOST_KEYS_REQUEST = encodeMessage(GLOBAL_REQUEST, 'hostkeys-00@openssh.com');
 
 /** What a host may say to a client, outside a key exchange (RFC 4250, section 4.1.2, and RFC 8308). */
@@ -21,14 +16,16 @@ const KNOWN = new Set([
   ...[80, 81, 82],
   ...[90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100],
 ]);
-const REQUESTS = new Set([GLOBAL_REQUEST, CHANNEL_OPEN, CHANNEL_REQUEST]);
 /** Our answers wait in memory for the end of a rekey, and then all leave in one turn of the event loop. */
-const MAX_REQUESTS_IN_REKEY = 10_000;
+const MAX_HELD_MESSAGES = 10_000;
+/** Room for what our callers may do meanwhile, such as to end every command at once. */
+const HELD_MESSAGES_PER_CHANNEL = 4;
 
 export interface RoutingProtocol {
   /** ssh2's handler of the messages outside a key exchange. */
   _onPayload(payload: Buffer): unknown;
-  _kexinit?: Buffer;
+  /** What we have sent during a rekey, and ssh2 holds until its end. */
+  _queue?: Buffer[];
   /** `inSeqno` is the number of the next packet. */
   _decipher?: { inSeqno: number };
 }
@@ -38,6 +35,7 @@ export interface RouterContext {
   keyExchange: KeyExchange;
   rekeys: RekeySchedule;
   send(message: Buffer): void;
+  mostChannels(): number;
 }
 
 /**
@@ -47,7 +45,6 @@ export interface RouterContext {
  */
 export class MessageRouter {
   readonly #context: RouterContext;
-  #requestsInRekey = 0;
 
   constructor(context: RouterContext) {
     this.#context = context;
@@ -65,19 +62,17 @@ export class MessageRouter {
       type === KEXINIT ||
       (keyExchange.hostExchanging && type > KEXINIT && type <= LAST_KEX_MESSAGE)
     ) {
-      if (type === NEWKEYS) this.#requestsInRekey = 0;
       rekeys.begun();
       keyExchange.handle(payload);
     } else {
-      if (protocol._kexinit) this.#noteInRekey(type, payload.length);
       if (KNOWN.has(type)) protocol._onPayload(mended(payload));
       else this.#sayUnimplemented();
+      if (protocol._queue) this.#checkHeld(protocol._queue.length);
     }
   }
 
-  #noteInRekey(type: number, bytes: number): void {
-    if (type === CHANNEL_DATA || type === CHANNEL_EXTENDED_DATA) this.#context.rekeys.dataArrived(bytes);
-    if ((REQUESTS.has(type) || !KNOWN.has(type)) && ++this.#requestsInRekey > MAX_REQUESTS_IN_REKEY) {
+  #checkHeld(messages: number): void {
+    if (messages > MAX_HELD_MESSAGES + HELD_MESSAGES_PER_CHANNEL * this.#context.mostChannels()) {
       throw new Error('the host keeps asking for replies, and does not finish its rekey');
     }
   }

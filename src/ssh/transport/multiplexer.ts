@@ -2,6 +2,7 @@
 // with 2 MiB of window, cost two streams each, and report their end a tick late, by when a cut looks like an EOF.
 import type { Endpoint } from '../../core/address.js';
 import type { ChannelEvents, ChannelRequest, ConnectionEvents, RawChannel, Refusal } from '../connection.js';
+import { TrafficInFlight } from './kex/traffic-in-flight.js';
 
 export const PACKET_BYTES = 32 * 1024;
 /** A host may ask for packets of a single byte. The connection's `congested` is asked only between writes. */
@@ -41,6 +42,10 @@ export interface MultiplexerContext {
   /** The host has sent something that gets no answer. Some packet of ours follows all the same. */
   received(): void;
   windowAdjusted(): void;
+  /** Whether what we send now waits for the end of a rekey. */
+  exchangingKeys(): boolean;
+  /** The host has sent data that our window allowed, or granted window for data that we sent. */
+  dataMoved(bytes: number): void;
 }
 
 /** The host's side of a channel, as ssh2 parses it. */
@@ -57,8 +62,15 @@ interface Offer extends HostSide {
 
 type Answered = (result: RawChannel | Refusal) => void;
 
+interface PendingOpen {
+  confirmed(side: HostSide): void;
+  refused(refusal: Refusal): void;
+}
+
 class Ssh2Channel implements RawChannel {
   events: ChannelEvents | undefined;
+  readonly inbound = new TrafficInFlight();
+  readonly outbound = new TrafficInFlight();
   readonly #context: MultiplexerContext;
   readonly #hostId: number;
   readonly #packetBytes: number;
@@ -89,12 +101,14 @@ class Ssh2Channel implements RawChannel {
       this.#context.sendData(this.#hostId, chunk.subarray(at, Math.min(taken, at + this.#packetBytes)));
     }
     this.#hostWindowBytes -= taken;
+    this.outbound.add(taken, this.#context.exchangingKeys());
     if (taken < allowed) queueMicrotask(() => this.events?.room());
     else if (taken < chunk.length) this.#awaitsRoom = true;
     return taken;
   }
 
   grant(bytes: number): void {
+    if (this.#protocol) this.inbound.add(bytes, this.#context.exchangingKeys());
     this.#protocol?.channelWindowAdjust(this.#hostId, bytes);
   }
 
@@ -130,7 +144,16 @@ class Ssh2Channel implements RawChannel {
     this.#sent = 'close';
   }
 
+  hostSent(data: Buffer, extendedType?: number): void {
+    this.#context.dataMoved(this.inbound.settle(data.length));
+    if (extendedType === undefined) this.events?.data(data);
+    else if (extendedType === STDERR) this.events?.extendedData(data);
+    // Any other kind is dropped, but it has used up window too.
+    else this.grant(data.length);
+  }
+
   hostGranted(bytes: number): void {
+    this.#context.dataMoved(this.outbound.settle(bytes));
     this.#hostWindowBytes += bytes;
     if (!this.#awaitsRoom) return;
     this.#awaitsRoom = false;
@@ -178,12 +201,18 @@ class Ssh2Channel implements RawChannel {
 /** Opens channels, and passes each message of the host to its own. One for an unknown channel is dropped. */
 export class Multiplexer {
   readonly #context: MultiplexerContext;
-  readonly #opening = new Map<number, Answered>();
+  readonly #opening = new Map<number, PendingOpen>();
   readonly #channels = new Map<number, Ssh2Channel>();
   #lastId = -1;
+  #mostOpened = 0;
 
   constructor(context: MultiplexerContext) {
     this.#context = context;
+  }
+
+  /** The most channels that there have been at once. Those that the host opens cannot raise it. */
+  get mostOpened(): number {
+    return this.#mostOpened;
   }
 
   /** They take the place of ssh2's handlers, whose first argument is its protocol. */
@@ -192,18 +221,15 @@ export class Multiplexer {
     return {
       CHANNEL_OPEN: (_: unknown, offer: Offer) => this.#offer(offer),
       CHANNEL_OPEN_CONFIRMATION: (_: unknown, side: HostSide & { recipient: number }) =>
-        this.#takeOpening(side.recipient)?.(this.#add(side.recipient, side)),
+        this.#takeOpening(side.recipient)?.confirmed(side),
       CHANNEL_OPEN_FAILURE: (_: unknown, id: number, code: number, description: string) =>
-        this.#takeOpening(id)?.({ code, description }),
+        this.#takeOpening(id)?.refused({ code, description }),
       CHANNEL_DATA: (_: unknown, id: number, data: Buffer) => {
         this.#context.received();
-        channels.get(id)?.events?.data(data);
+        channels.get(id)?.hostSent(data);
       },
-      CHANNEL_EXTENDED_DATA: (_: unknown, id: number, data: Buffer, type: number) => {
-        if (type === STDERR) channels.get(id)?.events?.extendedData(data);
-        // Any other kind is dropped, but it has used up window too.
-        else channels.get(id)?.grant(data.length);
-      },
+      CHANNEL_EXTENDED_DATA: (_: unknown, id: number, data: Buffer, type: number) =>
+        channels.get(id)?.hostSent(data, type),
       CHANNEL_WINDOW_ADJUST: (_: unknown, id: number, bytes: number) => {
         this.#context.windowAdjusted();
         channels.get(id)?.hostGranted(bytes);
@@ -215,7 +241,7 @@ export class Multiplexer {
       CHANNEL_EOF: (_: unknown, id: number) => channels.get(id)?.hostEnded(),
       CHANNEL_CLOSE: (_: unknown, id: number) => {
         // Some hosts refuse an open this way.
-        this.#takeOpening(id)?.({ code: REFUSED.connectFailed, description: '' });
+        this.#takeOpening(id)?.refused({ code: REFUSED.connectFailed, description: '' });
         channels.get(id)?.hostClosed();
         channels.delete(id);
       },
@@ -225,13 +251,24 @@ export class Multiplexer {
   open(request: ChannelRequest, windowBytes: number, answered: Answered): void {
     const { protocol } = this.#context;
     const id = this.#freeId();
-    this.#opening.set(id, answered);
+    this.#opening.set(id, {
+      confirmed: (side) => answered(this.#add(id, side, windowBytes, false)),
+      refused: answered,
+    });
+    if (this.#opening.size + this.#channels.size > this.#mostOpened) this.#mostOpened++;
     if (request === 'session') protocol.session(id, windowBytes, PACKET_BYTES);
     else if ('path' in request) {
       protocol.openssh_directStreamLocal(id, windowBytes, PACKET_BYTES, { socketPath: request.path });
     } else {
       const ends = { srcIP: '127.0.0.1', srcPort: 0, dstIP: request.host, dstPort: request.port };
       protocol.directTcpip(id, windowBytes, PACKET_BYTES, ends);
+    }
+  }
+
+  keysExchanged(): void {
+    for (const { inbound, outbound } of this.#channels.values()) {
+      inbound.release();
+      outbound.release();
     }
   }
 
@@ -248,14 +285,15 @@ export class Multiplexer {
     return this.#lastId;
   }
 
-  #takeOpening(id: number): Answered | undefined {
-    const answered = this.#opening.get(id);
+  #takeOpening(id: number): PendingOpen | undefined {
+    const pending = this.#opening.get(id);
     this.#opening.delete(id);
-    return answered;
+    return pending;
   }
 
-  #add(id: number, side: HostSide): Ssh2Channel {
+  #add(id: number, side: HostSide, windowBytes: number, held: boolean): Ssh2Channel {
     const channel = new Ssh2Channel(this.#context, side);
+    channel.inbound.add(windowBytes, held);
     this.#channels.set(id, channel);
     return channel;
   }
@@ -268,7 +306,7 @@ export class Multiplexer {
     if (ends) {
       context.incoming(...ends, (windowBytes) => {
         const id = this.#freeId();
-        const channel = this.#add(id, offer);
+        const channel = this.#add(id, offer, windowBytes, context.exchangingKeys());
         refuse = () => undefined;
         context.protocol.channelOpenConfirm(offer.sender, id, windowBytes, PACKET_BYTES);
         return channel;

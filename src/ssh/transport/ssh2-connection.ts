@@ -23,6 +23,8 @@ import { TransportWriter } from './writer.js';
 import { Ssh2Internals } from './ssh2-internals.js';
 
 const IGNORE = encodeMessage(2, '');
+/** How long our goodbye waits for a rekey that holds earlier messages. */
+const LAST_REKEY_MS = 500;
 
 export interface Ssh2ConnectionOptions {
   transport: Duplex;
@@ -48,6 +50,8 @@ export class Ssh2Connection implements Connection {
   readonly #jump: Ssh2ConnectionOptions['jump'];
   /** Nothing, once the connection has failed or been ended. */
   #events: ConnectionEvents | undefined;
+  /** Set while `end` waits for a rekey. The host is still read then, but nobody hears of it. */
+  #stopWaiting: (() => void) | undefined;
 
   constructor({ transport, algorithms, rekey, pacer, failed, jump }: Ssh2ConnectionOptions) {
     this.#jump = jump;
@@ -70,7 +74,7 @@ export class Ssh2Connection implements Connection {
 
     this.#reader = new TransportReader(transport, pacer, {
       data: (chunk) => {
-        const packets = this.#events && handshake.read(chunk);
+        const packets = this.#reading && handshake.read(chunk);
         if (packets) this.#internals.parser.feed(packets);
       },
       nextPacket: () => this.#parse(this.#nextPacket),
@@ -87,7 +91,10 @@ export class Ssh2Connection implements Connection {
     const writer = (this.#writer = new TransportWriter(transport, pacer, {
       drained: () => this.#events?.drained(),
       // sshd leaves Nagle's algorithm on, so what follows a small reply would wait 40 ms for our delayed ACK.
-      unacknowledged: () => this.#events && this.#internals.send(IGNORE),
+      unacknowledged: () => {
+        // A rekey would hold the message until it is of no use.
+        if (this.#events && !this.#internals.exchangingKeys) this.#internals.send(IGNORE);
+      },
     }));
     this.#sock = new Duplex({ read: ignore });
     this.#sock.write = (chunk: Buffer): boolean => {
@@ -104,6 +111,7 @@ export class Ssh2Connection implements Connection {
         if (handshake.extensions) this.#internals.send(handshake.extensions);
         handshake.keysExchanged();
         this.#events?.drained();
+        this.#stopWaiting?.();
       })
       .connect({
         sock: this.#sock,
@@ -163,8 +171,9 @@ export class Ssh2Connection implements Connection {
   }
 
   ping(replied: () => void, idle: boolean): void {
+    const noteReply = this.#rekeys.pingSent();
     const answered = (): void => {
-      this.#rekeys.pingAnswered();
+      noteReply();
       replied();
     };
     if (this.#events)
@@ -199,8 +208,11 @@ export class Ssh2Connection implements Connection {
       this.#events = undefined;
       this.#rekeys.stop();
       this.#internals.channels.stop();
-      this.#client.end();
-      await this.#writer.end();
+      if (this.#internals.holdsMessages) await this.#awaitRekey();
+      if (!this.#sock.destroyed) {
+        this.#client.end();
+        await this.#writer.end();
+      }
     }
     this.destroy();
     await this.#jump?.close(0);
@@ -212,13 +224,30 @@ export class Ssh2Connection implements Connection {
     this.#internals.channels.stop();
     this.#writer.destroy();
     this.#sock.destroy();
+    this.#stopWaiting?.();
+  }
+
+  get #reading(): boolean {
+    return this.#events !== undefined || this.#stopWaiting !== undefined;
+  }
+
+  /** ssh2 sends a goodbye ahead of the messages that it holds, such as the signal that ends a command. */
+  #awaitRekey(): Promise<void> {
+    return new Promise((resolve) => {
+      const timer = setTimeout(() => this.#stopWaiting?.(), LAST_REKEY_MS);
+      this.#stopWaiting = (): void => {
+        this.#stopWaiting = undefined;
+        clearTimeout(timer);
+        resolve();
+      };
+    });
   }
 
   #fail(failure: Failure): void {
     const events = this.#events;
-    if (!events) return;
+    if (!this.#reading) return;
     this.destroy();
-    events.failed(failure);
+    events?.failed(failure);
   }
 
   /** Bytes are heard as they are parsed, so that a host does not seem silent while we work through a large read. */
@@ -235,7 +264,7 @@ export class Ssh2Connection implements Connection {
   /** ssh2 reports some of a host's mistakes as an `error` event, and throws for others. */
   #parse<T>(work: () => T): T | undefined {
     try {
-      return this.#events && work();
+      return this.#reading ? work() : undefined;
     } catch (error) {
       this.#fail(this.handshake.explainError(asError(error)));
       return undefined;

@@ -59,6 +59,7 @@ export const CLIENT_PARTS: Parts = {
   '_protocol._kex': 'field',
   '_protocol._kexinit': 'field',
   '_protocol._offer': 'field',
+  '_protocol._queue': 'field',
   '_protocol._remoteIdentRaw': 'field',
 };
 

@@ -97,12 +97,15 @@ export class Ssh2Internals {
       keyExchange: this.keyExchange,
       rekeys,
       send: (message) => this.send(message),
+      mostChannels: () => this.channels.mostOpened,
     });
 
     this.channels = new Multiplexer({
       ...messages,
       protocol: this.#protocol,
       sendData: this.#sendData,
+      exchangingKeys: () => this.exchangingKeys,
+      dataMoved: (bytes) => rekeys.dataMoved(bytes),
       grantedPort: (host) => this.#client._forwarding[`${host}:0`],
     });
     // ssh2's own login cannot present a certificate, loses an agent key's partial success, and spends a
@@ -141,9 +144,15 @@ export class Ssh2Internals {
     return this.#protocol._kexinit !== undefined;
   }
 
+  /** Whether anything that we have sent waits for the end of a rekey. */
+  get holdsMessages(): boolean {
+    return this.#protocol._queue !== undefined;
+  }
+
   /** Call it after each key exchange, which makes a new cipher. */
   keysExchanged(): void {
     this.keyExchange.finished();
+    this.channels.keysExchanged();
     drawPaddingInBulk(this.#protocol._cipher);
   }
 

@@ -1,6 +1,5 @@
 // What a host's certificate must satisfy, whoever its authority is. The rules are those of OpenSSH's
 // sshkey_cert_check_host. Which authorities to trust is a policy's matter.
-import { encode, Reader, toBigInt, toMpint } from '../../core/encoding.js';
 import { clip } from '../../core/text.js';
 import {
   type Certificate,
@@ -9,7 +8,7 @@ import {
   optionNames,
   readHostCertificate,
 } from '../keys/certificate.js';
-import { fingerprintOf, KEY_FIELDS, MIN_RSA_BITS, rsaBitsOf } from '../keys/public-key.js';
+import { canonicalKey, fingerprintOf, KEY_FIELDS, MIN_RSA_BITS, rsaBitsOf } from '../keys/public-key.js';
 import { nameIn, SIGNATURE_ALGORITHMS, verifies } from '../keys/signature.js';
 import { TurnBudget } from '../keys/work/turn-budget.js';
 import { matchesPattern, recordName } from './known-hosts-line.js';
@@ -23,22 +22,23 @@ export const CA_ALGORITHMS: readonly string[] = SIGNATURE_ALGORITHMS.filter((nam
 /** Hosts that waited for one read of known_hosts all come to their check in the same instant. */
 const checks = new TurnBudget();
 
-/** Revocations are matched byte for byte, so an RSA key with needless zeros would slip past its own. */
-function isInUsualForm(keyBlob: Buffer): boolean {
-  const reader = new Reader(keyBlob);
-  if (reader.text() !== 'ssh-rsa') return true;
-  const numbers = [reader.bytes(), reader.bytes()].map((bytes) => toMpint(toBigInt(bytes)));
-  return encode('ssh-rsa', ...numbers).equals(keyBlob);
-}
+/** The signatures that ssh may be able to check and we cannot, each with the type of key that makes it. */
+const UNCHECKED_SIGNATURES: ReadonlyMap<string, string> = new Map([
+  ['ssh-dss', 'ssh-dss'],
+  ['webauthn-sk-ecdsa-sha2-nistp256@openssh.com', 'sk-ecdsa-sha2-nistp256@openssh.com'],
+]);
 
 /** Its methods give a sentence that names the check which failed, or nothing. */
 export class HostCertificate {
   static of({ blob, certificate }: HostKey): HostCertificate | undefined {
-    const fields = certificate && readHostCertificate(certificate);
+    if (!certificate) return undefined;
+    const fields = readHostCertificate(certificate);
+    const [keyBlob, authority] = [canonicalKey(fields.keyBlob), canonicalKey(fields.authority)];
     // A caller's policy may hand ours another key than the one that the host proved.
-    return fields?.keyBlob.equals(blob) ? new HostCertificate(fields) : undefined;
+    return keyBlob.equals(blob) ? new HostCertificate({ ...fields, keyBlob, authority }) : undefined;
   }
 
+  /** Its two keys are in canonical form. */
   readonly fields: Certificate;
   readonly #algorithm: string;
   #genuine: Promise<boolean> | undefined;
@@ -56,8 +56,8 @@ export class HostCertificate {
 
   /** ssh gives up on a host whose certificate has a wrong signature, whatever else it knows of that host. */
   async forgery(signal: AbortSignal): Promise<string | undefined> {
-    if (!SIGNATURE_ALGORITHMS.includes(this.#algorithm)) return undefined;
     const { authority, signature, signed } = this.fields;
+    if (UNCHECKED_SIGNATURES.get(this.#algorithm) === nameIn(authority)) return undefined;
     this.#genuine ??= checks.run(() => verifies(authority, signature, signed), signal);
     return (await this.#genuine) ? undefined : `Its certificate's signature is not that of ${this.signer}`;
   }
@@ -75,14 +75,12 @@ export class HostCertificate {
   }
 
   #faultOfContents(name: string): string | undefined {
-    const { authority, keyBlob, holder, principals, validFromMs, validUntilMs, criticalOptions } =
-      this.fields;
+    const { authority, holder, principals, validFromMs, validUntilMs, criticalOptions } = this.fields;
     const now = Date.now();
     const bits = rsaBitsOf(authority) ?? Infinity;
     if (bits < MIN_RSA_BITS) {
       return `Its certificate's authority has ${bits} bits, and no RSA key under ${MIN_RSA_BITS} is trusted`;
     }
-    if (!isInUsualForm(keyBlob)) return 'Its certificate holds an RSA key whose numbers are malformed';
     if (holder !== 'host')
       return 'Its certificate is not a host certificate. Sign the key with ssh-keygen -h';
     if (now < validFromMs) return `Its certificate is not valid until ${formatTime(validFromMs)}`;

@@ -2,7 +2,8 @@
 import { createHmac, randomBytes } from 'node:crypto';
 import { canonicalHost } from '../../core/address.js';
 import { decodeBareKey, isCertificateType } from '../keys/certificate.js';
-import { hostKeyOf, keyTypeOf } from '../keys/public-key.js';
+import { keyTypeOf } from '../keys/public-key.js';
+import { nameIn } from '../keys/signature.js';
 import { withoutEncodingMarks } from '../keys/pasted-text.js';
 
 /** A longer line counts as junk. */
@@ -25,15 +26,15 @@ export function parseLine(text: string, line: number): Entry | undefined {
   const marker = (['@revoked', '@cert-authority'] as const).find((each) => each === words[0]);
   const [hosts, type, base64] = marker ? words.slice(1) : words;
   if (!hosts || !type || !base64 || /^[#@]/.test(hosts)) return undefined;
-  // As in ssh, to revoke a certificate is to revoke the key in it.
-  const certified =
-    marker === '@revoked' && isCertificateType(type) ? decodeBareKey(type, base64) : undefined;
+  // As in ssh, a certificate after a marker stands for the key in it. Only an RSA key has several forms.
+  const needsDecoding = isCertificateType(type) ? marker !== undefined : keyTypeOf(type) === 'ssh-rsa';
+  const key = needsDecoding ? decodeBareKey(type, base64) : undefined;
   return {
     line,
     marker,
     hosts: hosts.startsWith('|') ? hosts : hosts.toLowerCase(),
-    type: certified ? hostKeyOf(certified).type : keyTypeOf(type),
-    base64: certified?.toString('base64') ?? base64,
+    type: key ? nameIn(key) : keyTypeOf(type),
+    base64: key?.toString('base64') ?? base64,
   };
 }
 

@@ -25,17 +25,26 @@ export interface KnownHostsOptions {
   acceptNew?: boolean;
 }
 
-/** What only ssh's configuration can set. */
-export interface CertificateRules {
+/** What only ssh's configuration can set, and the words that suit whoever uses it. */
+export interface KnownHostsRules {
   /** CASignatureAlgorithms. */
   caAlgorithms: readonly string[];
-  /** Whether a key of this type may count without its certificate, which HostKeyAlgorithms can forbid. */
-  allowsBareKey(type: string): boolean;
   /** HashKnownHosts. */
   hashesNames?: boolean;
+  /** Whether there are RevokedHostKeys, which may name any host's certificate. */
+  hasRevocationList?: boolean;
+  /** The name of the setting that lists the host-key algorithms. */
+  algorithmsSetting: string;
+  /** How to trust a new host, other than by connecting with ssh. */
+  cure(key: HostKey): string;
 }
 
-const USUAL_RULES: CertificateRules = { caAlgorithms: CA_ALGORITHMS, allowsBareKey: () => true };
+const USUAL_RULES: KnownHostsRules = {
+  caAlgorithms: CA_ALGORITHMS,
+  algorithmsSetting: 'algorithms.hostKey',
+  cure: ({ fingerprint }) =>
+    `set hostKeys to pinnedHostKeys(['${fingerprint}']) or knownHosts({ acceptNew: true })`,
+};
 
 /** An entry, and its file and line. */
 type Found = Entry & { place: string };
@@ -147,9 +156,9 @@ async function judgeBareKey(
 class KnownHosts implements HostKeyPolicy {
   readonly #files: KnownHostsFile[];
   readonly #acceptNew: boolean;
-  readonly #rules: CertificateRules;
+  readonly #rules: KnownHostsRules;
 
-  constructor(paths: string[], acceptNew: boolean, rules: CertificateRules) {
+  constructor(paths: string[], acceptNew: boolean, rules: KnownHostsRules) {
     this.#rules = rules;
     this.#files = [...new Set(paths)].map((path) => KnownHostsFile.at(path));
     this.#acceptNew = acceptNew;
@@ -163,12 +172,16 @@ class KnownHosts implements HostKeyPolicy {
   async #keyTypes({ hostname, port, signal }: HostKeyContext): Promise<string[]> {
     const name = recordName(hostname, port);
     const snapshots = await this.#read();
-    const types = typesOnRecord(await search(snapshots, (index) => index.lookUp(name, signal)));
+    const entries = await search(snapshots, (index) => index.lookUp(name, signal));
+    const types = typesOnRecord(entries);
     const isCovered = (each: string): boolean =>
       snapshots.some(({ index }) => index.authoritiesFor([each]).length > 0);
     if (isCovered(name)) return [...CERTIFICATE_TYPES, ...types];
-    if (!isCovered(recordName(hostname, 22))) return types;
-    // As in ssh, an authority of the bare name does not outrank the types that are on record for the port.
+    // Only a certificate can show that it, or its authority, is revoked.
+    const mayBeRevoked =
+      this.#rules.hasRevocationList === true || entries.some(({ marker }) => marker === '@revoked');
+    if (!mayBeRevoked && !isCovered(recordName(hostname, 22))) return types;
+    // Neither that nor an authority of the bare name outranks the types that are on record for the port.
     return [...(types.length > 0 ? types.map(certificateType) : CERTIFICATE_TYPES), ...types];
   }
 
@@ -185,8 +198,7 @@ class KnownHosts implements HostKeyPolicy {
       if (first && this.#acceptNew) return this.#record(first, name, key, context.signal);
       return unknown(
         `No key for ${name} is in ${snapshots.map(({ path }) => path).join(', ') || 'any file'}. ` +
-          'Check the fingerprint, then connect once with ssh, or set hostKeys to ' +
-          `pinnedHostKeys(['${key.fingerprint}']) or knownHosts({ acceptNew: true })`,
+          `Check the fingerprint, then connect once with ssh, or ${this.#rules.cure(key)}`,
       );
     };
     // Of parallel attempts at a new host, the first records its key and the rest are held to that.
@@ -212,8 +224,9 @@ class KnownHosts implements HostKeyPolicy {
       if (forgery) return unknown(forgery);
       const verdict = await this.#judgeCertificate(snapshots, names, certificate, context);
       if (verdict === true) return true;
-      if (!this.#rules.allowsBareKey(key.type)) {
-        return { ...verdict, detail: `${verdict.detail}. HostKeyAlgorithms does not allow the bare key` };
+      if (key.needsCertificate) {
+        const detail = `${verdict.detail}. ${this.#rules.algorithmsSetting} does not allow the bare key`;
+        return { ...verdict, detail };
       }
       if (authority) refusal = verdict;
     } else if (authority) {
@@ -288,7 +301,7 @@ export function knownHosts(options?: KnownHostsOptions): HostKeyPolicy {
   return knownHostsUnder(USUAL_RULES, options);
 }
 
-export function knownHostsUnder(rules: CertificateRules, options?: KnownHostsOptions): HostKeyPolicy {
+export function knownHostsUnder(rules: KnownHostsRules, options?: KnownHostsOptions): HostKeyPolicy {
   const given = checkObject('the options of knownHosts', options, ['files', 'acceptNew']);
   const paths = optional('knownHosts: files', given.files, (name, value) =>
     checkArray(name, value, checkPath),

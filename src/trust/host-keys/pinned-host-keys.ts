@@ -62,8 +62,10 @@ export function pinnedHostKeys(keys: string[]): HostKeyPolicy {
       "pin that key's whole line";
   return {
     keyTypes: () => [...types],
-    verify: (key) =>
-      fingerprints.has(key.fingerprint) || {
+    verify: ({ fingerprint, sentBlob }) =>
+      fingerprints.has(fingerprint) ||
+      // A pin may have been taken from the bytes that the host sends.
+      (sentBlob !== undefined && fingerprints.has(fingerprintOf(sentBlob))) || {
         reason: 'host-key-changed',
         detail: `Pinned: ${shown}${more}${hint}`,
       },

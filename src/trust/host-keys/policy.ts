@@ -22,6 +22,16 @@ export interface HostKey {
    * @internal
    */
   certificate?: Buffer;
+  /**
+   * Set if the host-key algorithms allow this type of key only in a certificate.
+   * @internal
+   */
+  needsCertificate?: boolean;
+  /**
+   * The key as the host sent it, if that is not its canonical form.
+   * @internal
+   */
+  sentBlob?: Buffer;
 }
 
 export interface HostKeyRefusal {

@@ -5,11 +5,15 @@ import { ignore } from '../../core/callback.js';
 import { detached } from '../../core/context.js';
 import { codeOf, messageOf } from '../../core/errors.js';
 import { WeakCache } from '../../core/weak-cache.js';
+import { TurnBudget } from '../keys/work/turn-budget.js';
 import { HostCertificate } from './host-certificate.js';
 import type { HostKey, HostKeyRefusal } from './policy.js';
 import { RevocationList } from './revocation-list.js';
 
 const MAX_FILE_BYTES = 16 * 1024 * 1024;
+
+/** Hosts that waited for one read all search the list's serial numbers in the same instant. */
+const searches = new TurnBudget();
 
 export class RevocationFile {
   static readonly #files = new WeakCache<RevocationFile>(0);
@@ -44,7 +48,7 @@ export class RevocationFile {
   }
 
   /** As in ssh, a list that cannot be read refuses every host. */
-  async refusalOf(key: HostKey): Promise<HostKeyRefusal | undefined> {
+  async refusalOf(key: HostKey, signal?: AbortSignal): Promise<HostKeyRefusal | undefined> {
     let list: RevocationList;
     try {
       list = await this.read();
@@ -55,13 +59,13 @@ export class RevocationFile {
       reason: 'host-key-revoked',
       detail: `${subject} is in RevokedHostKeys ${this.#path}`,
     });
-    if (list.hasKey(key.blob)) return revoked('It');
+    if (list.hasKey(key.blob) || (key.sentBlob && list.hasKey(key.sentBlob))) return revoked('It');
     const certificate = HostCertificate.of(key);
     if (!certificate) return undefined;
     if (list.hasKey(certificate.fields.authority)) {
       return revoked(`Its certificate's authority ${certificate.signer}`);
     }
-    const mark = list.revokes(certificate.fields);
+    const mark = await searches.run(() => list.revokes(certificate.fields), signal);
     return mark === undefined ? undefined : revoked(`Its certificate's ${mark}`);
   }
 

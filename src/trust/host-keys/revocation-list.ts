@@ -6,6 +6,7 @@ import { Reader } from '../../core/encoding.js';
 import { clip } from '../../core/text.js';
 import { type Certificate, decodeBareKey } from '../keys/certificate.js';
 import { withoutEncodingMarks } from '../keys/pasted-text.js';
+import { canonicalKey } from '../keys/public-key.js';
 
 const MAGIC = Buffer.from('SSHKRL\n\0');
 const FORMAT_VERSION = 1;
@@ -128,13 +129,13 @@ export class RevocationList {
       const item = section.bytes();
       if (digestBytes && item.length !== digestBytes)
         throw new RangeError('a fingerprint has the wrong length');
-      this.#digests.add(digestBytes ? item.toString('base64') : digest('sha256', item));
+      this.#digests.add(digestBytes ? item.toString('base64') : digest('sha256', canonicalKey(item)));
       yield;
     }
   }
 
   *#readCertificates(section: Reader): Reading {
-    const authority = section.bytes().toString('base64');
+    const authority = canonicalKey(section.bytes()).toString('base64');
     section.bytes(); // reserved
     const revoked: Revoked = this.#certificates.get(authority) ?? {
       serials: new Set(),

@@ -4,7 +4,7 @@ import { clip } from '../../core/text.js';
 import { encode, Reader } from '../../core/encoding.js';
 import { damaged, KeyProblem } from './key-problem.js';
 import { decodeBase64, looksLikePath, pastedText, squeeze } from './pasted-text.js';
-import { decodePublicKey, fingerprintOf, KEY_FIELDS, keyTypeOf } from './public-key.js';
+import { canonicalKey, decodePublicKey, fingerprintOf, KEY_FIELDS, keyTypeOf } from './public-key.js';
 
 const SUFFIX = '-cert-v01@openssh.com';
 const USER_CERTIFICATE = 1;
@@ -122,11 +122,11 @@ export function readHostCertificate(blob: Buffer): Certificate {
   }
 }
 
-/** The bare key in the two fields of a line that holds a whole key or certificate. */
+/** The canonical bare key in the two fields of a line that holds a whole key or certificate. */
 export function decodeBareKey(type: string, base64: string): Buffer | undefined {
   if (!isCertificateType(type)) return decodePublicKey(keyTypeOf(type), base64);
   try {
-    return parse(Buffer.from(base64, 'base64')).keyBlob;
+    return canonicalKey(parse(Buffer.from(base64, 'base64')).keyBlob);
   } catch {
     return undefined;
   }
@@ -178,10 +178,11 @@ export function checkCertifies(certificate: Certificate, keyBlob: Buffer): void 
 /** Reads the line of a .pub or -cert.pub file. Throws nothing but a KeyProblem. */
 export function readIdentity(input: string | Buffer): Identity {
   const [type = '', base64 = ''] = pastedText(input).trim().split(/\s+/);
-  const blob = decodePublicKey(type, base64);
-  if (blob) return { blob, keyBlob: blob };
+  // An agent knows a key by the very bytes that it was given.
+  const blob = Buffer.from(base64, 'base64');
+  if (decodePublicKey(type, base64)) return { blob, keyBlob: blob };
   try {
-    return parse(Buffer.from(base64, 'base64'));
+    return parse(blob);
   } catch {
     throw new KeyProblem(
       'is not the whole line of a public key or certificate, such as "ssh-ed25519 AAAA..."',

@@ -1,13 +1,33 @@
 import { createHash } from 'node:crypto';
-import { Reader, toBigInt } from '../../core/encoding.js';
+import { encode, Reader, toBigInt, toMpint } from '../../core/encoding.js';
 import type { HostKey } from '../host-keys/policy.js';
 
 export function fingerprintOf(blob: Buffer): string {
   return `SHA256:${createHash('sha256').update(blob).digest('base64').replace(/=+$/, '')}`;
 }
 
-export function hostKeyOf(blob: Buffer): HostKey {
-  return { type: new Reader(blob).text(), blob, fingerprint: fingerprintOf(blob) };
+/**
+ * Keys are compared byte for byte, and zeros in front of its numbers give one RSA key many forms. This is the one
+ * that ssh writes. Anything but a whole RSA key comes back as it is.
+ */
+export function canonicalKey(blob: Buffer): Buffer {
+  const reader = new Reader(blob);
+  try {
+    if (reader.text() !== 'ssh-rsa') return blob;
+    const numbers = [reader.bytes(), reader.bytes()];
+    const isShortest = ([first = 0, second = 0]: Buffer): boolean =>
+      first === 0 ? second >= 0x80 : first < 0x80;
+    if (reader.remaining > 0 || numbers.every(isShortest)) return blob;
+    return encode('ssh-rsa', ...numbers.map((bytes) => toMpint(toBigInt(bytes))));
+  } catch {
+    return blob;
+  }
+}
+
+export function hostKeyOf(sent: Buffer): HostKey {
+  const blob = canonicalKey(sent);
+  const key = { type: new Reader(blob).text(), blob, fingerprint: fingerprintOf(blob) };
+  return blob === sent ? key : { ...key, sentBlob: sent };
 }
 
 /** How many fields follow the type in each kind of public key. The order is ssh's, from best to worst. */
@@ -44,7 +64,7 @@ export function bestFirst(types: Iterable<string>): string[] {
   return [...KEY_FIELDS.keys()].filter((type) => present.has(type));
 }
 
-/** The key in the two fields of a public key's line, unless they are not one whole key of that type. */
+/** The canonical key in the two fields of a public key's line, unless they are not one whole key of that type. */
 export function decodePublicKey(type: string, base64: string): Buffer | undefined {
   const fields = KEY_FIELDS.get(type);
   const blob = Buffer.from(base64, 'base64');
@@ -57,5 +77,5 @@ export function decodePublicKey(type: string, base64: string): Buffer | undefine
   } catch {
     return undefined;
   }
-  return reader.remaining === 0 ? blob : undefined;
+  return reader.remaining === 0 ? canonicalKey(blob) : undefined;
 }

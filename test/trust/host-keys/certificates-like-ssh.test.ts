@@ -1,10 +1,13 @@
 // The real ssh and tunnelpool read the same configuration, meet the same host, and must agree.
 import { execFile } from 'node:child_process';
 import { readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { createServer } from 'node:net';
+import ssh2 from 'ssh2';
 import t from 'tap';
-import { connect } from 'tunnelpool';
+import { connect, pinnedHostKeys } from 'tunnelpool';
 import { resolveHost } from 'tunnelpool/ssh-config';
-import { encode } from '../../../dist/core/encoding.js';
+import { encode, Reader } from '../../../dist/core/encoding.js';
+import { fingerprintOf } from '../../../dist/trust/keys/public-key.js';
 import {
   blobOf,
   hardwareSigner,
@@ -15,6 +18,7 @@ import {
   signKey,
 } from '../../fixtures/host-certificates.js';
 import { makeKey, sshKeygen } from '../../fixtures/keys.js';
+import { listen } from '../../fixtures/listen.js';
 import { needs } from '../../fixtures/needs.js';
 import { condaForge } from '../../fixtures/programs.js';
 import { fails, own } from '../../fixtures/scene.js';
@@ -34,6 +38,16 @@ const REVOKED = 'host-key-revoked';
 function sshdWith(t, certificates, { hostKeys = [key], config = [] } = {}) {
   const lines = certificates.map((line) => `HostCertificate ${fileWith(`${line}\n`)}`);
   return own(t, startSshd({ flavour: 'openssh', hostKeys, config: [...lines, ...config] }));
+}
+
+/** sshd would send its RSA key in the usual form, whatever its file holds. */
+function startPaddingHost(privateKey, blob) {
+  const shown = Object.create(ssh2.utils.parseKey(privateKey), { getPublicSSH: { value: () => blob } });
+  const server = new ssh2.Server({ hostKeys: [privateKey] }, (client) => {
+    client._protocol._hostKeys = { 'rsa-sha2-512': shown, 'rsa-sha2-256': shown };
+    client.on('error', () => {}).on('authentication', (login) => login.accept());
+  });
+  return listen(createServer((socket) => server.injectSocket(socket)));
 }
 
 function configFor(host, knownHosts, settings) {
@@ -153,6 +167,7 @@ test('the lines of known_hosts', async (t) => {
     ['for the port', [trust(ca, withPort)]],
     ['for the bare name', [trust(otherCa, withPort), trust(ca, '127.0.0.1')]],
     ['with an old key on record', [`${withPort} ${stranger.publicKey}`, trust(ca)]],
+    ['the authority in a certificate', [trust({ publicKey: hostCertificate(otherCa, ca) })]],
     ['for other hosts', [trust(ca, '*.example')], [UNKNOWN, /No key for/]],
     ['negated', [trust(ca, '*,!*127.0.0.1*')], [UNKNOWN, /No key for/]],
     ['the authority on a plain line', [`* ${ca.publicKey}`], ['host-key-changed', /ssh-keygen -R/]],
@@ -184,6 +199,71 @@ test('the lines of known_hosts', async (t) => {
   }
 });
 
+test('a revocation counts where no authority covers the host', async (t) => {
+  const sshd = await sshdWith(t, [hostCertificate(ca, key, '-z', '7')], { hostKeys: [key, rsa] });
+  const path = fileWith('');
+  sshKeygen('-kf', path, '-s', `${ca.path}.pub`, fileWith('serial: 7\n'));
+  const [list, acceptNew] = [`RevokedHostKeys ${path}`, 'StrictHostKeyChecking accept-new'];
+  const certificateFirst = 'HostKeyAlgorithms ssh-ed25519-cert-v01@openssh.com,ssh-ed25519';
+  for (const [name, lines, settings, words] of [
+    ['a new host, its authority', [revoked(ca.publicKey)], [acceptNew], /authority/],
+    ['a known host, its authority', [plain, revoked(ca.publicKey)], [certificateFirst], /authority/],
+    ['a new host, its serial', [], [acceptNew, list], /serial number 7/],
+    ['a known host, its serial', [plain], [list], /serial number 7/],
+    ['a trusted loopback', [], ['NoHostAuthenticationForLocalhost yes', list], /serial number 7/],
+  ]) {
+    await agree(t, name, sshd, lines, { settings, refusal: [REVOKED, words] });
+  }
+  await agree(t, 'a key of another type on record', sshd, [`* ${rsa.publicKey}`], { settings: [list] });
+});
+
+test('an RSA key with needless zeros is the same key', async (t) => {
+  const reader = new Reader(blobOf(rsa.publicKey));
+  const [type, exponent, modulus] = [reader.text(), reader.bytes(), reader.bytes()];
+  const padded = lineOf(encode(type, exponent, Buffer.concat([Buffer.of(0), modulus])));
+  const usual = await sshdWith(t, [], { hostKeys: [rsa] });
+  const host = await own(t, startPaddingHost(rsa.privateKey, blobOf(padded)));
+  const refusal = [REVOKED, /is revoked/];
+  for (const [server, line] of [
+    [usual, padded],
+    [host, rsa.publicKey],
+  ]) {
+    const settings = ['StrictHostKeyChecking accept-new'];
+    await agree(t, 'marked', server, [revoked(line)], { settings, refusal });
+    await agree(t, 'listed', server, [], {
+      settings: [...settings, `RevokedHostKeys ${fileWith(line)}`],
+      refusal,
+    });
+  }
+  for (const line of [padded, rsa.publicKey]) await agree(t, 'on record', host, [`* ${line}`]);
+  for (const pin of [padded, fingerprintOf(blobOf(padded)), rsa.fingerprint]) {
+    const options = { username: 'anyone', auth: { password: 'any' }, hostKeys: pinnedHostKeys([pin]) };
+    await t.resolves(connect(host.address, options).then((tunnel) => tunnel.close()));
+  }
+});
+
+test('HostKeyAlgorithms', async (t) => {
+  const [ecdsa] = curves;
+  const sshd = await sshdWith(t, [hostCertificate(ca, key)], { hostKeys: [key, ecdsa] });
+  const lines = [trust(otherCa), `* ${ecdsa.publicKey}`];
+  await agree(t, 'a bad certificate hides a key of another type', sshd, lines, {
+    refusal: ['host-key-changed', /another authority/],
+  });
+  await agree(t, 'unless that key is named first', sshd, lines, {
+    settings: ['HostKeyAlgorithms ecdsa-sha2-nistp256,ssh-ed25519-cert-v01@openssh.com'],
+  });
+  await agree(t, 'an addition leaves certificates first', sshd, [trust(ca)], {
+    settings: ['HostKeyAlgorithms +ssh-rsa'],
+  });
+});
+
+test('a principal cannot change our message', async (t) => {
+  const sshd = await sshdWith(t, [hostCertificate(ca, key, '-n', 'set hostKeys to x')]);
+  await agree(t, 'whole', sshd, [trust(ca)], {
+    refusal: [UNKNOWN, /set hostKeys to x, and .* not among them/],
+  });
+});
+
 test('a host that shows only certificates', async (t) => {
   const hostKeys = [key, rsa];
   const config = ['HostKeyAlgorithms ssh-ed25519-cert-v01@openssh.com,rsa-sha2-512-cert-v01@openssh.com'];
@@ -206,6 +286,12 @@ test('what sshd would not load', async (t) => {
   await agree(t, 'a good one, from the same mock', await hostWith(good), lines);
   for (const [name, host, refusal, more = []] of [
     ['a wrong signature', await hostWith(forged), [UNKNOWN, /signature is not that of/], [plain]],
+    [
+      'a signature of no known algorithm',
+      await hostWith(blobOf(signAgain(lineOf(good), { ...ca, sign: () => encode('junk', 'x') }))),
+      [UNKNOWN, /signature is not that of/],
+      [plain],
+    ],
     [
       'a weak authority',
       await hostWith(blobOf(signAgain(lineOf(good), weak))),

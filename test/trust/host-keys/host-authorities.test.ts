@@ -3,6 +3,7 @@ import fc from 'fast-check';
 import t from 'tap';
 import { hostAuthorities, insecureAcceptAnyHostKey, knownHosts, pinnedHostKeys } from 'tunnelpool';
 import { encode, Reader } from '../../../dist/core/encoding.js';
+import { RevocationFile } from '../../../dist/trust/host-keys/revocation-file.js';
 import { RevocationList } from '../../../dist/trust/host-keys/revocation-list.js';
 import { readHostCertificate } from '../../../dist/trust/keys/certificate.js';
 import { hostKeyOf } from '../../../dist/trust/keys/public-key.js';
@@ -126,6 +127,8 @@ t.test("says what is wrong with an authority's line", async (t) => {
     [[ca.publicKey, certificate], /keys\[1\] is a certificate/],
     [[`@cert-authority *.example ${ca.publicKey}`], /line of known_hosts/],
     [[`${ca.publicKey}\n${rsa.publicKey}`], /several lines/],
+    [[`${ca.publicKey} ${rsa.publicKey}`], /keys\[0\] has several keys/],
+    [[`${ca.publicKey} a\\n${key.publicKey}`], /several keys/],
     [[ca.fingerprint], /not a whole public key/],
     [[ca.publicKey.slice(0, -4)], /not a whole public key/],
     [[rsaSigner(768).publicKey], /too weak/],
@@ -188,7 +191,7 @@ t.test('nor is one with bytes cut, added or replaced, and the parser throws noth
   await t.resolves(fc.assert(property, { seed: 4253, numRuns: 2000 }));
 });
 
-t.test('an authority cannot vouch for an RSA key in a form that its revocation would miss', async (t) => {
+t.test('an RSA key with needless zeros in a certificate is still revoked', async (t) => {
   const reader = new Reader(blobOf(rsa.publicKey));
   const [, , modulus] = [reader.bytes(), reader.bytes(), reader.bytes()];
   const pad = (fields) => {
@@ -196,10 +199,34 @@ t.test('an authority cannot vouch for an RSA key in a form that its revocation w
     const padded = encode(Buffer.concat([Buffer.of(0), modulus]));
     return Buffer.concat([fields.subarray(0, at - 4), padded, fields.subarray(at + modulus.length)]);
   };
-  t.match(
-    await verdictOn(blobOf(signAgain(hostCertificate(ca, rsa), hardware[0], pad))),
-    /numbers are malformed/,
+  const blob = blobOf(signAgain(hostCertificate(ca, rsa), hardware[0], pad));
+  t.equal(await verdictOn(blob), true);
+  const shown = { ...hostKeyOf(readHostCertificate(blob).keyBlob), certificate: blob };
+  for (const { publicKey } of [rsa, hardware[0]]) {
+    t.match(await RevocationFile.at(fileWith(publicKey)).refusalOf(shown), { reason: 'host-key-revoked' });
+  }
+});
+
+t.test('a list of nothing but certificates does not fall back to the bare key', async (t) => {
+  const hostKeys = knownHosts({ files: [fileWith(`* ${key.publicKey}\n`)] });
+  const algorithms = { hostKey: ['ssh-ed25519-cert-v01@openssh.com'] };
+  t.match(await refusal(sshd, { hostKeys, algorithms }), {
+    reason: 'host-key-unknown',
+    message: /algorithms\.hostKey does not allow the bare key/,
+  });
+});
+
+t.test('many hosts that search a long binary list hold no turn', async (t) => {
+  const bitmap = Buffer.concat([Buffer.of(0x22), encode(encode(1, 0, Buffer.of(0x55)))]);
+  const section = Buffer.concat([encode('', ''), ...Array(100_000).fill(bitmap)]);
+  const head = [Buffer.from('SSHKRL\n\0'), encode(1), Buffer.alloc(24), encode('', '')];
+  const file = RevocationFile.at(fileWith(Buffer.concat([...head, Buffer.of(1), encode(section)])));
+  await file.read();
+  const shown = { ...hostKeyOf(blobOf(key.publicKey)), certificate: blobOf(certificate) };
+  const { cpuMs } = await longestStall(() =>
+    Promise.all(Array.from({ length: 150 }, () => file.refusalOf(shown))),
   );
+  t.ok(cpuMs < TURN_LIMIT_MS, `the longest turn took ${cpuMs} ms of CPU`);
 });
 
 t.test('a long revocation list holds no turn', async (t) => {

@@ -94,6 +94,9 @@ export class KeyExchange {
   handle(payload: Buffer): void {
     const type = payload[0] ?? 0;
     const [choice, exchange] = [this.#choice, this.#exchange];
+    // ssh2 skips an empty packet before it applies the strict rules.
+    if (payload.length === 0 && choice?.strict)
+      throw new Error('an empty packet came in a strict key exchange');
     const replyType = exchange?.type === 'groupex' ? GROUP_EXCHANGE_REPLY : REPLY;
     if (!choice || !exchange) {
       if (type === KEXINIT) this.#begin(payload);

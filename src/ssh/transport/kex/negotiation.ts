@@ -6,7 +6,8 @@ import { withoutCertificate } from '../../../trust/keys/certificate.js';
 export const ML_KEM = 'mlkem768x25519-sha256';
 /** These stand among the key exchanges, and only announce a feature. */
 export const OUR_MARKERS = ['ext-info-c', 'kex-strict-c-v00@openssh.com'];
-const HOST_MARKERS = ['ext-info-s', 'kex-strict-s-v00@openssh.com'];
+const HOST_IS_STRICT = 'kex-strict-s-v00@openssh.com';
+const HOST_MARKERS = ['ext-info-s', HOST_IS_STRICT];
 /** The message's number and its cookie. */
 const HEAD_BYTES = 17;
 /** Ciphers, MACs, compression and languages, for each direction. */
@@ -17,6 +18,8 @@ export interface Choice {
   hostKey: string;
   /** The host sends the first packet of an exchange that it guessed, and guessed wrong. */
   wrongGuess: boolean;
+  /** The host promises to send nothing in the first exchange that does not belong to it. */
+  strict: boolean;
   /** The host's KEXINIT, as it is to be hashed. */
   kexinit: Buffer;
   kexinitForSsh2: Buffer;
@@ -62,6 +65,7 @@ export function negotiate(ourKexinit: Buffer, hostKexinit: Buffer): Choice {
     kex,
     hostKey,
     wrongGuess: theirs.guesses && (theirs.kex[0] !== ours.kex[0] || theirs.hostKey[0] !== ours.hostKey[0]),
+    strict: theirs.kex.includes(HOST_IS_STRICT),
     kexinit: Buffer.from(hostKexinit),
     kexinitForSsh2: Buffer.concat([
       hostKexinit.subarray(0, HEAD_BYTES),

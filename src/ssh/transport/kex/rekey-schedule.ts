@@ -4,7 +4,7 @@ import { formatMs } from '../../../core/text.js';
 import { afterRunTime, afterWallTime, type Cancel } from '../../../core/time/clock.js';
 
 const GIB = 2 ** 30;
-/** 16 kbit/s. A host that sends data more slowly is not working off a queue. */
+/** 16 kbit/s. A link that moves data more slowly is not working off a queue. */
 const SLOWEST_BYTES_PER_MS = 2;
 
 export interface RekeyLimits {
@@ -32,6 +32,7 @@ export class RekeySchedule {
   readonly #actions: RekeyActions;
   #state: 'login' | 'keyed' | 'due' | 'rekeying' | 'stopped' = 'login';
   #maxBytes = Infinity;
+  #exchanges = 0;
   #sentBytes = 0;
   #receivedBytes = 0;
   /** What shows that the rekey only waits behind earlier traffic, since its deadline was last set. */
@@ -55,13 +56,17 @@ export class RekeySchedule {
     if ((this.#receivedBytes += bytes) >= this.#maxBytes) this.#startSoon();
   }
 
-  /** A channel's data has come during a rekey. */
-  dataArrived(bytes: number): void {
+  /** Data has crossed the link, in either direction, that was sent or allowed before our KEXINIT. */
+  dataMoved(bytes: number): void {
     this.#progress.dataBytes += bytes;
   }
 
-  pingAnswered(): void {
-    this.#progress.replies++;
+  /** Gives what to call on the reply. A ping that waits for a rekey's end cannot truly be answered before that. */
+  pingSent(): () => void {
+    const heldBy = this.#state === 'rekeying' ? this.#exchanges : undefined;
+    return () => {
+      if (heldBy !== this.#exchanges) this.#progress.replies++;
+    };
   }
 
   /** Either side has sent its KEXINIT. */
@@ -75,6 +80,7 @@ export class RekeySchedule {
   finished(ciphers: string[]): void {
     this.#maxBytes = Math.min(this.#limits.bytes ?? Infinity, ...ciphers.map(safeBytes));
     this.#sentBytes = this.#receivedBytes = 0;
+    this.#exchanges++;
     if (this.#state !== 'login' && this.#state !== 'stopped') this.#awaitLimits();
   }
 
