@@ -107,10 +107,11 @@ t.test('a session that the host closes before its command starts costs only that
   await until(() => down.received > before);
   down.resume();
   await Promise.all([first, second]);
-  // Dropbear runs the second command all the same, and its exit may close the next session in turn.
-  const third = await tunnel.exec('echo alive').catch((error) => {
-    if (sshd.flavour !== 'dropbear') throw error;
-    return tunnel.exec('echo alive');
-  });
+  // Dropbear runs a command whose session it has closed all the same, and each such exit may close the next session.
+  const third = await until(() =>
+    tunnel.exec('echo alive').catch((error) => {
+      if (sshd.flavour !== 'dropbear' || !/gave no exit status/.test(error.message)) throw error;
+    }),
+  );
   t.equal(third.stdout, 'alive\n');
 });
