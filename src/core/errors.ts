@@ -82,6 +82,11 @@ export class TunnelError extends Error {
   readonly host: string | undefined;
   /** On `no-host` only. */
   declare readonly candidates?: readonly Candidate[];
+  /** These four are set on the errors of a socket, as on those of a `net.Socket`. */
+  declare readonly syscall?: string;
+  declare readonly errno?: number;
+  declare readonly address?: string;
+  declare readonly port?: number;
 
   constructor(reason: Reason, message: string, options: TunnelErrorOptions = {}) {
     super(printable(message), options.cause === undefined ? undefined : { cause: options.cause });

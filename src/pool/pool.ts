@@ -14,10 +14,12 @@ import { detached } from '../core/context.js';
 import { checkDial, type CloseOptions, type DialOptions, drainMsOf } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
+import type { CallerLimits } from '../core/time/deadline.js';
 import { type OpenTunnel, openTunnel } from '../ssh/attempt/attempt.js';
-import { checkCommand, runCommand } from '../ssh/channels/command.js';
+import type { Channel } from '../ssh/channels/channel.js';
+import { commandCalls } from '../ssh/channels/command.js';
 import { TunnelSocket } from '../socket/tunnel-socket.js';
-import type { ExecResult, Host, Remote } from '../ssh/types.js';
+import type { Host, Remote } from '../ssh/types.js';
 import { BadEntry } from './hosts/bad-entry.js';
 import { StateWaiters } from './state-waiters.js';
 import { keepCounters } from './counters.js';
@@ -85,7 +87,7 @@ export class Pool implements TunnelPool {
     };
     return {
       dial: (to, options) => this.#dial(name, to, options),
-      exec: (command, options) => this.#exec(name, command, options),
+      ...commandCalls((limits, use) => this.#openSession(name, limits, use)),
       listen: async (at, onSocket) =>
         new RemoteListener(context, name, onSocket).start(at, this.#dialMs(name)),
     };
@@ -218,13 +220,10 @@ export class Pool implements TunnelPool {
     }
   }
 
-  async #exec(name: string, line: unknown, options: unknown): Promise<ExecResult> {
-    const command = checkCommand(line, options);
+  async #openSession<T>(name: string, limits: CallerLimits, use: (channel: Channel) => T): Promise<T> {
     this.#closing.signal.throwIfAborted();
-    const limits = { ...command, defaultMs: this.#dialMs(name) };
-    return this.#dispatcher.open('session', pinnedRoute(this.#hosts, name), limits, (channel) =>
-      runCommand(channel, command),
-    );
+    const route = pinnedRoute(this.#hosts, name);
+    return this.#dispatcher.open('session', route, { ...limits, defaultMs: this.#dialMs(name) }, use);
   }
 
   #routeTo(target: Endpoint, options: unknown): Route {

@@ -7,11 +7,11 @@ import { TunnelError } from '../core/errors.js';
 import { AcceptedSockets } from './channels/accepted-sockets.js';
 import type { Channel } from './channels/channel.js';
 import type { ChannelRequest } from './connection.js';
-import { checkCommand, runCommand } from './channels/command.js';
+import { commandCalls } from './channels/command.js';
 import { unansweredOpen } from './channels/pending-opens.js';
 import { TunnelSocket } from '../socket/tunnel-socket.js';
 import type { SshTunnel } from './tunnel.js';
-import type { ExecResult, Remote } from './types.js';
+import type { Remote } from './types.js';
 
 /** `use` gets the channel in the instant in which it opens, before its first byte, and in the caller's context. */
 function open<T>(
@@ -40,11 +40,6 @@ async function dialOn(tunnel: SshTunnel, to: unknown, options: unknown): Promise
   );
 }
 
-async function execOn(tunnel: SshTunnel, line: unknown, options: unknown): Promise<ExecResult> {
-  const command = checkCommand(line, options);
-  return open(tunnel, 'session', command, (channel) => runCommand(channel, command));
-}
-
 async function listenOn(tunnel: SshTunnel, at: unknown, onSocket: unknown): Promise<Listener> {
   const address = parseListenAddress('the address', at);
   const sockets = new AcceptedSockets(onSocket);
@@ -61,7 +56,7 @@ async function listenOn(tunnel: SshTunnel, at: unknown, onSocket: unknown): Prom
 export function remoteOf(tunnel: SshTunnel): Remote {
   return {
     dial: (to, options) => dialOn(tunnel, to, options),
-    exec: (command, options) => execOn(tunnel, command, options),
+    ...commandCalls((limits, use) => open(tunnel, 'session', limits, use)),
     listen: (at, onSocket) => listenOn(tunnel, at, onSocket),
   };
 }

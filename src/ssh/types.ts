@@ -33,6 +33,11 @@ export interface TunnelOptions {
   via?: Dialer;
   /** As in `net.connect`. */
   lookup?: LookupFunction;
+  /**
+   * Judges each IP address that this process is about to connect to, whether it was given or resolved. If it passes
+   * none, the attempt fails with `config`, and nothing was sent. `isPublicAddress` fits here.
+   */
+  allowAddress?(address: string): boolean;
   /** Each list replaces the default one, best first. */
   algorithms?: { kex?: string[]; cipher?: string[]; hostKey?: string[]; mac?: string[] };
   deadlines?: {

@@ -14,7 +14,7 @@ import { boundedWait, type CallerLimits } from '../../core/time/deadline.js';
 import { hostError, type Reason, restate, type TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import { type Channel, NO_SINK } from './channel.js';
-import type { ExecResult } from '../types.js';
+import type { ExecResult, Remote } from '../types.js';
 
 /** It travels in one packet, and a host may hang up on a larger one. */
 const MAX_COMMAND_BYTES = 32_000;
@@ -119,4 +119,17 @@ export function runCommand(channel: Channel, command: Command): Promise<ExecResu
       };
     },
   });
+}
+
+/** Opens a session's channel on some tunnel. `use` gets it in the instant in which it opens. */
+export type OpenSession = <T>(limits: CallerLimits, use: (channel: Channel) => T) => Promise<T>;
+
+/** The calls of a `Remote` that run commands. */
+export function commandCalls(open: OpenSession): Pick<Remote, 'exec'> {
+  return {
+    async exec(line, options) {
+      const command = checkCommand(line, options);
+      return open(command, (channel) => runCommand(channel, command));
+    },
+  };
 }
