@@ -2,7 +2,15 @@ export type { Address } from './core/address.js';
 export type { Dialer, DialOptions, Listener, Probe } from './core/dialer.js';
 export { TunnelError, type HostState, type Phase } from './core/errors.js';
 export { createPool } from './pool/pool.js';
-export type { HostStatus, PoolEvents, PoolOptions, TunnelPool } from './pool/types.js';
+export { createOnDemandPool } from './pool/on-demand/on-demand-pool.js';
+export type {
+  HostStatus,
+  OnDemandPool,
+  OnDemandPoolOptions,
+  PoolEvents,
+  PoolOptions,
+  TunnelPool,
+} from './pool/types.js';
 export { connect } from './ssh/connect.js';
 export { createSocket, TunnelSocket } from './socket/tunnel-socket.js';
 export type { Host, HostOptions, Remote, Tunnel, TunnelOptions } from './ssh/types.js';

@@ -1,15 +1,37 @@
 // The metrics of one registry, summed over its pools. No label holds a host or a target, so their number is fixed.
 import { Counter, Gauge, Histogram, type Metric } from 'prom-client';
 import type { Cancel } from '../core/time/clock.js';
-import { TunnelError, type HostState, type Phase } from '../core/errors.js';
+import { type HostState, type Phase, type Reason, TunnelError } from '../core/errors.js';
 import { countersOf } from '../pool/counters.js';
-import type { TunnelPool } from '../pool/types.js';
+import type { OnDemandPool, TunnelPool } from '../pool/types.js';
 
 const STATES: readonly HostState[] = ['connecting', 'ready', 'backoff', 'draining', 'closed'];
+const ATTEMPT_PHASES: readonly Phase[] = ['resolve', 'connect', 'version', 'handshake', 'auth'];
+/** As a record, so that the compiler misses none. */
+const OUTCOMES = Object.keys({
+  ok: 0,
+  aborted: 0,
+  config: 0,
+  timeout: 0,
+  unreachable: 0,
+  protocol: 0,
+  auth: 0,
+  'host-key-unknown': 0,
+  'host-key-changed': 0,
+  'host-key-revoked': 0,
+  'target-unreachable': 0,
+  'target-prohibited': 0,
+  lost: 0,
+  unhealthy: 0,
+  'no-host': 0,
+  overloaded: 0,
+  closed: 0,
+} satisfies Record<Reason | 'ok' | 'aborted', 0>);
 
 /** From a dial on a LAN to the default deadline of a dial. */
 const BUCKETS_SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30];
 
+type AnyPool = TunnelPool | OnDemandPool;
 type Totals = ReturnType<typeof countersOf>;
 
 /** Only a signal's reason is ever another kind of error. */
@@ -22,7 +44,7 @@ export class PoolMetrics {
   /** By name, because prom-client renames a counter when it writes OpenMetrics. */
   readonly all = new Map<string, Metric>();
   /** Each pool, with its totals as last counted. */
-  readonly #pools = new Map<TunnelPool, { counted: Totals; uses: number; unlisten: Cancel }>();
+  readonly #pools = new Map<AnyPool, { counted: Totals; uses: number; unlisten: Cancel }>();
 
   readonly #hosts = this.#make(Gauge, 'hosts', 'Hosts, by state', {
     labelNames: ['state'],
@@ -52,8 +74,11 @@ export class PoolMetrics {
 
   constructor() {
     // A rate needs a series that exists before its first event.
-    this.#attempts.inc({ outcome: 'ok' }, 0);
-    this.#dials.inc({ outcome: 'ok' }, 0);
+    for (const outcome of OUTCOMES) {
+      this.#attempts.inc({ outcome }, 0);
+      this.#dials.inc({ outcome }, 0);
+    }
+    for (const phase of ATTEMPT_PHASES) this.#phases.zero({ phase });
   }
 
   get isUnused(): boolean {
@@ -61,9 +86,9 @@ export class PoolMetrics {
   }
 
   /** A pool that is added twice counts once, until it has been removed twice. */
-  add(pool: TunnelPool): void {
+  add(pool: AnyPool): void {
     const entry = this.#pools.get(pool) ?? {
-      counted: { ...countersOf(pool) },
+      counted: countersOf(pool),
       uses: 0,
       unlisten: this.#listen(pool),
     };
@@ -71,7 +96,7 @@ export class PoolMetrics {
     this.#pools.set(pool, entry);
   }
 
-  remove(pool: TunnelPool): void {
+  remove(pool: AnyPool): void {
     const entry = this.#pools.get(pool);
     if (!entry || --entry.uses > 0) return;
     this.#countTotals();
@@ -91,7 +116,7 @@ export class PoolMetrics {
     return metric;
   }
 
-  #listen(pool: TunnelPool): Cancel {
+  #listen(pool: AnyPool): Cancel {
     const onAttempt = ({
       phasesMs,
       error,
@@ -131,7 +156,7 @@ export class PoolMetrics {
   /** Adds what is new, so that no counter falls when one of several pools is removed. */
   #countTotals(): void {
     for (const [pool, entry] of this.#pools) {
-      const [before, now] = [entry.counted, { ...countersOf(pool) }];
+      const [before, now] = [entry.counted, countersOf(pool)];
       entry.counted = now;
       this.#races.inc(now.races - before.races);
       this.#bytes.inc({ direction: 'read' }, now.bytesRead - before.bytesRead);

@@ -1,6 +1,6 @@
 import { register as defaultRegistry, type Registry } from 'prom-client';
 import { configError, wrongValue } from '../core/check.js';
-import type { TunnelPool } from '../pool/types.js';
+import type { OnDemandPool, TunnelPool } from '../pool/types.js';
 import { PoolMetrics } from './pool-metrics.js';
 
 /** As much as both kinds of registry, Prometheus and OpenMetrics, have in common. */
@@ -37,7 +37,10 @@ function metricsIn(registry: AnyRegistry): PoolMetrics {
  * Adds the `tunnelpool_*` metrics to a prom-client registry, and returns the undo. Pools that share a registry
  * are summed.
  */
-export function registerMetrics(pool: TunnelPool, registry: AnyRegistry = defaultRegistry): () => void {
+export function registerMetrics(
+  pool: TunnelPool | OnDemandPool,
+  registry: AnyRegistry = defaultRegistry,
+): () => void {
   if (!hasMethods(pool, 'on', 'off', 'status')) throw wrongValue('pool', 'what createPool returns', pool);
   if (!hasMethods(registry, 'registerMetric'))
     throw wrongValue('registry', 'a prom-client Registry', registry);

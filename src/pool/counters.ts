@@ -1,5 +1,5 @@
 import { configError } from '../core/check.js';
-import type { TunnelPool } from './types.js';
+import type { PoolSettings } from './options.js';
 
 /** Running totals that no event carries. */
 export interface Counters {
@@ -8,14 +8,14 @@ export interface Counters {
   bytesWritten: number;
 }
 
-const readers = new WeakMap<TunnelPool, () => Counters>();
+const settingsOf = new WeakMap<object, PoolSettings>();
 
-export function keepCounters(pool: TunnelPool, read: () => Counters): void {
-  readers.set(pool, read);
+export function keepCounters(pool: object, settings: PoolSettings): void {
+  settingsOf.set(pool, settings);
 }
 
-export function countersOf(pool: TunnelPool): Counters {
-  const read = readers.get(pool);
-  if (!read) throw configError('pool must come from createPool');
-  return read();
+export function countersOf(pool: object): Counters {
+  const settings = settingsOf.get(pool);
+  if (!settings) throw configError('pool must come from createPool or createOnDemandPool');
+  return { ...settings.totals, ...settings.resources.traffic };
 }

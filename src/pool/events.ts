@@ -47,3 +47,27 @@ export class Events {
     return subscriptions;
   }
 }
+
+/** The caller's side of a pool's events. */
+export class PoolEmitter {
+  readonly #events: Events;
+
+  constructor(events: Events) {
+    this.#events = events;
+  }
+
+  on<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
+    this.#events.add(name, listener, false);
+    return this;
+  }
+
+  once<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
+    this.#events.add(name, listener, true);
+    return this;
+  }
+
+  off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
+    this.#events.remove(name, listener);
+    return this;
+  }
+}

@@ -12,16 +12,9 @@ import { DEFAULT_DRAIN_MS, type Probe } from '../core/dialer.js';
 import { checkDefaults, type Defaults, TUNNEL_OPTIONS } from '../ssh/settings.js';
 import { createResources, type PoolResources, WINDOW_LIMITS } from '../ssh/resources.js';
 
-const POOL_OPTIONS = [
-  'hosts',
-  'backoff',
-  'healthCheck',
-  'route',
-  'hedgeMs',
-  'drainMs',
-  'limits',
-  'tunnels',
-] as const;
+const SHARED_OPTIONS = ['backoff', 'hedgeMs', 'drainMs', 'limits', 'tunnels', ...TUNNEL_OPTIONS] as const;
+const POOL_OPTIONS = ['hosts', 'healthCheck', 'route', ...SHARED_OPTIONS] as const;
+const ON_DEMAND_OPTIONS = ['maxHosts', 'idleMs', ...SHARED_OPTIONS] as const;
 
 /** For each host. A dial looks at every one. */
 const MAX_TUNNELS = 64;
@@ -45,6 +38,14 @@ export interface PoolSettings {
   drainMs: number;
   socketsPerHost: number;
   waitingDials: number;
+  totals: { races: number };
+}
+
+export interface OnDemandSettings extends PoolSettings {
+  maxHosts: number;
+  idleMs: number;
+  /** The pool's own `auth`, if that is a function. */
+  authFunction: ((context: object) => unknown) | undefined;
 }
 
 function checkHealthCheck(name: string, value: unknown): HealthCheck {
@@ -68,23 +69,48 @@ function checkTunnels(value: unknown): PoolSettings['tunnels'] {
   return { min, max, idleMs: optional('tunnels.idleMs', given.idleMs, checkMs) ?? 60_000 };
 }
 
-/** Checks all but `hosts`, whose entries fail one by one. */
-export function checkPoolOptions(options: unknown): { hosts: unknown; settings: PoolSettings } {
-  const given = checkObject('the options of createPool', options, [...POOL_OPTIONS, ...TUNNEL_OPTIONS]);
+function checkShared(
+  given: Partial<Record<(typeof SHARED_OPTIONS)[number], unknown>>,
+  minWaitingDials: number,
+): Omit<PoolSettings, 'defaults' | 'healthCheck' | 'route'> {
   const limits = checkObject('limits', given.limits, ['socketsPerHost', 'waitingDials', ...WINDOW_LIMITS]);
   const { hedgeMs = 250, drainMs = DEFAULT_DRAIN_MS } = given;
   const { socketsPerHost = 4096, waitingDials = 10_000 } = limits;
-  const settings = {
+  return {
     backoff: checkBackoff(given.backoff),
-    healthCheck: optional('healthCheck', given.healthCheck, checkHealthCheck),
-    route: optional('route', given.route, checkFunction),
     tunnels: checkTunnels(given.tunnels),
     hedgeMs: checkMs('hedgeMs', hedgeMs),
     drainMs: checkDrainMs('drainMs', drainMs),
     socketsPerHost: checkInteger('limits.socketsPerHost', socketsPerHost, 1),
-    waitingDials: checkInteger('limits.waitingDials', waitingDials, 0),
+    waitingDials: checkInteger('limits.waitingDials', waitingDials, minWaitingDials),
     resources: createResources(limits),
+    totals: { races: 0 },
+  };
+}
+
+/** Checks all but `hosts`, whose entries fail one by one. */
+export function checkPoolOptions(options: unknown): { hosts: unknown; settings: PoolSettings } {
+  const given = checkObject('the options of createPool', options, POOL_OPTIONS);
+  const settings = {
+    ...checkShared(given, 0),
+    healthCheck: optional('healthCheck', given.healthCheck, checkHealthCheck),
+    route: optional('route', given.route, checkFunction),
     defaults: checkDefaults(given),
   };
   return { hosts: given.hosts, settings };
+}
+
+export function checkOnDemandOptions(options: unknown): OnDemandSettings {
+  const given = checkObject('the options of createOnDemandPool', options, ON_DEMAND_OPTIONS);
+  const { maxHosts = 1000, idleMs = 300_000, auth } = given;
+  return {
+    // A host's first call always waits.
+    ...checkShared(given, 1),
+    healthCheck: undefined,
+    route: undefined,
+    maxHosts: checkInteger('maxHosts', maxHosts, 1),
+    idleMs: checkMs('idleMs', idleMs),
+    defaults: checkDefaults(given),
+    authFunction: typeof auth === 'function' ? checkFunction('auth', auth) : undefined,
+  };
 }

@@ -1,4 +1,4 @@
-import { type Address, type Endpoint, formatAddress } from '../core/address.js';
+import { type Address, type Endpoint } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import {
   checkArray,
@@ -12,7 +12,7 @@ import {
 } from '../core/check.js';
 import { detached } from '../core/context.js';
 import { checkDial, type CloseOptions, type DialOptions, drainMsOf } from '../core/dialer.js';
-import { asError, TunnelError } from '../core/errors.js';
+import { TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import type { CallerLimits } from '../core/time/deadline.js';
 import { type OpenTunnel, openTunnel } from '../ssh/attempt/attempt.js';
@@ -20,56 +20,38 @@ import type { Channel } from '../ssh/channels/channel.js';
 import { commandCalls } from '../ssh/channels/command.js';
 import { TunnelSocket } from '../socket/tunnel-socket.js';
 import type { Host, Remote } from '../ssh/types.js';
+import { dialWith } from './dials/dial.js';
+import { HostGroup } from './host-group.js';
 import { BadEntry } from './hosts/bad-entry.js';
-import { StateWaiters } from './state-waiters.js';
 import { keepCounters } from './counters.js';
-import { Dispatcher } from './dials/dispatcher.js';
-import { Events } from './events.js';
-import { RemoteListener } from './remote-listener.js';
+import { Events, PoolEmitter } from './events.js';
 import { canStay, checkHosts } from './hosts/membership.js';
-import { noHost } from './dials/no-host.js';
+import { deadEnd, noHost } from './dials/no-host.js';
 import { checkPoolOptions, type PoolSettings } from './options.js';
-import { type Entry, HostSet } from './hosts/host-set.js';
+import type { Entry, HostSet } from './hosts/host-set.js';
 import { customRoute, defaultRoute, pinnedRoute, type Route } from './dials/routing.js';
-import { Supervisor, type SupervisorContext } from './hosts/supervisor.js';
-import type { HostStatus, PoolEvents, PoolOptions, TunnelPool } from './types.js';
+import { Supervisor } from './hosts/supervisor.js';
+import type { HostStatus, PoolOptions, TunnelPool } from './types.js';
 
-export class Pool implements TunnelPool {
+export class Pool extends PoolEmitter implements TunnelPool {
   readonly #settings: PoolSettings;
-  readonly #events = new Events();
-  readonly #hosts = new HostSet();
-  readonly #waiters = new StateWaiters();
-  readonly #closing = new AbortController();
-  readonly #dispatcher: Dispatcher;
-  readonly #context: SupervisorContext;
-  /** Hosts that were removed, until they have drained. */
-  readonly #leaving = new Set<Supervisor>();
+  readonly #events: Events;
+  readonly #group: HostGroup;
+  readonly #hosts: HostSet;
   /** An open pool keeps the process alive, even with no host. */
   readonly #keepProcess: NodeJS.Timeout;
 
   constructor(options: unknown, open: OpenTunnel) {
-    const { hosts: entries, settings } = checkPoolOptions(options);
+    const { hosts, settings } = checkPoolOptions(options);
+    const events = new Events();
+    super(events);
     this.#settings = settings;
-    this.#dispatcher = new Dispatcher(this.#hosts, settings);
-    this.#context = {
-      settings,
-      events: this.#events,
-      openTunnel: open,
-      changed: (host) => {
-        this.#hosts.refresh(host);
-        this.#dispatcher.hostChanged(host);
-        this.#waiters.notify();
-      },
-      loadChanged: (host) => {
-        if (this.#hosts.refreshLoad(host)) this.#dispatcher.offer(host);
-      },
-      isAwaited: (host) => this.#dispatcher.isAwaited(host),
-      refuse: (host, error) => this.#refuse(host, error),
-      readyCount: () => this.#hosts.readyCount,
-    };
-    this.update(entries as Host[]);
+    this.#events = events;
+    this.#group = new HostGroup({ settings, events, openTunnel: open });
+    this.#hosts = this.#group.hosts;
+    this.update(hosts as Host[]);
     this.#keepProcess = detached(() => setInterval(ignore, MAX_TIMER_MS));
-    keepCounters(this, () => ({ races: this.#dispatcher.races, ...settings.resources.traffic }));
+    keepCounters(this, settings);
   }
 
   dial(to: Address, options?: DialOptions & { hosts?: string[] }): Promise<TunnelSocket> {
@@ -78,23 +60,15 @@ export class Pool implements TunnelPool {
 
   host(name: string): Remote {
     checkString('name', name);
-    const context = {
-      settings: this.#settings,
-      hosts: this.#hosts,
-      waiters: this.#waiters,
-      events: this.#events,
-      closing: this.#closing.signal,
-    };
     return {
       dial: (to, options) => this.#dial(name, to, options),
       ...commandCalls((limits, use) => this.#openSession(name, limits, use)),
-      listen: async (at, onSocket) =>
-        new RemoteListener(context, name, onSocket).start(at, this.#dialMs(name)),
+      listen: async (at, onSocket) => this.#group.listen(name, at, onSocket, this.#dialMs(name)),
     };
   }
 
   update(hosts: Host[]): void {
-    this.#closing.signal.throwIfAborted();
+    this.#group.closing.throwIfAborted();
     const after = new Map<string, Entry>();
     for (const [name, wanted] of checkHosts(hosts, this.#settings.defaults)) {
       const entry = this.#hosts.named(name);
@@ -105,10 +79,20 @@ export class Pool implements TunnelPool {
         this.#events.emit('state', { host: name, from: 'connecting', to: 'closed', error: wanted.lastError });
         after.set(name, wanted);
       } else {
-        after.set(name, new Supervisor(wanted, this.#context));
+        after.set(name, this.#group.supervise(wanted));
       }
     }
-    this.#replaceHosts(after);
+    this.#group.replace(after, this.#settings.drainMs);
+  }
+
+  async reconnect(name: string, options?: CloseOptions): Promise<void> {
+    checkString('name', name);
+    const drainMs = drainMsOf(options, this.#settings.drainMs);
+    this.#group.closing.throwIfAborted();
+    const entry = this.#hosts.named(name);
+    if (!entry) throw deadEnd('nothing to reconnect', `the pool has no host named "${name}"`);
+    if (entry instanceof BadEntry) throw entry.lastError;
+    await entry.reconnect(drainMs);
   }
 
   async ready(options?: unknown): Promise<void> {
@@ -123,8 +107,8 @@ export class Pool implements TunnelPool {
       defaultMs: this.#dialMs(undefined),
       late: (ms: number) => failure(` within ${formatMs(ms)}`),
     };
-    await this.#waiters.until(limits, () => {
-      this.#closing.signal.throwIfAborted();
+    await this.#group.waiters.until(limits, () => {
+      this.#group.closing.throwIfAborted();
       if (hosts.readyCount >= count) return true;
       // One host that is still trying may yet fail, and the error should have its cause too.
       const decided = hosts.readyCount + hosts.failedPermanentlyCount === hosts.all.length;
@@ -134,18 +118,12 @@ export class Pool implements TunnelPool {
   }
 
   status(): HostStatus[] {
-    const leaving = [...this.#leaving].filter(({ state }) => state !== 'closed');
-    return [...this.#hosts.all, ...leaving].map((entry) => entry.status());
+    return this.#group.status();
   }
 
   async close(options?: CloseOptions): Promise<void> {
     const drainMs = drainMsOf(options, this.#settings.drainMs);
-    const error = new TunnelError('closed', 'the pool was closed', { phase: 'wait' });
-    this.#closing.abort(error);
-    this.#dispatcher.close(error);
-    this.#waiters.notify();
-    const supervisors = [...this.#hosts.all.filter((entry) => entry instanceof Supervisor), ...this.#leaving];
-    await Promise.all(supervisors.map((host) => host.stop(drainMs, error.message)));
+    await this.#group.close(drainMs, new TunnelError('closed', 'the pool was closed', { phase: 'wait' }));
     clearInterval(this.#keepProcess);
   }
 
@@ -153,77 +131,20 @@ export class Pool implements TunnelPool {
     return this.close();
   }
 
-  on<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
-    this.#events.add(name, listener, false);
-    return this;
-  }
-
-  once<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
-    this.#events.add(name, listener, true);
-    return this;
-  }
-
-  off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this {
-    this.#events.remove(name, listener);
-    return this;
-  }
-
-  #replaceHosts(after: Map<string, Entry>): void {
-    const before = this.#hosts.all;
-    this.#hosts.replace(after);
-    for (const entry of before) {
-      if (!(entry instanceof Supervisor) || after.get(entry.name) === entry) continue;
-      this.#leaving.add(entry);
-      void entry
-        .stop(this.#settings.drainMs, 'it was removed from the pool')
-        .then(() => this.#leaving.delete(entry));
-    }
-    this.#dispatcher.membershipChanged();
-    this.#waiters.notify();
-  }
-
-  #refuse(host: Supervisor, error: TunnelError): void {
-    const bad = new BadEntry(host.name, host.serves, error);
-    // Its own last change of state carries the error.
-    void host.stop(this.#settings.drainMs, bad.lastError);
-    this.#replaceHosts(new Map(this.#hosts.all.map((entry) => [entry.name, entry === host ? bad : entry])));
-  }
-
   /** On the host of this name, or on whichever the routing picks. */
   async #dial(name: string | undefined, to: unknown, options: unknown): Promise<TunnelSocket> {
-    const { target, allowHalfOpen, signal, timeoutMs } = checkDial(
-      to,
-      options,
-      ...(name === undefined ? ['hosts'] : []),
-    );
-    this.#closing.signal.throwIfAborted();
+    const dial = checkDial(to, options, ...(name === undefined ? ['hosts'] : []));
+    const { target, signal, timeoutMs } = dial;
+    this.#group.closing.throwIfAborted();
     const route = name === undefined ? this.#routeTo(target, options) : pinnedRoute(this.#hosts, name);
-    const startedAt = performance.now();
-    const report = (host: string | undefined, error?: Error): void => {
-      const ms = performance.now() - startedAt;
-      const details = { ...(host !== undefined && { host }), ...(error && { error }) };
-      this.#events.emit('dial', { target: formatAddress(target), ms, ...details });
-    };
-    try {
-      return await this.#dispatcher.open(
-        target,
-        route,
-        { signal, timeoutMs, defaultMs: this.#dialMs(name) },
-        (channel) => {
-          report(channel.via);
-          return TunnelSocket.open(channel, target, allowHalfOpen);
-        },
-      );
-    } catch (error) {
-      report(error instanceof TunnelError ? error.host : undefined, asError(error));
-      throw error;
-    }
+    const limits = { signal, timeoutMs, defaultMs: this.#dialMs(name) };
+    return dialWith(this.#events, dial, (use) => this.#group.dispatcher.open(target, route, limits, use));
   }
 
   async #openSession<T>(name: string, limits: CallerLimits, use: (channel: Channel) => T): Promise<T> {
-    this.#closing.signal.throwIfAborted();
+    this.#group.closing.throwIfAborted();
     const route = pinnedRoute(this.#hosts, name);
-    return this.#dispatcher.open('session', route, { ...limits, defaultMs: this.#dialMs(name) }, use);
+    return this.#group.dispatcher.open('session', route, { ...limits, defaultMs: this.#dialMs(name) }, use);
   }
 
   #routeTo(target: Endpoint, options: unknown): Route {

@@ -73,8 +73,38 @@ export interface TunnelPool extends Dialer, AsyncDisposable {
   host(name: string): Remote;
   /** Adds the new, drains the gone, and leaves the rest alone. */
   update(hosts: Host[]): void;
+  /**
+   * Logs in to a host anew, and then drains its older tunnels. If the login fails, this rejects and they stay, unless
+   * it was the host's key that was refused.
+   */
+  reconnect(name: string, options?: CloseOptions): Promise<void>;
   /** Waits for `count` hosts (1), for up to `timeoutMs` (`deadlines.dialMs`). */
   ready(options?: { count?: number; signal?: AbortSignal; timeoutMs?: number }): Promise<void>;
+  status(): HostStatus[];
+  close(options?: CloseOptions): Promise<void>;
+  on<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
+  once<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
+  off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
+}
+
+/** `auth` and `hostKeys` have no default. `limits.socketsPerHost` and `limits.waitingDials` count for each key. */
+export interface OnDemandPoolOptions extends Omit<PoolOptions, 'hosts' | 'route' | 'healthCheck'> {
+  /** How many keys may have a host at one time. Default: 1,000. */
+  maxHosts?: number;
+  /** A host leaves after this long with no socket, command or listener. Default: 5 minutes. */
+  idleMs?: number;
+}
+
+/** Hosts that connect when they are called, one for each key. It has no `error` event. */
+export interface OnDemandPool extends AsyncDisposable {
+  /**
+   * Connects nothing, and the pool keeps nothing. Calls with one key share its tunnels. A call with another address,
+   * user, jump host or credential than the last replaces the key's host.
+   */
+  host(key: string, host: Host): Remote;
+  /** Fails the key's waiting calls, closes its listeners, and drains its sockets. A later call connects anew. */
+  evict(key: string, options?: CloseOptions): Promise<void>;
+  /** The hosts that hold a place. `name` is the key. */
   status(): HostStatus[];
   close(options?: CloseOptions): Promise<void>;
   on<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;

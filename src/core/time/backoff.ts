@@ -11,7 +11,7 @@ export interface BackoffPolicy {
 }
 
 /** OpenSSH 9.8 and later charge an address 5 s for each refused login, and ban it once the debt piles up. */
-const AFTER_REFUSAL_MS = 5000;
+export const AFTER_REFUSAL_MS = 5000;
 
 /** Any quicker would keep a firewall's rate limit tripped: `ufw limit` allows 6 connections in 30 s. */
 const AWAITED_MS = 7000;

@@ -28,7 +28,6 @@ interface Active {
 
 /** Gives each dial a tunnel, and queues those that have to wait for one. */
 export class Dispatcher {
-  races = 0;
   readonly #hosts: HostSet;
   readonly #settings: PoolSettings;
   readonly #queue: DialQueue;
@@ -55,7 +54,7 @@ export class Dispatcher {
       hedgeMs: settings.hedgeMs,
       outliers: new Outliers(),
       opening: (race, host) => {
-        if (race.opening) this.races++;
+        if (race.opening) settings.totals.races++;
         this.#queue.remove(race);
         this.#active.get(race)?.hosts.push(host);
         this.#openingOn.set(host, (this.#openingOn.get(host) ?? new Set<Race>()).add(race));

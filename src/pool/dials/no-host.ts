@@ -1,4 +1,5 @@
-import { type Candidate, hostError, TunnelError } from '../../core/errors.js';
+import { type Candidate, hostError, type Phase, TunnelError } from '../../core/errors.js';
+import { formatMs } from '../../core/text.js';
 import type { Entry, HostSet } from '../hosts/host-set.js';
 import { Supervisor } from '../hosts/supervisor.js';
 
@@ -12,14 +13,32 @@ function errorOf(entry: Entry): TunnelError | undefined {
   return hostError(entry.settings, 'lost', message, { phase: 'channel', cause: entry.lastError });
 }
 
+/** The phase of its attempt, if that is known. */
+function phaseOf({ phasesMs }: Supervisor): Phase | undefined {
+  const phases = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
+  const done = phases.findLast((phase) => phasesMs[phase] !== undefined);
+  return done && phases[phases.indexOf(done) + 1];
+}
+
 function describe(entry: Entry): string {
   const error = errorOf(entry);
   if (error) return error.message;
   if (!(entry instanceof Supervisor) || entry.state !== 'connecting') return `${entry.name}: ${entry.state}`;
-  const phases = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
-  const done = phases.findLast((phase) => entry.phasesMs[phase] !== undefined);
-  const phase = done && phases[phases.indexOf(done) + 1];
+  const phase = phaseOf(entry);
   return `${entry.settings.label}: still connecting${phase ? `, in the ${phase} phase` : ''}`;
+}
+
+/**
+ * In place of `no-host`, for a call that only this host could carry. `earlier` is the host's last error when the call
+ * began, which says nothing of an attempt that is under way.
+ */
+export function ownError(entry: Entry, earlier: TunnelError | undefined, ms: number): TunnelError {
+  if (!(entry instanceof Supervisor)) return entry.lastError;
+  const error = errorOf(entry);
+  if (error && (error !== earlier || entry.state !== 'connecting')) return error;
+  const phase = phaseOf(entry);
+  const message = `no tunnel within ${formatMs(ms)}: still connecting${phase ? `, in the ${phase} phase` : ''}`;
+  return hostError(entry.settings, 'timeout', message, { phase: phase ?? 'wait' });
 }
 
 function candidateOf(entry: Entry): Candidate {

@@ -14,7 +14,7 @@ export interface HostTunnelsContext extends OpenerContext {
   /** The host's tunnels, which after a reconnect are those of another `HostTunnels`. */
   serving(): SshTunnel[];
   /** A fresh tunnel has logged in, and takes dials. */
-  joined(): void;
+  joined(tunnel: SshTunnel): void;
   /** One tunnel was lost, and others remain. */
   lostOne(error: TunnelError): void;
   /** The health check has failed. Returns whether the host is evicted. */
@@ -122,6 +122,12 @@ export class HostTunnels {
     tunnel.retire();
   }
 
+  /** These take no more dials, and their end is no loss. The caller closes them. */
+  dismiss(tunnels: SshTunnel[]): void {
+    for (const member of this.#members) if (tunnels.includes(member.tunnel)) this.#remove(member);
+    this.#changed();
+  }
+
   #add(tunnel: SshTunnel): void {
     const replaced = this.#members.filter((member) => member.tunnel.needsReplacement);
     const onLeave = new Set([tunnel.onStop((error) => this.#lose(member, error))]);
@@ -137,9 +143,9 @@ export class HostTunnels {
       serving: () => this.#context.serving(),
     });
     for (const each of replaced) this.#remove(each);
+    this.#context.joined(tunnel);
     this.#changed();
     for (const each of replaced) each.tunnel.retire();
-    this.#context.joined();
   }
 
   get #justEnded(): number {

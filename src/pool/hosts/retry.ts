@@ -1,21 +1,35 @@
 import { detached } from '../../core/context.js';
 import type { TunnelError } from '../../core/errors.js';
-import { type BackoffPolicy, delayAfter } from '../../core/time/backoff.js';
+import { AFTER_REFUSAL_MS, type BackoffPolicy, delayAfter } from '../../core/time/backoff.js';
 import { afterWallTime, type Cancel } from '../../core/time/clock.js';
 import { boundedWait } from '../../core/time/deadline.js';
 
-/** The wait before a host's next attempt, which can be cut short. */
+/** Whether the host turned our credentials down, which it may count against us. */
+export function isRefusedLogin(cause: TunnelError): boolean {
+  return cause.reason === 'auth' && !cause.retryable;
+}
+
+/** The wait before a host's next attempt, which can be cut short. With `demand`, it lasts until the host is wanted. */
 export class Retry {
   readonly #startedAt = performance.now();
   readonly #hurriedMs: number;
+  readonly #demand: { readonly wanted: boolean } | undefined;
   #ms: number;
   #done: (() => void) | undefined;
   #cancelTimer: Cancel | undefined;
 
-  constructor(failures: number, cause: TunnelError, backoff: BackoffPolicy) {
-    this.#ms = delayAfter(failures, !cause.retryable, backoff, Math.random());
+  constructor(
+    failures: number,
+    cause: TunnelError,
+    backoff: BackoffPolicy,
+    demand?: { readonly wanted: boolean },
+  ) {
+    this.#demand = demand;
+    // On demand, a new call suggests that somebody has mended something, such as a pin.
+    const refused = demand ? isRefusedLogin(cause) : !cause.retryable;
+    this.#ms = demand && refused ? AFTER_REFUSAL_MS : delayAfter(failures, refused, backoff, Math.random());
     // Sooner attempts mend neither a refusal nor a failed probe. The jitter keeps hosts out of step.
-    const outage = cause.retryable && cause.reason !== 'unhealthy';
+    const outage = !refused && cause.reason !== 'unhealthy';
     this.#hurriedMs = outage ? Math.round(backoff.awaitedMs * (1 - Math.random() / 10)) : Infinity;
   }
 
@@ -31,6 +45,11 @@ export class Retry {
 
   skip(): void {
     this.#shorten(0);
+  }
+
+  /** The host has become wanted. */
+  wake(): void {
+    this.#arm();
   }
 
   elapsed(signal: AbortSignal): Promise<void> {
@@ -54,9 +73,12 @@ export class Retry {
   }
 
   #arm(): void {
-    const done = this.#done;
-    if (!done) return;
+    const isWanted = (): boolean => this.#demand?.wanted ?? true;
     this.#cancelTimer?.();
+    if (!this.#done || !isWanted()) return;
+    const done = (): void => {
+      if (isWanted()) this.#done?.();
+    };
     const leftMs = Math.ceil(Math.max(0, this.#startedAt + this.#ms - performance.now()));
     this.#cancelTimer = detached(() => afterWallTime(leftMs, done));
   }

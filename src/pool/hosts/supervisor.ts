@@ -12,6 +12,7 @@ import { probe, unhealthy } from './health-check.js';
 import { ExtraAttempts } from './extra-attempts.js';
 import { HostTunnels } from './host-tunnels.js';
 import type { PoolSettings } from '../options.js';
+import { Reconnects } from './reconnects.js';
 import { Retry } from './retry.js';
 import { type Release, Slots } from './slots.js';
 import type { HostStatus } from '../types.js';
@@ -28,10 +29,21 @@ type State =
   | { name: 'draining' }
   | { name: 'closed' };
 
+/** Whether anybody wants a host that connects on demand. */
+export interface Demand {
+  /** The host has failed, and waits to try again. */
+  failed(cause: TunnelError): void;
+  /** Whether it may try again. When this turns true, call the supervisor's `wake`. */
+  readonly wanted: boolean;
+  /** It has failed in a way that waiting does not mend, and no call has come since. */
+  readonly givenUp: boolean;
+}
+
 export interface SupervisorContext {
   settings: PoolSettings;
   events: Events;
   openTunnel: OpenTunnel;
+  demand: Demand | undefined;
   /** Its state or its tunnels have changed, or one of its tunnels fell silent or spoke. */
   changed(host: Supervisor): void;
   /** Its load or its distance has changed. */
@@ -57,6 +69,7 @@ export class Supervisor {
   readonly #supervising: Promise<void>;
   readonly #failedAddresses = new Set<string>();
   readonly #extraAttempts: ExtraAttempts;
+  readonly #reconnects = new Reconnects(this.#unclosed, (...how) => this.#drain(...how));
   #settings: HostSettings;
   /** Those of the latest attempt. */
   #triedCredentials: string | undefined;
@@ -121,11 +134,21 @@ export class Supervisor {
 
   /** Whether waiting for it is in vain until somebody mends something. */
   get failedPermanently(): boolean {
-    return this.#state.name === 'backoff' && this.lastError?.retryable === false && !this.#hasNewCredentials;
+    if (this.#state.name !== 'backoff') return false;
+    return this.#context.demand?.givenUp ?? (this.lastError?.retryable === false && !this.#hasNewChance);
   }
 
   get #hasNewCredentials(): boolean {
     return this.#triedCredentials !== credentialsOf(this.#settings);
+  }
+
+  /** Whether its next attempt is not to be put off. */
+  get #hasNewChance(): boolean {
+    return this.#hasNewCredentials || this.#reconnects.pending;
+  }
+
+  get #wanted(): boolean {
+    return this.#context.demand?.wanted ?? true;
   }
 
   status(): HostStatus {
@@ -140,17 +163,30 @@ export class Supervisor {
       tunnels: this.tunnels?.all.length ?? 0,
       ...(tunnel && { rttMs: tunnel.liveness.rttMs }),
       ...(this.lastError && { lastError: this.lastError }),
-      ...(state.name === 'backoff' && { retryAt: new Date(this.#since.getTime() + state.wait.ms) }),
+      ...(state.name === 'backoff' &&
+        this.#wanted && { retryAt: new Date(this.#since.getTime() + state.wait.ms) }),
     };
   }
 
   /** New settings apply from the next attempt. With new credentials, that is not put off. */
   update(settings: HostSettings): void {
     this.#settings = settings;
-    if (!this.#hasNewCredentials) return;
-    this.#retry?.skip();
-    this.#extraAttempts.forgive();
-    this.tunnels?.opener.review();
+    if (this.#hasNewCredentials) this.#tryAtOnce();
+  }
+
+  /** Resolves when a new tunnel has taken over, and all older ones are closed. */
+  reconnect(drainMs: number): Promise<void> {
+    const done = this.#reconnects.request(drainMs);
+    this.#tryAtOnce();
+    this.#context.changed(this);
+    return done;
+  }
+
+  /** It connects on demand, and a call has come. */
+  wake(): void {
+    this.#retry?.wake();
+    if (this.tunnels) this.tunnels.opener.review();
+    else this.#context.changed(this);
   }
 
   /** A dial that has nowhere else to go has begun to wait for it. */
@@ -175,6 +211,7 @@ export class Supervisor {
       cause,
     });
     this.#life.abort(error);
+    this.#reconnects.failAll(error);
     const carrying = this.#state.name === 'ready' || this.#state.name === 'draining' || this.#sockets > 0;
     this.#move({ name: carrying ? 'draining' : 'closed' }, cause);
     const closeAll = (): Promise<unknown> =>
@@ -182,6 +219,20 @@ export class Supervisor {
     // An attempt may succeed in the same instant, so look again once the loop has ended.
     await Promise.all([closeAll(), this.#supervising.then(closeAll)]);
     this.#move({ name: 'closed' });
+  }
+
+  #tryAtOnce(): void {
+    this.#retry?.skip();
+    this.#extraAttempts.forgive();
+    this.tunnels?.opener.review();
+  }
+
+  /** With `why`, the tunnels count as lost for that cause. */
+  async #drain(tunnels: SshTunnel[], drainMs: number, why?: TunnelError): Promise<void> {
+    if (!why) this.tunnels?.dismiss(tunnels);
+    const message = 'reconnect has replaced the tunnel';
+    const error = why ?? hostError(this.settings, 'closed', message, { phase: 'stream' });
+    await Promise.all(tunnels.map((tunnel) => tunnel.close(drainMs, error)));
   }
 
   async #supervise(signal: AbortSignal): Promise<void> {
@@ -224,7 +275,12 @@ export class Supervisor {
         return this.#planRetry(failures, cause).elapsed(signal);
       },
       serving: () => this.tunnels?.all ?? [],
-      joined: () => this.#unclosed.forEach((tunnel) => tunnel.loseIfOverdue()),
+      joined: (fresh) => {
+        this.#unclosed.forEach((tunnel) => tunnel.loseIfOverdue());
+        this.#reconnects.joined(fresh);
+      },
+      mustReconnect: () => this.#reconnects.pending,
+      isWanted: () => this.#wanted,
       hasNewCredentials: () => this.#hasNewCredentials,
       lostOne: (error) => (this.lastError = error),
       condemn: (error, minReady) => this.#condemn(error, minReady),
@@ -242,6 +298,7 @@ export class Supervisor {
     if (!extra) await this.#unlockKeys(signal);
     await settings.resources.pacer.start();
     this.#triedCredentials = credentialsOf(this.#settings);
+    const ended = this.#reconnects.begin();
     let tunnel: SshTunnel;
     try {
       tunnel = await openTunnel(this.settings, {
@@ -253,8 +310,10 @@ export class Supervisor {
     } catch (error) {
       if (signal.aborted || !(error instanceof TunnelError)) throw error;
       events.emit('attempt', { host: this.name, phasesMs, error });
+      ended(error);
       return error;
     }
+    ended(tunnel);
     this.#unclosed.add(tunnel);
     void tunnel.closed.then(() => this.#unclosed.delete(tunnel));
     events.emit('attempt', { host: this.name, phasesMs });
@@ -264,8 +323,10 @@ export class Supervisor {
     this.#mustPassProbe =
       verdict.name !== 'passed' && this.#context.readyCount() >= settings.healthCheck.minReady;
     if (verdict.name === 'passed' || !this.#mustPassProbe) return tunnel;
+    const error = unhealthy(tunnel, 'connected, but the probe still fails', verdict.cause);
+    ended(error);
     void tunnel.close(0);
-    return unhealthy(tunnel, 'connected, but the probe still fails', verdict.cause);
+    return error;
   }
 
   /** Has no deadline, since no peer is awaited. A wrong passphrase ends the host, unless `update` has mended it. */
@@ -302,8 +363,10 @@ export class Supervisor {
   }
 
   #planRetry(failures: number, cause: TunnelError): Retry {
-    const retry = (this.#retry = new Retry(failures, cause, this.#context.settings.backoff));
-    if (this.#hasNewCredentials) retry.skip();
+    const { settings, demand } = this.#context;
+    demand?.failed(cause);
+    const retry = (this.#retry = new Retry(failures, cause, settings.backoff, demand));
+    if (this.#hasNewChance) retry.skip();
     if (this.#context.isAwaited(this)) retry.hurry();
     return retry;
   }

@@ -10,11 +10,12 @@ import type { ExtraAttempts } from './extra-attempts.js';
 
 const log = logger('pool');
 
-/** Why a host should have one more tunnel. All but a replacement are extra: the host can do without. */
-type Need = 'replacement' | 'minimum' | 'load';
+/** Why a host should have one more tunnel. The last two are extra: the host can do without. */
+type Need = 'replacement' | 'reconnect' | 'minimum' | 'load';
 
 const WHY: Record<Need, string> = {
   replacement: 'no tunnel answers',
+  reconnect: 'reconnect was called',
   minimum: 'it has fewer than tunnels.min',
   load: 'each tunnel is full or carries bulk traffic',
 };
@@ -31,6 +32,10 @@ export interface OpenerContext {
   backOff(failures: number, cause: TunnelError, signal: AbortSignal): Promise<void>;
   /** Whether `update` has brought other credentials since the latest attempt began. */
   hasNewCredentials(): boolean;
+  /** Whether a call of `reconnect` waits for a new tunnel. */
+  mustReconnect(): boolean;
+  /** False while nobody wants a host that connects on demand. */
+  isWanted(): boolean;
 }
 
 /** Whoever keeps the tunnels. */
@@ -83,14 +88,16 @@ export class TunnelOpener {
 
   /** Opens another tunnel if one is needed and due. */
   review(): void {
-    const need = this.#signal.aborted ? undefined : this.needWith(this.#holder.all());
+    const need = this.#signal.aborted ? undefined : this.#need();
     // Whatever silenced the tunnels may hold an extra attempt too, and dials would wait for its deadline.
     if (need === 'replacement') this.#extra?.abort();
     if (this.#work !== 'none') return;
     if (need !== 'replacement') this.#failedReplacements = 0;
     if (!need) return;
     const { dueAt, dueForLoadAt } = this.#context.extraAttempts;
-    const waitMs = { replacement: 0, minimum: dueAt, load: dueForLoadAt }[need] - performance.now();
+    if (need === 'minimum' && dueAt > 0 && !this.#context.isWanted()) return;
+    const waitMs =
+      { replacement: 0, reconnect: 0, minimum: dueAt, load: dueForLoadAt }[need] - performance.now();
     this.#cancelWait?.();
     if (waitMs <= 0) detached(() => this.#open(need)).catch(ignore);
     // Load that lasts asks again by itself.
@@ -108,10 +115,17 @@ export class TunnelOpener {
     else if (this.#holder.all().length > 0) extraAttempts.lost(livedMs);
   }
 
+  #need(): Need | undefined {
+    const need = this.needWith(this.#holder.all());
+    return need !== 'replacement' && this.#context.mustReconnect() ? 'reconnect' : need;
+  }
+
   async #open(need: Need): Promise<void> {
     log(`${this.#holder.all()[0]?.settings.label}: ${WHY[need]}, so another is opened`);
     this.#work = 'opening';
-    await (need === 'replacement' ? this.#replace() : this.#addExtra(need));
+    if (need === 'replacement') await this.#replace();
+    else if (need === 'reconnect') await this.#reconnect();
+    else await this.#addExtra(need);
     this.#work = 'none';
     this.#holder.changed();
   }
@@ -122,8 +136,14 @@ export class TunnelOpener {
     else if (result.stopped) await this.#backOff(result.stopped);
     else {
       this.#context.extraAttempts.forgive();
-      this.#addIf(this.needWith(this.#holder.all()) !== undefined, result);
+      this.#addIf(this.#need() !== undefined, result);
     }
+  }
+
+  /** Whoever called `reconnect` hears of a failure, and the host goes on as it was. */
+  async #reconnect(): Promise<void> {
+    const result = await this.#context.attempt(this.#signal, true);
+    if (!(result instanceof TunnelError) && !result.stopped) this.#addIf(true, result);
   }
 
   async #backOff(cause: TunnelError): Promise<void> {

@@ -10,6 +10,8 @@ const OPENING_SHARE = 1 / 32;
 const IDLE_MS = 1000;
 const IDLE_SHARE = 1 / 4;
 const SWEEP_GAP_MS = 250;
+/** How much of a budget one tenant may hold. */
+const TENANT_SHARE = 1 / 4;
 
 /** For a socket that has ended, and that its owner drops without reading or destroying it. */
 const forgotten = new FinalizationRegistry<WindowLease>((lease) => lease.release());
@@ -19,19 +21,34 @@ export class WindowBudget {
   readonly maxBytes: number;
   /** What is left of `totalWindowBytes`. Below 0 when idle sockets have resumed, until the windows have shrunk. */
   spareBytes: number;
-  openingSpareBytes = OPENING_BYTES;
+  openingSpareBytes: number;
   /** Those that have grown, and count in full. */
   readonly active = new Set<WindowLease>();
+  /** What a lease is charged to: this budget, and the one that it is a share of. */
+  readonly charged: readonly WindowBudget[];
+  readonly #totalBytes: number;
+  readonly #whole: WindowBudget | undefined;
   #sweptAt = -Infinity;
 
-  constructor(maxBytes: number, totalBytes: number) {
+  constructor(maxBytes: number, totalBytes: number, whole?: WindowBudget) {
     this.maxBytes = maxBytes;
-    this.spareBytes = totalBytes;
+    this.spareBytes = this.#totalBytes = totalBytes;
+    this.openingSpareBytes = whole ? OPENING_BYTES * TENANT_SHARE : OPENING_BYTES;
+    this.charged = whole ? [this, whole] : [this];
+    this.#whole = whole;
+  }
+
+  /** A part of this budget for one tenant, whose unread sockets then leave most of it to the others. */
+  share(): WindowBudget {
+    return new WindowBudget(this.maxBytes, Math.floor(this.#totalBytes * TENANT_SHARE), this);
   }
 
   /** For a channel that is about to open. Release it when none of its bytes is held. */
   lease(): WindowLease {
-    const shareBytes = FLOOR_BYTES + Math.floor(this.openingSpareBytes * OPENING_SHARE);
+    const spareBytes = this.#whole
+      ? Math.min(this.#whole.openingSpareBytes, this.openingSpareBytes / TENANT_SHARE)
+      : this.openingSpareBytes;
+    const shareBytes = FLOOR_BYTES + Math.floor(spareBytes * OPENING_SHARE);
     return new WindowLease(this, Math.min(this.maxBytes, USUAL_WINDOW_BYTES, shareBytes));
   }
 
@@ -68,8 +85,12 @@ export class WindowLease {
   /** The largest window up to `wantedBytes` that it can have now. */
   afford(wantedBytes: number): number {
     const heldBytes = this.openingBytes + this.#borrowedBytes;
-    if (wantedBytes > heldBytes + this.budget.spareBytes) this.budget.reclaim();
-    return Math.min(wantedBytes, Math.max(this.openingBytes, heldBytes + this.budget.spareBytes));
+    let affordedBytes = wantedBytes;
+    for (const budget of this.budget.charged) {
+      if (affordedBytes > heldBytes + budget.spareBytes) budget.reclaim();
+      affordedBytes = Math.min(affordedBytes, Math.max(this.openingBytes, heldBytes + budget.spareBytes));
+    }
+    return affordedBytes;
   }
 
   /** Borrows or repays, so that it covers this many bytes. Until its end it keeps what it opened with. */
@@ -78,7 +99,7 @@ export class WindowLease {
       0,
       Math.min(this.openingBytes, this.ended ? windowBytes : Infinity) - FLOOR_BYTES,
     );
-    this.budget.openingSpareBytes -= openedBytes - this.#openedBytes;
+    for (const budget of this.budget.charged) budget.openingSpareBytes -= openedBytes - this.#openedBytes;
     this.#openedBytes = openedBytes;
     const borrowedBytes = Math.max(0, windowBytes - this.openingBytes);
     if (borrowedBytes === this.#borrowedBytes) return;
@@ -115,8 +136,10 @@ export class WindowLease {
 
   #charge(): void {
     const chargedBytes = Math.ceil(this.#borrowedBytes * (this.#resting ? IDLE_SHARE : 1));
-    this.budget.spareBytes -= chargedBytes - this.#chargedBytes;
+    for (const budget of this.budget.charged) {
+      budget.spareBytes -= chargedBytes - this.#chargedBytes;
+      budget.active[chargedBytes > 0 && !this.#resting ? 'add' : 'delete'](this);
+    }
     this.#chargedBytes = chargedBytes;
-    this.budget.active[chargedBytes > 0 && !this.#resting ? 'add' : 'delete'](this);
   }
 }

@@ -1,0 +1,28 @@
+import { type Endpoint, formatAddress } from '../../core/address.js';
+import { asError, TunnelError } from '../../core/errors.js';
+import { TunnelSocket } from '../../socket/tunnel-socket.js';
+import type { Channel } from '../../ssh/channels/channel.js';
+import type { Events } from '../events.js';
+
+/** Makes a socket of the channel that `open` finds, and reports the outcome in a `dial` event. */
+export async function dialWith(
+  events: Events,
+  { target, allowHalfOpen }: { target: Endpoint; allowHalfOpen?: boolean },
+  open: (use: (channel: Channel) => TunnelSocket) => Promise<TunnelSocket>,
+): Promise<TunnelSocket> {
+  const startedAt = performance.now();
+  const report = (host: string | undefined, error?: Error): void => {
+    const ms = performance.now() - startedAt;
+    const details = { ...(host !== undefined && { host }), ...(error && { error }) };
+    events.emit('dial', { target: formatAddress(target), ms, ...details });
+  };
+  try {
+    return await open((channel) => {
+      report(channel.via);
+      return TunnelSocket.open(channel, target, allowHalfOpen);
+    });
+  } catch (error) {
+    report(error instanceof TunnelError ? error.host : undefined, asError(error));
+    throw error;
+  }
+}

@@ -1,0 +1,187 @@
+import { parseListenAddress } from '../../core/address.js';
+import { checkFunction, checkString } from '../../core/check.js';
+import { checkDial, type CloseOptions, drainMsOf } from '../../core/dialer.js';
+import { restate, TunnelError } from '../../core/errors.js';
+import { AFTER_REFUSAL_MS } from '../../core/time/backoff.js';
+import type { CallerLimits } from '../../core/time/deadline.js';
+import { type OpenTunnel, openTunnel } from '../../ssh/attempt/attempt.js';
+import type { Channel } from '../../ssh/channels/channel.js';
+import { commandCalls } from '../../ssh/channels/command.js';
+import type { ChannelRequest } from '../../ssh/connection.js';
+import { type Defaults, hostSettings, type HostSettings } from '../../ssh/settings.js';
+import type { Host, Remote } from '../../ssh/types.js';
+import { keepCounters } from '../counters.js';
+import { dialWith } from '../dials/dial.js';
+import { Events, PoolEmitter } from '../events.js';
+import { checkOnDemandOptions, type OnDemandSettings } from '../options.js';
+import type { HostStatus, OnDemandPool, OnDemandPoolOptions } from '../types.js';
+import { ExpiringMap } from './expiring-map.js';
+import { Places } from './places.js';
+import { defaultsFor, entryFor } from './tenant-settings.js';
+import { loginOf, Tenant, type TenantContext } from './tenant.js';
+
+interface Checked {
+  host: HostSettings;
+  defaults: Defaults;
+}
+
+/** Decides which keys have a host. It holds nothing for any other key, but for a refusal in the last 5 s. */
+export class TenantPool extends PoolEmitter implements OnDemandPool {
+  readonly #settings: OnDemandSettings;
+  readonly #context: TenantContext;
+  /** Those that have a place, and those that wait for one. */
+  readonly #tenants = new Map<string, Tenant>();
+  /** Those that hold a place only until their tunnels are closed. */
+  readonly #leaving = new Set<Tenant>();
+  readonly #idle: ExpiringMap<Tenant, undefined>;
+  /** These outlast their tenants, or a pool that is short of places would send a wrong password with every call. */
+  readonly #refusals = new ExpiringMap<string, { login: string; error: TunnelError }>(AFTER_REFUSAL_MS);
+  readonly #defaults = new WeakMap<Tenant, Defaults>();
+  /** Of those that are leaving, how many were idle. Their places are free in a moment. */
+  #freeing = 0;
+  #closed: TunnelError | undefined;
+
+  constructor(options: unknown, open: OpenTunnel) {
+    const settings = checkOnDemandOptions(options);
+    const events = new Events();
+    super(events);
+    this.#settings = settings;
+    this.#idle = new ExpiringMap(settings.idleMs, (tenant) => this.#dismissIdle(tenant));
+    this.#context = {
+      settings,
+      events,
+      openTunnel: open,
+      places: new Places(settings.maxHosts),
+      idleChanged: (tenant, idle) => this.#onIdleChanged(tenant, idle),
+      refused: ({ key, host }, error) => this.#refusals.set(key, { login: loginOf(host), error }),
+    };
+    keepCounters(this, settings);
+  }
+
+  host(key: string, host: Host): Remote {
+    checkString('key', key);
+    const entry = entryFor(key, host);
+    let checked: Checked | undefined;
+    const check = (): Checked => (checked ??= this.#check(key, entry));
+    const open = async <T>(
+      request: ChannelRequest,
+      limits: CallerLimits,
+      use: (channel: Channel) => T,
+    ): Promise<T> => {
+      limits.signal?.throwIfAborted();
+      return this.#call(key, check(), (tenant, settings) => tenant.open(settings, request, limits, use));
+    };
+    return {
+      dial: async (to, options) => {
+        const dial = checkDial(to, options);
+        if (this.#closed) throw this.#closed;
+        return dialWith(this.#context.events, dial, (use) => open(dial.target, dial, use));
+      },
+      ...commandCalls((limits, use) => open('session', limits, use)),
+      listen: async (at, onSocket) => {
+        parseListenAddress('the address', at);
+        checkFunction('onSocket', onSocket);
+        return this.#call(key, check(), (tenant, settings) => tenant.listen(settings, at, onSocket));
+      },
+    };
+  }
+
+  async evict(key: string, options?: CloseOptions): Promise<void> {
+    checkString('key', key);
+    const drainMs = drainMsOf(options, this.#settings.drainMs);
+    this.#refusals.delete(key);
+    const tenants = this.#all().filter((tenant) => tenant.key === key);
+    await Promise.all(tenants.map((tenant) => this.#dismiss(tenant, drainMs, 'it was evicted')));
+  }
+
+  status(): HostStatus[] {
+    return this.#all().flatMap((tenant) => tenant.status() ?? []);
+  }
+
+  async close(options?: CloseOptions): Promise<void> {
+    const drainMs = drainMsOf(options, this.#settings.drainMs);
+    const { message } = (this.#closed ??= new TunnelError('closed', 'the pool was closed', {
+      phase: 'wait',
+    }));
+    this.#refusals.clear();
+    await Promise.all(this.#all().map((tenant) => this.#dismiss(tenant, drainMs, message)));
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  #all(): Tenant[] {
+    return [...this.#tenants.values(), ...this.#leaving];
+  }
+
+  /** A key that has a host has parsed its private keys already. */
+  #check(key: string, entry: unknown): Checked {
+    const tenant = this.#tenants.get(key);
+    const defaults = (tenant && this.#defaults.get(tenant)) ?? defaultsFor(key, this.#settings);
+    try {
+      return { host: hostSettings(entry, defaults), defaults };
+    } catch (error) {
+      throw error instanceof TunnelError
+        ? restate(error, `${key}: ${error.message}`, { host: key, cause: error.cause })
+        : error;
+    }
+  }
+
+  #call<T>(
+    key: string,
+    { host, defaults }: Checked,
+    call: (tenant: Tenant, host: HostSettings) => Promise<T>,
+  ): Promise<T> {
+    if (this.#closed) throw this.#closed;
+    let tenant = this.#tenants.get(key);
+    const refusal = this.#refusals.get(key);
+    if (refusal?.login === loginOf(host) && !tenant?.hasUsableTunnel) throw refusal.error;
+    if (!tenant) {
+      tenant = new Tenant(key, host, this.#context);
+      this.#tenants.set(key, tenant);
+      this.#defaults.set(tenant, defaults);
+      this.#makeRoom();
+    }
+    return call(tenant, host);
+  }
+
+  #onIdleChanged(tenant: Tenant, idle: boolean): void {
+    if (!idle) {
+      this.#idle.delete(tenant);
+    } else if (tenant.hasPlace) {
+      this.#idle.set(tenant, undefined);
+      // Not inside the call that ended its last socket. A caller may also follow that socket with another at once.
+      if (this.#context.places.shortage > 0) queueMicrotask(() => this.#makeRoom());
+    } else {
+      void this.#dismiss(tenant, 0, 'no call waits for it');
+    }
+  }
+
+  #makeRoom(): void {
+    for (let tenant; this.#context.places.shortage > this.#freeing && (tenant = this.#idle.oldest);)
+      this.#dismissIdle(tenant);
+  }
+
+  #dismissIdle(tenant: Tenant): void {
+    this.#freeing++;
+    // The drain is for sockets that are closed, and whose last bytes the host has yet to confirm.
+    void this.#dismiss(tenant, this.#settings.drainMs, 'it was idle').then(() => {
+      this.#freeing--;
+      this.#makeRoom();
+    });
+  }
+
+  async #dismiss(tenant: Tenant, drainMs: number, why: string): Promise<void> {
+    if (this.#tenants.get(tenant.key) === tenant) this.#tenants.delete(tenant.key);
+    this.#idle.delete(tenant);
+    this.#leaving.add(tenant);
+    await tenant.close(drainMs, why);
+    this.#leaving.delete(tenant);
+  }
+}
+
+/** Connects nothing until a call comes. Each key has its own host, tunnels and queue. */
+export function createOnDemandPool(options?: OnDemandPoolOptions): OnDemandPool {
+  return new TenantPool(options, openTunnel);
+}

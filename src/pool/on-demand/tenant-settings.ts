@@ -1,0 +1,18 @@
+import { type Defaults } from '../../ssh/settings.js';
+import { Keyring } from '../../trust/credentials/keyring.js';
+import type { OnDemandSettings } from '../options.js';
+
+/** The pool's defaults with a keyring of the tenant's own, so that its keys leave the pool when it does. */
+export function defaultsFor(key: string, { defaults, authFunction }: OnDemandSettings): Defaults {
+  const keyring = new Keyring();
+  if (!authFunction) return { ...defaults, keyring };
+  // Also for a jump host, whose name a customer chooses, and could make another tenant's key.
+  const auth = (context: object): unknown => authFunction({ ...context, host: key });
+  return { ...defaults, keyring, logins: keyring.source('auth', auth) };
+}
+
+/** Copies a host's entry, and names it by its key. What is no entry is left for `hostSettings` to refuse. */
+export function entryFor(key: string, host: unknown): unknown {
+  if (typeof host === 'string') return { host, name: key };
+  return typeof host === 'object' && host !== null && !Array.isArray(host) ? { ...host, name: key } : host;
+}
