@@ -1,6 +1,7 @@
 export type { Address } from './core/address.js';
 export type { Dialer, DialOptions, Listener, Probe } from './core/dialer.js';
 export { TunnelError, type HostState, type Phase } from './core/errors.js';
+export { isPublicAddress } from './core/ip-address.js';
 export { createPool } from './pool/pool.js';
 export type { HostStatus, PoolEvents, PoolOptions, TunnelPool } from './pool/types.js';
 export { connect } from './ssh/connect.js';

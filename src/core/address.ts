@@ -1,5 +1,5 @@
 import { isIPv6, SocketAddress } from 'node:net';
-import { checkInteger, checkObject, checkString, configError, wrongValue } from './check.js';
+import { checkInteger, checkObject, checkString, optionError, wrongValue } from './check.js';
 import { clip } from './text.js';
 
 /** `"db:5432"`, `"[::1]:80"`, or a unix socket if the string starts with `/`. */
@@ -20,7 +20,7 @@ export function maskPassword(text: string): string {
 }
 
 function bad(name: string, text: string, problem: string): Error {
-  return configError(`${name} "${clip(maskPassword(text), 80)}" ${problem}`);
+  return optionError(name, `"${clip(maskPassword(text), 80)}" ${problem}`);
 }
 
 /** A host name or an IP address. Brackets around IPv6 are dropped. */
@@ -46,7 +46,7 @@ function checkPath(name: string, value: unknown): string {
 
 /** Splits `host[:port]`. An IPv6 address without brackets has no port. */
 function split(name: string, text: string, minPort: number): { host: string; port?: number } {
-  if (text.includes('://')) throw configError(`${name} is a URL. Give host:port`);
+  if (text.includes('://')) throw optionError(name, 'is a URL. Give host:port');
   const colon = text.lastIndexOf(':');
   if (colon < 0 || text.endsWith(']') || isIPv6(text)) return { host: checkHostname(name, text) };
   const [host, digits] = [text.slice(0, colon), text.slice(colon + 1)];
@@ -95,8 +95,7 @@ export function parseDestination(
   const text = checkString(name, value).trim();
   const at = text.lastIndexOf('@');
   if (at < 0 || text.includes('://')) return split(name, text, 1);
-  if (text.slice(0, at).includes(':'))
-    throw configError(`${name} seems to hold a password. Pass that in auth`);
+  if (text.slice(0, at).includes(':')) throw optionError(name, 'seems to hold a password. Pass that in auth');
   return {
     username: checkUsername(`the user in ${name}`, text.slice(0, at)),
     ...split(name, text.slice(at + 1), 1),
@@ -105,9 +104,8 @@ export function parseDestination(
 
 export function checkUsername(name: string, value: unknown): string {
   const user = checkString(name, value);
-  if (user.length > MAX_USER_LENGTH)
-    throw configError(`${name} is longer than ${MAX_USER_LENGTH} characters`);
-  if (/\p{Cc}/u.test(user)) throw configError(`${name} holds a control character`);
+  if (user.length > MAX_USER_LENGTH) throw optionError(name, `is longer than ${MAX_USER_LENGTH} characters`);
+  if (/\p{Cc}/u.test(user)) throw optionError(name, 'holds a control character');
   return user;
 }
 

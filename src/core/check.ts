@@ -1,13 +1,45 @@
 // Checks of what callers pass. Each names the option that it refuses, and none shows a string's
 // content, which may be a secret in the wrong place.
 import { TunnelError } from './errors.js';
-import { clip } from './text.js';
+import { clip, printable } from './text.js';
 
 /** The longest delay that Node's timers hold. A longer one fires at once. */
 export const MAX_TIMER_MS = 2 ** 31 - 1;
 
-export function configError(message: string, cause?: unknown): TunnelError {
-  return new TunnelError('config', message, { cause });
+/** The arguments that messages call by a phrase, and their names in the signatures. */
+const ARGUMENTS = new Map([
+  ['a host', 'host'],
+  ['the target', 'to'],
+  ['the address', 'at'],
+  ['the destination', 'destination'],
+  ['the command', 'command'],
+]);
+
+/**
+ * `error.option` for what messages call `name`. It leaves out the function in `knownHosts: files[0]`, and the call in
+ * `auth().privateKey`. Any other phrase, such as "the options of dial", is no one option.
+ */
+function pathOf(name: string): string | undefined {
+  const path = name
+    .replace(/^\w+: |\(\)/g, '')
+    .replace(/^(?:the user in )?([^.]+)/, (_, first: string) => ARGUMENTS.get(first) ?? first);
+  return path.includes(' ') ? undefined : path;
+}
+
+/** The fields of a host, like those of a function's options, have paths that start with the field. */
+function pathOfField(name: string, key: string): string {
+  const parent = name === 'a host' ? undefined : pathOf(name);
+  return parent === undefined ? key : `${parent}.${key}`;
+}
+
+/** `name` is that of the option at fault, if there is one. */
+export function configError(message: string, cause?: unknown, name?: string): TunnelError {
+  return new TunnelError('config', message, { cause, option: name && pathOf(name) });
+}
+
+/** Its message is the option's name, and then the problem. */
+export function optionError(name: string, problem: string, cause?: unknown): TunnelError {
+  return configError(`${name} ${problem}`, cause, name);
 }
 
 function describe(value: unknown): string {
@@ -18,7 +50,7 @@ function describe(value: unknown): string {
 }
 
 export function wrongValue(name: string, expected: string, value: unknown): TunnelError {
-  return configError(`${name} must be ${expected}, not ${describe(value)}`);
+  return optionError(name, `must be ${expected}, not ${describe(value)}`);
 }
 
 /** An object with no key beyond `known`. Absent counts as empty. */
@@ -33,7 +65,10 @@ export function checkObject<Key extends string>(
   }
   for (const key of Object.keys(value)) {
     if (!known.includes(key as Key)) {
-      throw configError(`unknown option "${clip(key, 40)}" in ${name}. Known: ${known.join(', ')}`);
+      const shown = clip(key, 40);
+      throw new TunnelError('config', `unknown option "${shown}" in ${name}. Known: ${known.join(', ')}`, {
+        option: pathOfField(name, printable(shown)),
+      });
     }
   }
   return value;

@@ -1,3 +1,4 @@
+import type { HostKey } from './host-key.js';
 import { printable } from './text.js';
 
 /** Where in the life of an attempt, a dial or a tunnel something happened. */
@@ -48,6 +49,8 @@ export interface TunnelErrorOptions {
   /** Default: that of the reason. */
   retryable?: boolean;
   candidates?: readonly Candidate[];
+  option?: string;
+  hostKey?: HostKey;
 }
 
 const KINDS: Record<Reason, readonly [code: string, retryable: boolean]> = {
@@ -82,6 +85,10 @@ export class TunnelError extends Error {
   readonly host: string | undefined;
   /** On `no-host` only. */
   declare readonly candidates?: readonly Candidate[];
+  /** On `config`: the path of the option at fault, such as `auth.privateKey` or `jump[0].host`. */
+  declare readonly option?: string;
+  /** On `host-key-*`: the key that the host showed. `pinnedHostKeys` takes it as it is. */
+  declare readonly hostKey?: HostKey;
   /** These four are set on the errors of a socket, as on those of a `net.Socket`. */
   declare readonly syscall?: string;
   declare readonly errno?: number;
@@ -97,6 +104,8 @@ export class TunnelError extends Error {
     this.phase = options.phase;
     this.host = options.host;
     if (options.candidates) this.candidates = options.candidates;
+    if (options.option !== undefined) this.option = options.option;
+    if (options.hostKey) this.hostKey = options.hostKey;
   }
 
   /**
@@ -130,8 +139,13 @@ export function hostError(
 
 /** The same failure, with a new message or details. */
 export function restate(error: TunnelError, message: string, changes: TunnelErrorOptions = {}): TunnelError {
-  const { phase, host, code, retryable } = error;
-  return new TunnelError(error.reason, message, { phase, host, code, retryable, cause: error, ...changes });
+  return new TunnelError(error.reason, message, { ...detailsOf(error), ...changes });
+}
+
+/** What an error passes on to one that it causes. */
+export function detailsOf(error: TunnelError): TunnelErrorOptions {
+  const { phase, host, code, retryable, option, hostKey } = error;
+  return { phase, host, code, retryable, option, hostKey, cause: error };
 }
 
 export function messageOf(thrown: unknown): string {
@@ -156,4 +170,18 @@ export function isTransient(thrown: unknown): boolean {
   const { retryable, cause } = Object(thrown) as { retryable?: unknown; cause?: unknown };
   if (typeof retryable === 'boolean') return retryable;
   return [thrown, cause].some((each) => NETWORK_CODES.test(codeOf(each) ?? ''));
+}
+
+/** What a message says of a throw from a caller's function. If that is `withheld`, only a network failure's code shows. */
+export function quoteThrown(thrown: unknown, withheld: boolean): string {
+  if (!withheld) return messageOf(thrown);
+  const code = codeOf(thrown) ?? '';
+  return NETWORK_CODES.test(code) ? code : "see this error's cause";
+}
+
+/** Whether it is a TunnelError that no other kind of error led to, so that it quotes no caller's function. */
+export function hasOnlyOwnText(thrown: unknown): boolean {
+  if (!(thrown instanceof TunnelError)) return false;
+  const causes = [thrown.cause, ...(thrown.candidates ?? []).map(({ error }) => error)];
+  return causes.every((cause) => cause === undefined || hasOnlyOwnText(cause));
 }

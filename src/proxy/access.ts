@@ -107,6 +107,7 @@ export async function checkAccess(
       `a proxy on ${formatAddress(listen)} would let anyone who can reach it use your tunnels. ` +
         `Listen on loopback, give ${rules.cures}, or set insecureOpenProxy`,
       Object.assign(new Error('the proxy would be open'), { code: 'ERR_OPEN_PROXY' }),
+      'listen',
     );
   }
   return { at, admits: credentials && admitting(credentials), allows: allow ? allowing(allow) : () => true };

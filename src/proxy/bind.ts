@@ -4,7 +4,7 @@ import { once } from 'node:events';
 import { lstat, unlink } from 'node:fs/promises';
 import { connect, isIP, type AddressInfo, type Server } from 'node:net';
 import { formatAddress, type Endpoint } from '../core/address.js';
-import { configError } from '../core/check.js';
+import { optionError } from '../core/check.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 
 const MAX_SOCKET_PATH_BYTES = process.platform === 'linux' ? 107 : 103;
@@ -23,13 +23,17 @@ function cannotListen(at: Endpoint, cause: unknown): TunnelError {
       ? 'its directory is missing, or this user may not write there'
       : 'permission denied. A port below 1024 needs privileges';
   const why = code === 'EACCES' ? denied : (CAUSES[code ?? ''] ?? messageOf(cause));
-  return new TunnelError('config', `cannot listen on ${formatAddress(at)}: ${why}`, { code, cause });
+  return new TunnelError('config', `cannot listen on ${formatAddress(at)}: ${why}`, {
+    code,
+    cause,
+    option: 'listen',
+  });
 }
 
 /** Node 20 silently shortens a path that is too long, and so uses another socket than the one named. */
 export function checkLocalPath(name: string, endpoint: Endpoint): Endpoint {
   if ('path' in endpoint && Buffer.byteLength(endpoint.path) > MAX_SOCKET_PATH_BYTES) {
-    throw configError(`${name} is longer than the ${MAX_SOCKET_PATH_BYTES} bytes of a unix socket's path`);
+    throw optionError(name, `is longer than the ${MAX_SOCKET_PATH_BYTES} bytes of a unix socket's path`);
   }
   return endpoint;
 }

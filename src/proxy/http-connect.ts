@@ -1,5 +1,5 @@
 import type { TlsOptions } from 'node:tls';
-import { checkObject, configError, optional, wrongValue } from '../core/check.js';
+import { checkObject, optionError, optional, wrongValue } from '../core/check.js';
 import { checkDialer, type Dialer, type Listener } from '../core/dialer.js';
 import { codeOf, messageOf } from '../core/errors.js';
 import { checkAccess, PROXY_OPTIONS, type Credentials, type ProxyOptions } from './access.js';
@@ -34,7 +34,7 @@ const httpConnect: Protocol = {
 
 function checkCredentials({ username }: Credentials): void {
   if (username.includes(':'))
-    throw configError('credentials.username holds a colon, which HTTP Basic forbids');
+    throw optionError('credentials.username', 'holds a colon, which HTTP Basic forbids');
 }
 
 function checkTls(name: string, value: unknown): TlsOptions {
@@ -42,7 +42,7 @@ function checkTls(name: string, value: unknown): TlsOptions {
   const tls: TlsOptions = { ...value };
   // Node would start, and fail every handshake.
   if (!(tls.key && tls.cert) && !tls.pfx && !tls.SNICallback && !tls.pskCallback) {
-    throw configError(`${name} needs key and cert, or pfx`);
+    throw optionError(name, 'needs key and cert, or pfx');
   }
   return tls;
 }

@@ -4,7 +4,7 @@ import type { Duplex } from 'node:stream';
 import { createServer as createTlsServer, type TlsOptions } from 'node:tls';
 import { onAbort } from '../core/abort.js';
 import { formatAddress, type Endpoint } from '../core/address.js';
-import { configError } from '../core/check.js';
+import { optionError } from '../core/check.js';
 import { type Dialer, dialStream, drainMsOf, type Listener } from '../core/dialer.js';
 import { messageOf } from '../core/errors.js';
 import { logger } from '../core/log.js';
@@ -62,7 +62,7 @@ function secureServer(tls: TlsOptions, sockets: OpenSockets, accept: (socket: So
         socket.destroy();
       });
   } catch (error) {
-    throw configError(`tls cannot be used: ${messageOf(error)}`, error);
+    throw optionError('tls', `cannot be used: ${messageOf(error)}`, error);
   }
 }
 

@@ -1,4 +1,4 @@
-import { checkObject, configError } from '../core/check.js';
+import { checkObject, optionError } from '../core/check.js';
 import { checkDialer, type Dialer, type Listener } from '../core/dialer.js';
 import { codeOf } from '../core/errors.js';
 import { checkAccess, PROXY_OPTIONS, type Credentials, type ProxyOptions } from './access.js';
@@ -49,7 +49,7 @@ const socks5: Protocol = {
 function checkCredentials(credentials: Credentials): void {
   for (const key of ['username', 'password'] as const) {
     if (Buffer.byteLength(credentials[key]) > MAX_CREDENTIAL_BYTES) {
-      throw configError(`credentials.${key} is longer than the ${MAX_CREDENTIAL_BYTES} bytes of SOCKS5`);
+      throw optionError(`credentials.${key}`, `is longer than the ${MAX_CREDENTIAL_BYTES} bytes of SOCKS5`);
     }
   }
 }

@@ -21,6 +21,7 @@ import {
   configError,
   MAX_TIMER_MS,
   optional,
+  optionError,
   wrongValue,
 } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
@@ -40,6 +41,7 @@ export const TUNNEL_OPTIONS = [
   'jump',
   'via',
   'lookup',
+  'allowAddress',
   'algorithms',
   'deadlines',
   'keepalive',
@@ -64,15 +66,33 @@ const KEEPALIVE = { intervalMs: 15_000, timeoutMs: 10_000, replacedMs: undefined
 const MIN_REKEY_BYTES = 16;
 const MAX_JUMPS = 16;
 
+/** Where an entry stands among the `jump` options that lead to it. */
+interface Nesting {
+  depth: number;
+  optionPrefix: string;
+}
+const OUTERMOST: Nesting = { depth: 0, optionPrefix: '' };
+
 /** When fixed keys are decrypted: `now` blocks the event loop, and `later` leaves it to `unlockKeys`. */
 type Decrypt = 'now' | 'later';
 
+/** Who writes the hosts' entries: the program's own team, or somebody else, such as its customers. */
+type Entries = 'trusted' | 'untrusted';
+
+/** Only `true` allows the address. */
+export type AllowAddress = (address: string) => unknown;
+
 /** What a host takes where its own entry is silent. */
 export interface Defaults {
+  /**
+   * If set, `auth` and `hostKeys` have no built-in default, an entry can only narrow `allowAddress`, and no message
+   * quotes what a caller's function threw.
+   */
+  untrusted: boolean;
   keyring: Keyring;
   port: number;
   username: string | undefined;
-  logins: LoginSource;
+  logins: LoginSource | undefined;
   /**
    * Set only if a fixed key, of a host or of its jump hosts, is still to be decrypted. `logins` waits for that
    * too, but under the login's deadline.
@@ -80,10 +100,12 @@ export interface Defaults {
   unlockKeys: UnlockKeys | undefined;
   /** Equal for equal `auth` options. */
   authDigest: string;
-  hostKeys: HostKeyPolicy;
+  hostKeys: HostKeyPolicy | undefined;
   jumps: unknown[];
   via: Dialer | undefined;
   lookup: LookupFunction | undefined;
+  /** An address must pass each. */
+  addressRules: readonly AllowAddress[];
   algorithms: Algorithms;
   deadlines: typeof DEADLINES;
   keepalive: typeof KEEPALIVE;
@@ -95,6 +117,10 @@ export interface Defaults {
 export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, NamedHost {
   hostname: string;
   username: string;
+  logins: LoginSource;
+  hostKeys: HostKeyPolicy;
+  /** What the paths of its options start with: nothing, or for a jump host such as `jump[0].`. */
+  optionPrefix: string;
   serves: string[];
   /** The last jump host, which has the one before it in turn. Only the first has a `via`. */
   jump: HostSettings | undefined;
@@ -123,8 +149,14 @@ function loginsOf(base: Defaults, auth: unknown, decrypt: Decrypt): Pick<Default
   return { unlockKeys: undefined, ...base.keyring.lazySource('auth', auth) };
 }
 
+function addressRulesOf(base: Defaults, allowAddress: unknown): Defaults['addressRules'] {
+  if (allowAddress === undefined) return base.addressRules;
+  return [...(base.untrusted ? base.addressRules : []), checkFunction('allowAddress', allowAddress)];
+}
+
 function override(base: Defaults, given: GivenOptions, decrypt: Decrypt): Defaults {
   return {
+    untrusted: base.untrusted,
     keyring: base.keyring,
     port: optional('port', given.port, checkPort) ?? base.port,
     username: optional('username', given.username, checkUsername) ?? base.username,
@@ -134,6 +166,7 @@ function override(base: Defaults, given: GivenOptions, decrypt: Decrypt): Defaul
     jumps: given.jump === undefined ? base.jumps : checkArray('jump', given.jump, (_, entry) => entry),
     via: optional('via', given.via, checkDialer) ?? base.via,
     lookup: optional('lookup', given.lookup, checkFunction) ?? base.lookup,
+    addressRules: addressRulesOf(base, given.allowAddress),
     algorithms: checkAlgorithms(given.algorithms, base.algorithms),
     deadlines: checkDurations('deadlines', given.deadlines, base.deadlines),
     keepalive: checkDurations('keepalive', given.keepalive, base.keepalive),
@@ -144,19 +177,27 @@ function override(base: Defaults, given: GivenOptions, decrypt: Decrypt): Defaul
 }
 
 /** Checks the options that all hosts of a pool share. */
-export function checkDefaults(given: GivenOptions, decrypt: Decrypt = 'now'): Defaults {
-  const keyring = new Keyring();
+export function checkDefaults(
+  given: GivenOptions,
+  decrypt: Decrypt = 'now',
+  entries: Entries = 'trusted',
+): Defaults {
+  const untrusted = entries === 'untrusted';
+  // Such hosts come and go by the thousand, and one that has gone must cost no memory.
+  const keyring = untrusted ? new Keyring(0) : new Keyring();
   const builtIn: Defaults = {
+    untrusted,
     keyring,
     port: 22,
     username: undefined,
-    logins: keyring.source('auth', undefined),
+    logins: untrusted ? undefined : keyring.source('auth', undefined),
     unlockKeys: undefined,
     authDigest: '',
-    hostKeys: knownHosts(),
+    hostKeys: untrusted ? undefined : knownHosts(),
     jumps: [],
     via: undefined,
     lookup: undefined,
+    addressRules: [],
     algorithms: DEFAULT_ALGORITHMS,
     deadlines: DEADLINES,
     keepalive: KEEPALIVE,
@@ -165,8 +206,13 @@ export function checkDefaults(given: GivenOptions, decrypt: Decrypt = 'now'): De
     onBanner: undefined,
   };
   const defaults = override(builtIn, given, decrypt);
-  // A bad jump host would fail every host, so it is the pool's error. Each host may still bring the user.
-  chainJumps({ ...defaults, username: defaults.username ?? 'unset' }, 0, decrypt);
+  // A bad jump host would fail every host, so it is the pool's error. Each host may still bring these three.
+  const {
+    username = 'unset',
+    logins = () => Promise.resolve([]),
+    hostKeys = { verify: () => false },
+  } = defaults;
+  chainJumps({ ...defaults, username, logins, hostKeys }, OUTERMOST, decrypt);
   return defaults;
 }
 
@@ -177,21 +223,25 @@ function processUser(): string {
   try {
     return (processUsername ??= userInfo().username);
   } catch (cause) {
-    throw configError('username is needed, since the user of this process has no name', cause);
+    throw optionError('username', 'is needed, since the user of this process has no name', cause);
   }
 }
 
 function throwForJump(index: number, error: unknown): never {
-  throw error instanceof TunnelError ? restate(error, `jump[${index}]: ${error.message}`) : error;
+  if (!(error instanceof TunnelError)) throw error;
+  const name = `jump[${index}]`;
+  const option = error.option === undefined ? name : `${name}.${error.option}`;
+  throw restate(error, `${name}: ${error.message}`, { option });
 }
 
 /** Gives the last jump host, and what unlocks the keys of the host and of all its jump hosts. */
 function chainJumps(
-  host: Defaults,
-  depth: number,
+  host: Defaults & Pick<HostSettings, 'logins' | 'hostKeys'>,
+  { depth, optionPrefix }: Nesting,
   decrypt: Decrypt,
 ): Pick<HostSettings, 'jump' | 'unlockKeys'> {
-  if (depth + host.jumps.length > MAX_JUMPS) throw configError(`jump leads through over ${MAX_JUMPS} hosts`);
+  if (depth + host.jumps.length > MAX_JUMPS)
+    throw optionError('jump', `leads through over ${MAX_JUMPS} hosts`);
   const inherited: Defaults = {
     ...host,
     port: 22,
@@ -205,8 +255,15 @@ function chainJumps(
   let last: HostSettings | undefined;
   for (const [index, entry] of host.jumps.entries()) {
     try {
-      const hop = settle(entry, last ? { ...inherited, via: undefined } : inherited, depth + 1, decrypt);
-      if (last && (hop.jump ?? hop.via)) throw configError('only the first jump host may have a jump or via');
+      const nesting = { depth: depth + 1, optionPrefix: `${optionPrefix}jump[${index}].` };
+      const hop = settle(entry, last ? { ...inherited, via: undefined } : inherited, nesting, decrypt);
+      if (last && (hop.jump ?? hop.via)) {
+        throw configError(
+          'only the first jump host may have a jump or via',
+          undefined,
+          hop.jump ? 'jump' : 'via',
+        );
+      }
       last = last ? { ...hop, jump: last } : hop;
       const { unlockKeys } = hop;
       if (!unlockKeys) continue;
@@ -223,7 +280,7 @@ function chainJumps(
   return { jump: last, unlockKeys: unlockAll(unlocks) };
 }
 
-function settle(entry: unknown, base: Defaults, depth: number, decrypt: Decrypt): HostSettings {
+function settle(entry: unknown, base: Defaults, nesting: Nesting, decrypt: Decrypt): HostSettings {
   if (typeof entry !== 'string' && (typeof entry !== 'object' || entry === null)) {
     throw wrongValue('a host', '"[user@]host[:port]" or { host }', entry);
   }
@@ -231,7 +288,7 @@ function settle(entry: unknown, base: Defaults, depth: number, decrypt: Decrypt)
   const { host: hostname, ...inline } = parseDestination('host', given.host);
   for (const key of ['port', 'username'] as const) {
     if (inline[key] !== undefined && given[key] !== undefined && inline[key] !== given[key]) {
-      throw configError(`host and ${key} each give a ${key}, and the two differ`);
+      throw configError(`host and ${key} each give a ${key}, and the two differ`, undefined, key);
     }
   }
   const { keyring, jumps, ...own } = override(
@@ -243,11 +300,20 @@ function settle(entry: unknown, base: Defaults, depth: number, decrypt: Decrypt)
     },
     decrypt,
   );
+  const { logins, hostKeys } = own;
+  if (!logins)
+    throw optionError('auth', 'is needed, such as { privateKey } or { password }. It has no default here');
+  if (!hostKeys)
+    throw optionError('hostKeys', 'is needed, such as pinnedHostKeys([...]). It has no default here');
   const username = own.username ?? processUser();
   const address = formatAddress({ host: hostname, port: own.port });
   const name = typeof entry === 'string' ? entry : (optional('name', given.name, checkString) ?? address);
   const shown = name.trim();
-  const { jump, unlockKeys } = chainJumps({ ...own, keyring, jumps, username }, depth, decrypt);
+  const { jump, unlockKeys } = chainJumps(
+    { ...own, keyring, jumps, username, logins, hostKeys },
+    nesting,
+    decrypt,
+  );
   return {
     ...own,
     name,
@@ -255,6 +321,9 @@ function settle(entry: unknown, base: Defaults, depth: number, decrypt: Decrypt)
     label: shown.endsWith(address) ? shown : `${shown} (${address})`,
     hostname,
     username,
+    logins,
+    hostKeys,
+    optionPrefix: nesting.optionPrefix,
     serves: checkArray('serves', given.serves ?? [], checkHostname).map(canonicalHost),
     jump,
     unlockKeys,
@@ -264,7 +333,7 @@ function settle(entry: unknown, base: Defaults, depth: number, decrypt: Decrypt)
 
 /** Throws a `config` error for a bad entry. What only decrypting can show is left to `unlockKeys`. */
 export function hostSettings(entry: unknown, defaults: Defaults): HostSettings {
-  return settle(entry, defaults, 0, 'later');
+  return settle(entry, defaults, OUTERMOST, 'later');
 }
 
 /** A rekey may wait in silence behind an upload on a slow link, so it gets no less time than keepalive gives silence. */

@@ -1,4 +1,4 @@
-import { checkMs, checkNumber, checkObject, configError, optional } from '../check.js';
+import { checkMs, checkNumber, checkObject, optional, optionError } from '../check.js';
 
 export interface BackoffPolicy {
   initialMs: number;
@@ -34,7 +34,7 @@ export function checkBackoff(value: unknown): BackoffPolicy {
   const initialMs = optional('backoff.initialMs', given.initialMs, checkMs);
   const maxMs = optional('backoff.maxMs', given.maxMs, checkMs) ?? Math.max(30_000, initialMs ?? 0);
   if (initialMs !== undefined && initialMs > maxMs) {
-    throw configError(`backoff.initialMs (${initialMs}) must not exceed backoff.maxMs (${maxMs})`);
+    throw optionError('backoff.initialMs', `(${initialMs}) must not exceed backoff.maxMs (${maxMs})`);
   }
   return {
     initialMs: initialMs ?? 250,

@@ -97,7 +97,7 @@ export function customRoute(
       if (names instanceof Promise) names.catch(ignore);
       return checkArray('its result', names, checkString);
     } catch (cause) {
-      throw configError(`route failed for ${formatAddress(target)}: ${messageOf(cause)}`, cause);
+      throw configError(`route failed for ${formatAddress(target)}: ${messageOf(cause)}`, cause, 'route');
     }
   };
   return {

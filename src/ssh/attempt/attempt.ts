@@ -2,7 +2,15 @@ import type { Duplex } from 'node:stream';
 import { onAbort } from '../../core/abort.js';
 import { detached } from '../../core/context.js';
 import { type Dialer } from '../../core/dialer.js';
-import { hostError, isTransient, messageOf, TunnelError } from '../../core/errors.js';
+import {
+  detailsOf,
+  hasOnlyOwnText,
+  hostError,
+  isTransient,
+  messageOf,
+  quoteThrown,
+  TunnelError,
+} from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import type { HostKeyContext } from '../../trust/host-keys/policy.js';
 import type { Login } from '../../trust/credentials/logins.js';
@@ -98,7 +106,9 @@ class Attempt {
       return detached(create);
     } catch (thrown) {
       const known = thrown instanceof TunnelError || this.#signal.aborted;
-      this.#failure.abort(known ? thrown : this.#phases.error('protocol', messageOf(thrown), thrown));
+      this.#failure.abort(
+        known ? thrown : this.#phases.error('protocol', this.#quote(thrown), { cause: thrown }),
+      );
       log(signal?.aborted ? `${this.#settings.label}: attempt cancelled` : messageOf(this.#signal.reason));
       void this.#jump?.close(0);
       this.#blameAddress(this.#signal.reason);
@@ -161,8 +171,12 @@ class Attempt {
       verified,
       (time) => `in the handshake, ${stalled} within ${time}`,
     );
-    if (objection)
-      throw this.#phases.error(objection.reason, objection.message, objection.cause, objection.retryable);
+    if (objection) {
+      const { reason, message, ...details } = objection;
+      const shown = { type: key.type, blob: key.blob, fingerprint: key.fingerprint, host: name };
+      const hostKey = reason.startsWith('host-key-') ? shown : undefined;
+      throw this.#phases.error(reason, message, { ...details, hostKey });
+    }
     this.#phases.complete(`${key.type} ${key.fingerprint}`);
 
     this.#phases.enter('auth');
@@ -184,8 +198,14 @@ class Attempt {
     const { logins, name } = this.#settings;
     const fetched = logins({ host: name, signal: this.#fetched.signal }).catch((cause: unknown) => {
       const bad = cause instanceof TunnelError && cause.reason === 'config';
-      const message = `the auth function failed: ${messageOf(cause)}`;
-      throw this.#phases.error(bad ? 'config' : 'auth', message, cause, isTransient(cause));
+      // The function gave a credential, and our own check has refused it.
+      const field = bad && /^auth\b/.test(cause.option ?? '') ? cause.option : undefined;
+      const message = `the auth function failed: ${field ? messageOf(cause) : this.#quote(cause)}`;
+      throw this.#phases.error(bad ? 'config' : 'auth', message, {
+        cause,
+        retryable: isTransient(cause),
+        option: bad ? (field ?? 'auth') : undefined,
+      });
     });
     return this.#phases.wait(fetched, (time) => `the auth function gave no credentials within ${time}`);
   }
@@ -196,8 +216,8 @@ class Attempt {
       ...((await this.#settings.hostKeys.keyTypes?.(context)) ?? []),
     ];
     const fetched = fetch().catch((cause: unknown) => {
-      const { reason, message, retryable } = policyFailure(cause);
-      throw this.#phases.error(reason, message, cause, retryable);
+      const { reason, message, ...details } = policyFailure(cause);
+      throw this.#phases.error(reason, message, details);
     });
     return this.#phases.wait(fetched, (time) => `the hostKeys policy gave no key types within ${time}`);
   }
@@ -206,8 +226,8 @@ class Attempt {
     const { jump, via } = this.#settings;
     const phases = this.#phases;
     if (jump ?? via) phases.enter('connect');
-    if (jump) return reachThrough(phases, await this.#openJump(jump), `jump host ${jump.name}`);
-    if (via) return reachThrough(phases, via, 'via');
+    if (jump) return reachThrough(phases, await this.#openJump(jump));
+    if (via) return reachThrough(phases, via);
     this.#fetched.addresses ??= new Addresses(await resolveHostname(phases), this.#options.failedAddresses);
     const { socket, address } = await reachByTcp(phases, this.#fetched.addresses.untried);
     this.#address = address;
@@ -230,13 +250,7 @@ class Attempt {
       this.#jump = await openTunnel(jump, { resources, signal: this.#signal, phasesMs: {} });
     } catch (error) {
       if (this.#signal.aborted || !(error instanceof TunnelError)) throw error;
-      const { reason, phase, code, retryable } = error;
-      throw hostError(this.#settings, reason, `jump host ${error.message}`, {
-        phase,
-        code,
-        retryable,
-        cause: error,
-      });
+      throw hostError(this.#settings, error.reason, `jump host ${error.message}`, detailsOf(error));
     }
     return remoteOf(this.#jump);
   }
@@ -255,22 +269,18 @@ class Attempt {
       );
       if (step.done && step.value) return;
       if (step.done) {
-        throw this.#phases.error(
-          'auth',
-          `login as ${this.#settings.username} refused. ${login.summary}`,
-          login.passwordFailure,
-          passing(login.passwordFailure),
-        );
+        throw this.#phases.error('auth', `login as ${this.#settings.username} refused. ${login.summary}`, {
+          cause: login.passwordFailure,
+          retryable: passing(login.passwordFailure),
+        });
       }
       const asked = Promise.resolve()
         .then(step.value)
         .catch((cause: unknown) => {
-          throw this.#phases.error(
-            'auth',
-            `keyboardInteractive failed: ${messageOf(cause)}`,
+          throw this.#phases.error('auth', `keyboardInteractive failed: ${this.#quote(cause)}`, {
             cause,
-            passing(cause),
-          );
+            retryable: passing(cause),
+          });
         });
       answers = await this.#phases.wait(
         asked,
@@ -290,6 +300,16 @@ class Attempt {
       );
     }
     const reason = kind === 'hangup' ? 'unreachable' : 'protocol';
-    return this.#phases.failure(reason, message, cause);
+    // The stream of a caller's own dialer fails in that caller's words.
+    const isFromVia = this.#settings.via && cause && message === messageOf(cause) && kind === 'hangup';
+    return this.#phases.failure(
+      reason,
+      isFromVia && !hasOnlyOwnText(cause) ? this.#quote(cause) : message,
+      cause,
+    );
+  }
+
+  #quote(thrown: unknown): string {
+    return quoteThrown(thrown, this.#settings.untrusted);
   }
 }

@@ -1,6 +1,6 @@
 // Which credential a login tries next, by what the host has answered so far.
 import { runCallback } from '../../core/callback.js';
-import { messageOf } from '../../core/errors.js';
+import { messageOf, quoteThrown } from '../../core/errors.js';
 import { clip, printableLines } from '../../core/text.js';
 import type { Login, LoginRules, Prompt, Signer } from '../../trust/credentials/logins.js';
 import type { HostSettings } from '../settings.js';
@@ -30,6 +30,7 @@ export class LoginExchange {
   readonly #handshake: Handshake;
   readonly #methods: LoginMethods;
   readonly #signal: AbortSignal;
+  readonly #untrusted: boolean;
   readonly #pending: Offer[];
   /** What may count again once the host has taken a factor. */
   readonly #setAside: Try[] = [];
@@ -52,6 +53,7 @@ export class LoginExchange {
     this.#handshake = handshake;
     this.#methods = new LoginMethods(handshake, settings.username, signal);
     this.#signal = signal;
+    this.#untrusted = settings.untrusted;
     this.#pending = [...logins];
     this.#hasPromptAnswerer = logins.some(({ method }) => method === 'keyboard-interactive');
     const { onBanner, name: host } = settings;
@@ -213,7 +215,10 @@ export class LoginExchange {
     if (typeof password !== 'string') {
       if (password instanceof Error) this.passwordFailure = password.cause;
       this.#dropRetries(offer.method);
-      const problem = password instanceof Error ? `failed: ${password.message}` : 'gave no string';
+      const problem =
+        password instanceof Error
+          ? `failed: ${quoteThrown(password.cause, this.#untrusted)}`
+          : 'gave no string';
       return { label: `password (its function ${problem})` };
     }
     if (this.#methodFor(offer) !== 'password') return yield* this.#methods.passwordAtPrompt(password);
@@ -249,6 +254,6 @@ async function outcomeOf(call: () => unknown): Promise<unknown> {
   try {
     return await call();
   } catch (cause) {
-    return new Error(messageOf(cause), { cause });
+    return new Error('the function threw', { cause });
   }
 }

@@ -1,4 +1,10 @@
-import { codeOf, hostError, type Reason, type TunnelError } from '../../core/errors.js';
+import {
+  codeOf,
+  hostError,
+  type Reason,
+  type TunnelError,
+  type TunnelErrorOptions,
+} from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import { formatMs } from '../../core/text.js';
 import { within } from '../../core/time/deadline.js';
@@ -15,6 +21,8 @@ const PHASES = {
   auth: ['authMs', 'the login'],
 } as const;
 type AttemptPhase = keyof typeof PHASES;
+/** `option` is a path within this host's own entry. */
+type Details = Pick<TunnelErrorOptions, 'cause' | 'retryable' | 'option' | 'hostKey'>;
 
 /** The phase that an attempt is in, which decides each step's deadline and names each error. */
 export class Phases {
@@ -54,13 +62,14 @@ export class Phases {
 
   /** Such as "the handshake failed: …". */
   failure(reason: Reason, why: string, cause?: unknown): TunnelError {
-    return this.error(reason, `${PHASES[this.current][1]} failed: ${why}`, cause);
+    return this.error(reason, `${PHASES[this.current][1]} failed: ${why}`, { cause });
   }
 
-  error(reason: Reason, message: string, cause?: unknown, retryable?: boolean): TunnelError {
+  error(reason: Reason, message: string, details: Details = {}): TunnelError {
     const said = reason === 'timeout' || reason === 'protocol' ? this.carrier?.diagnostics : undefined;
     if (typeof said === 'string') message += ` (${said})`;
-    const code = reason === 'unreachable' ? codeOf(cause) : undefined;
-    return hostError(this.settings, reason, message, { phase: this.current, cause, code, retryable });
+    const code = reason === 'unreachable' ? codeOf(details.cause) : undefined;
+    const option = details.option && this.settings.optionPrefix + details.option;
+    return hostError(this.settings, reason, message, { ...details, phase: this.current, code, option });
   }
 }

@@ -1,27 +1,54 @@
 // The phases that get a byte stream to the host: by DNS and TCP, or through a dialer.
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
+import { ignore } from '../../core/callback.js';
 import { MAX_TIMER_MS } from '../../core/check.js';
 import { type Dialer, dialScoped } from '../../core/dialer.js';
-import { codeOf, messageOf, TunnelError } from '../../core/errors.js';
+import { codeOf, hasOnlyOwnText, quoteThrown, TunnelError } from '../../core/errors.js';
+import { canonicalAddress } from '../../core/ip-address.js';
+import type { AllowAddress } from '../settings.js';
 import { resolveName } from './dns.js';
 import type { Phases } from './phases.js';
 import { connectTcp } from './tcp.js';
 
-function unreachable(phases: Phases, cause: unknown): never {
+function unreachable(phases: Phases, cause: unknown, withheld = false): never {
   const cure = codeOf(cause) === 'ECONNREFUSED' ? '. Is sshd running, and on this port?' : '';
-  throw phases.failure('unreachable', `${messageOf(cause)}${cure}`, cause);
+  throw phases.failure('unreachable', `${quoteThrown(cause, withheld)}${cure}`, cause);
 }
 
+/** Drops those that `allowAddress` does not pass. The error names none, since they may be the service's own. */
+function allowedOf(phases: Phases, addresses: string[]): string[] {
+  const { addressRules } = phases.settings;
+  let cause: unknown;
+  const passes = (address: string, allow: AllowAddress): boolean => {
+    try {
+      const verdict = allow(canonicalAddress(address));
+      if (!(verdict instanceof Promise)) return verdict === true;
+      verdict.catch(ignore);
+      cause ??= new TypeError('allowAddress returned a promise. It must return true or false');
+    } catch (thrown) {
+      cause ??= thrown;
+    }
+    return false;
+  };
+  const allowed = addresses.filter((address) => addressRules.every((allow) => passes(address, allow)));
+  if (allowed.length > 0) return allowed;
+  const failure = cause === undefined ? '' : `, as allowAddress failed: ${quoteThrown(cause, true)}`;
+  throw phases.error('config', `host has no address that is allowed${failure}`, { cause, option: 'host' });
+}
+
+/** Gives the IP addresses that may be connected to. Nothing resolves the name again. */
 export async function resolveHostname(phases: Phases): Promise<string[]> {
-  const { hostname, lookup } = phases.settings;
+  const { hostname, lookup, untrusted } = phases.settings;
   phases.enter('resolve');
   const addresses = await phases.wait(
-    resolveName(hostname, lookup, phases.signal).catch((cause: unknown) => unreachable(phases, cause)),
+    resolveName(hostname, lookup, phases.signal).catch((cause: unknown) =>
+      unreachable(phases, cause, untrusted && lookup !== undefined),
+    ),
     (time) => `could not resolve ${hostname}: no DNS answer within ${time}`,
   );
   phases.complete(addresses.join(', '));
-  return addresses;
+  return allowedOf(phases, addresses);
 }
 
 export async function reachByTcp(
@@ -40,15 +67,19 @@ export async function reachByTcp(
   return reached;
 }
 
-/** `way` is what messages call the dialer. */
-export async function reachThrough(phases: Phases, dialer: Dialer, way: string): Promise<Duplex> {
-  const { hostname: host, port } = phases.settings;
+/** `dialer` is the host's last jump host, or else its `via`. */
+export async function reachThrough(phases: Phases, dialer: Dialer): Promise<Duplex> {
+  const { hostname: host, port, jump, untrusted } = phases.settings;
+  const way = jump ? `jump host ${jump.name}` : 'via';
   // The deadline is ours, by the signal, and not the dialer's default.
   const options = { signal: phases.signal, timeoutMs: MAX_TIMER_MS };
   const dialed = dialScoped(dialer, { host, port }, options).catch((cause: unknown) => {
     const final = cause instanceof TunnelError && !cause.retryable;
-    const message = `could not connect through ${way}: ${messageOf(cause)}`;
-    throw phases.error(final ? cause.reason : 'unreachable', message, cause);
+    const withheld = untrusted && !jump && !hasOnlyOwnText(cause);
+    const message = `could not connect through ${way}: ${quoteThrown(cause, withheld)}`;
+    if (!final) throw phases.error('unreachable', message, { cause });
+    const { reason, hostKey } = cause;
+    throw phases.error(reason, message, { cause, hostKey, option: reason === 'config' ? 'via' : undefined });
   });
   const stream = await phases.wait(dialed, (time) => `could not connect through ${way} within ${time}`);
   phases.carrier = stream as { diagnostics?: unknown };

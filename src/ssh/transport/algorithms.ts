@@ -1,4 +1,4 @@
-import { checkArray, checkObject, checkString, configError } from '../../core/check.js';
+import { checkArray, checkObject, checkString, optionError } from '../../core/check.js';
 import { clip } from '../../core/text.js';
 import { Reader } from '../../core/encoding.js';
 import { certificateType, isCertificateType, withoutCertificate } from '../../trust/keys/certificate.js';
@@ -52,7 +52,7 @@ export function checkAlgorithms(value: unknown, defaults: Algorithms): Algorithm
     const unknown = names.find((name) => !supported.includes(name));
     if (unknown !== undefined || names.length === 0) {
       const problem = unknown === undefined ? 'is empty' : `has "${clip(unknown, 60)}"`;
-      throw configError(`algorithms.${kind} ${problem}. Choose from ${supported.join(', ')}`);
+      throw optionError(`algorithms.${kind}`, `${problem}. Choose from ${supported.join(', ')}`);
     }
     algorithms[kind] = names;
   }

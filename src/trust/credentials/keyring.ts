@@ -5,6 +5,7 @@ import {
   checkObject,
   checkString,
   configError,
+  optionError,
   optional,
   wrongValue,
 } from '../../core/check.js';
@@ -13,7 +14,7 @@ import { checkCertifies, readCertificate, readIdentity, type Identity } from '..
 import { defaultLogins } from './default-logins.js';
 import { encode } from '../../core/encoding.js';
 import type { KeyPair } from '../keys/key-pair.js';
-import { KeyProblem } from '../keys/key-problem.js';
+import { KeyProblem, PassphraseProblem } from '../keys/key-problem.js';
 import { keySigners } from './key-signers.js';
 import {
   type Login,
@@ -71,13 +72,15 @@ function named<T>(name: string, read: () => T): T {
   try {
     return read();
   } catch (thrown) {
-    throw thrown instanceof KeyProblem ? configError(`${name} ${thrown.message}`) : thrown;
+    throw thrown instanceof KeyProblem ? optionError(name, `${thrown.message}`) : thrown;
   }
 }
 
+/** `name` is that of the credential. */
 function pairOrThrow(name: string, outcome: KeyPair | KeyProblem): KeyPair {
-  if (outcome instanceof KeyProblem) throw configError(`${name} ${outcome.message}`);
-  return outcome;
+  if (!(outcome instanceof KeyProblem)) return outcome;
+  const atFault = outcome instanceof PassphraseProblem ? 'passphrase' : 'privateKey';
+  throw configError(`${name}.privateKey ${outcome.message}`, undefined, `${name}.${atFault}`);
 }
 
 function checkIdentities(name: string, value: unknown): Identity[] {
@@ -94,6 +97,12 @@ export class Keyring {
   readonly #keys = new WeakCache<KeyReading>(RECENT_KEYS);
   /** Holds the keys that an `auth` function last gave for each host in the cache, and lets rotated ones go. */
   readonly #latest = new Map<string, KeyReading[]>();
+  readonly #rememberedHosts: number;
+
+  /** `rememberedHosts` is for how many hosts it holds the keys that an `auth` function gave. */
+  constructor(rememberedHosts: number = MAX_REMEMBERED_HOSTS) {
+    this.#rememberedHosts = rememberedHosts;
+  }
 
   /**
    * `name` is what errors call the option. Throws a `config` error if it, or a key in it, is bad. To know that,
@@ -134,7 +143,7 @@ export class Keyring {
       const logins = this.#logins(`${name}()`, given, keys);
       this.#latest.delete(host);
       this.#latest.set(host, keys.readings);
-      dropOldest(this.#latest, MAX_REMEMBERED_HOSTS);
+      dropOldest(this.#latest, this.#rememberedHosts);
       for (const unlock of keys.unlocks) await unlock(signal);
       return logins;
     };
@@ -158,21 +167,19 @@ export class Keyring {
       );
     }
     if (credential instanceof Promise) {
-      throw configError(`${name} is a promise. Await it, or give a function that returns it`);
+      throw optionError(name, 'is a promise. Await it, or give a function that returns it');
     }
     const given = checkObject(name, credential, FIELDS);
     const kinds = KINDS.filter((kind) => given[kind] !== undefined);
     if (kinds.length > 1) {
-      throw configError(
-        `${name} has both ${kinds.join(' and ')}. Give an array, with one credential for each`,
-      );
+      throw optionError(name, `has both ${kinds.join(' and ')}. Give an array, with one credential for each`);
     }
     // An unset environment variable leaves its field there, and the error should name that field.
     const kind = kinds[0] ?? KINDS.find((each) => each in given);
-    if (!kind) throw configError(`${name} needs one of ${KINDS.join(', ')}`);
+    if (!kind) throw optionError(name, `needs one of ${KINDS.join(', ')}`);
     for (const [extra, owner] of EXTRAS) {
       if (given[extra] !== undefined && kind !== owner) {
-        throw configError(`${name}.${extra} goes with ${owner}, not ${kind}`);
+        throw optionError(`${name}.${extra}`, `goes with ${owner}, not ${kind}`);
       }
     }
 
@@ -182,7 +189,7 @@ export class Keyring {
         return this.#keyLogin(name, given, keys);
       case 'agent': {
         const path = checkString(field, given.agent);
-        if (/\p{Cc}/u.test(path)) throw configError(`${field} must be the path of the agent's socket`);
+        if (/\p{Cc}/u.test(path)) throw optionError(field, `must be the path of the agent's socket`);
         const only = optional(`${name}.publicKeys`, given.publicKeys, checkIdentities);
         return {
           method: 'publickey',
@@ -196,7 +203,7 @@ export class Keyring {
         }
         // Not wrongValue, which would show a password that YAML has read as a number.
         if (typeof password !== 'string')
-          throw configError(`${field} must be a string or a function, not ${typeof password}`);
+          throw optionError(field, `must be a string or a function, not ${typeof password}`);
         return {
           method: 'password',
           // A getter, so that `inspect` does not show it.
@@ -218,13 +225,13 @@ export class Keyring {
   #keyLogin(name: string, given: Partial<Record<(typeof FIELDS)[number], unknown>>, keys: FoundKeys): Login {
     const [keyName, certificateName] = [`${name}.privateKey`, `${name}.certificate`];
     const { privateKey, passphrase = '' } = given;
-    if (typeof passphrase !== 'string') throw configError(`${name}.passphrase must be a string`);
+    if (typeof passphrase !== 'string') throw optionError(`${name}.passphrase`, 'must be a string');
     const reading =
       alreadyRead.get(privateKey as object) ??
       named(keyName, () => this.#read(checkContents(keyName, privateKey), passphrase));
     keys.readings.push(reading);
     const outcome = keys.atOnce ? reading.finishNow() : reading.outcome;
-    const pair = outcome && pairOrThrow(keyName, outcome);
+    const pair = outcome && pairOrThrow(name, outcome);
     const certificate = optional(certificateName, given.certificate, (_, value) =>
       named(certificateName, () =>
         readCertificate(checkContents(certificateName, value), reading.publicBlob),
@@ -234,7 +241,7 @@ export class Keyring {
     let signers: Signer[] = pair ? keySigners(pair, certificate) : [];
     if (!pair) {
       keys.unlocks.push(async (signal) => {
-        const opened = pairOrThrow(keyName, await reading.finish(signal));
+        const opened = pairOrThrow(name, await reading.finish(signal));
         if (certificate) named(certificateName, () => checkCertifies(certificate, opened.publicBlob));
         signers = keySigners(opened, certificate);
       });

@@ -1,4 +1,4 @@
-import { checkArray, configError, wrongValue } from '../../core/check.js';
+import { checkArray, optionError, wrongValue } from '../../core/check.js';
 import { isCertificateType } from '../keys/certificate.js';
 import { decodePublicKey, fingerprintOf, KEY_FIELDS, MIN_RSA_BITS, rsaBitsOf } from '../keys/public-key.js';
 import { nameIn } from '../keys/signature.js';
@@ -11,18 +11,18 @@ const MAX_AUTHORITIES_SHOWN = 3;
 function readAuthority(name: string, value: unknown): Buffer {
   const words = wordsOfKeyLine(name, value, "the authority's public key").filter((word) => word !== '');
   const [type = '', base64 = '', ...comment] = words;
-  if (isCertificateType(type)) throw configError(`${name} is a certificate. Give the key that signed it`);
+  if (isCertificateType(type)) throw optionError(name, 'is a certificate. Give the key that signed it');
   // To take the key out of such a line would be to trust it for more hosts than the line does.
   if (type.startsWith('@')) {
-    throw configError(`${name} is a line of known_hosts. Give the key alone, or the file to knownHosts`);
+    throw optionError(name, 'is a line of known_hosts. Give the key alone, or the file to knownHosts');
   }
   const blob = decodePublicKey(type, base64);
-  if (!blob) throw configError(`${name} is not a whole public key's line, such as "ssh-ed25519 AAAA..."`);
+  if (!blob) throw optionError(name, `is not a whole public key's line, such as "ssh-ed25519 AAAA..."`);
   if (comment.some((word) => KEY_FIELDS.has(nameIn(Buffer.from(word, 'base64'))))) {
-    throw configError(`${name} has several keys. Give each key as an item of its own`);
+    throw optionError(name, 'has several keys. Give each key as an item of its own');
   }
   if (type === 'ssh-dss' || (rsaBitsOf(blob) ?? Infinity) < MIN_RSA_BITS) {
-    throw configError(`${name} is too weak: it is a DSA key, or an RSA key of under ${MIN_RSA_BITS} bits`);
+    throw optionError(name, `is too weak: it is a DSA key, or an RSA key of under ${MIN_RSA_BITS} bits`);
   }
   return blob;
 }

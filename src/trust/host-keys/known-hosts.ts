@@ -4,7 +4,7 @@ import {
   checkBoolean,
   checkObject,
   checkString,
-  configError,
+  optionError,
   optional,
 } from '../../core/check.js';
 import { detached } from '../../core/context.js';
@@ -63,8 +63,9 @@ function defaultPaths(): string[] {
 function checkPath(name: string, value: unknown): string {
   const path = checkString(name, value);
   if (/\p{Cc}| AAAA/u.test(path)) {
-    throw configError(
-      `${name} must be a file's path, not its contents. To give keys directly, use pinnedHostKeys`,
+    throw optionError(
+      name,
+      `must be a file's path, not its contents. To give keys directly, use pinnedHostKeys`,
     );
   }
   const folder = sshFolder();
@@ -308,7 +309,7 @@ export function knownHostsUnder(rules: KnownHostsRules, options?: KnownHostsOpti
   );
   const acceptNew = optional('knownHosts: acceptNew', given.acceptNew, checkBoolean) ?? false;
   if (acceptNew && (paths ? paths.length === 0 : !sshFolder())) {
-    throw configError('knownHosts: acceptNew needs a file to write to. Name one in files');
+    throw optionError('knownHosts: acceptNew', 'needs a file to write to. Name one in files');
   }
   return new KnownHosts(paths ?? defaultPaths(), acceptNew, rules);
 }

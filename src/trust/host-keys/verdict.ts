@@ -1,4 +1,4 @@
-import { isTransient, messageOf, type Reason, TunnelError } from '../../core/errors.js';
+import { isTransient, quoteThrown, type Reason, TunnelError } from '../../core/errors.js';
 import { MIN_RSA_BITS, rsaBitsOf } from '../keys/public-key.js';
 import type { HostKey, HostKeyContext, HostKeyPolicy, HostKeyRefusal } from './policy.js';
 
@@ -13,6 +13,7 @@ export interface Objection {
   message: string;
   cause?: unknown;
   retryable?: boolean;
+  option?: string;
 }
 
 /** The policy's own failure refuses the host too. */
@@ -20,7 +21,9 @@ export function policyFailure(cause: unknown): Objection {
   const reason = cause instanceof TunnelError ? cause.reason : 'host-key-unknown';
   return {
     reason,
-    message: `the hostKeys policy failed: ${messageOf(cause)}`,
+    // Our own policies throw nothing but `config` errors.
+    message: `the hostKeys policy failed: ${quoteThrown(cause, reason !== 'config')}`,
+    option: reason === 'config' ? 'hostKeys' : undefined,
     cause,
     retryable: isTransient(cause),
   };
