@@ -8,6 +8,21 @@ export type Address = string | { host: string; port: number } | { path: string }
 /** An address, parsed. An IPv6 host has no brackets. */
 export type Endpoint = { host: string; port: number } | { path: string };
 
+/**
+ * The other kind of endpoint, which never turns up. It adds nothing to a field's type, and keeps both branches of a test
+ * such as `'port' in address` compiling.
+ */
+type Absent<Kind> = Kind & Record<string, never>;
+
+/** The address that listening at `At` binds, as far as its type tells. */
+export type BoundAddress<At> = unknown extends At
+  ? Endpoint
+  : [At] extends [`/${string}` | { path: string }]
+    ? { path: string } | Absent<{ host: string; port: number }>
+    : [At] extends [number | `${string}:${number}` | { host: string; port: number }]
+      ? { host: string; port: number } | Absent<{ path: string }>
+      : Endpoint;
+
 /** DNS allows no longer name. */
 const MAX_HOST_LENGTH = 255;
 const MAX_PATH_LENGTH = 1024;

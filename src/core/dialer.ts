@@ -1,6 +1,6 @@
 import type { Duplex } from 'node:stream';
 import { onAbort } from './abort.js';
-import { type Address, type Endpoint, parseAddress } from './address.js';
+import { type Address, type BoundAddress, type Endpoint, parseAddress } from './address.js';
 import { ignore } from './callback.js';
 import {
   checkBoolean,
@@ -35,6 +35,17 @@ export interface CloseOptions {
 export interface Listener {
   address: Endpoint;
   close(options?: CloseOptions): Promise<void>;
+}
+
+/** A listener that this library has made. `At` is the type of the address that was asked for. */
+export interface BoundListener<At = unknown> extends AsyncDisposable {
+  address: BoundAddress<At>;
+  close(options?: CloseOptions): Promise<void>;
+}
+
+/** Lets `await using` close it. */
+export function boundListener(listener: Listener): BoundListener {
+  return Object.assign(listener, { [Symbol.asyncDispose]: () => listener.close() });
 }
 
 /** A health check of one host. It passes by resolving. */

@@ -17,7 +17,9 @@ import {
   configError,
   optional,
 } from '../core/check.js';
+import type { TunnelError } from '../core/errors.js';
 import { resolveLocal } from './bind.js';
+import { checkOnError, type OnError } from './client-errors.js';
 
 export interface Target {
   host: string;
@@ -38,15 +40,18 @@ export interface ProxyOptions {
   allow?: (to: Target) => boolean;
   /** Lets a proxy off loopback serve anyone who can reach it. */
   insecureOpenProxy?: boolean;
+  /** Hears once of each client that could not be served, or whose stream was cut. */
+  onError?(error: TunnelError): void;
 }
 
-export const PROXY_OPTIONS = ['listen', 'credentials', 'allow', 'insecureOpenProxy'] as const;
+export const PROXY_OPTIONS = ['listen', 'credentials', 'allow', 'insecureOpenProxy', 'onError'] as const;
 
 export interface Access {
   at: Endpoint;
   /** Absent where clients need not log in. */
   admits?: (username: Buffer, password: Buffer) => boolean;
   allows: (to: Target) => boolean;
+  onError: OnError;
 }
 
 /** What differs between the protocols. */
@@ -100,6 +105,7 @@ export async function checkAccess(
   if (credentials) rules.checkCredentials(credentials);
   const allow = optional('allow', given.allow, checkFunction);
   const open = optional('insecureOpenProxy', given.insecureOpenProxy, checkBoolean);
+  const onError = checkOnError(given.onError);
 
   const at = await resolveLocal(listen);
   if (!isLocalOnly(at) && !credentials && !rules.hasClientCertificates && !open) {
@@ -110,5 +116,10 @@ export async function checkAccess(
       'listen',
     );
   }
-  return { at, admits: credentials && admitting(credentials), allows: allow ? allowing(allow) : () => true };
+  return {
+    at,
+    onError,
+    admits: credentials && admitting(credentials),
+    allows: allow ? allowing(allow) : () => true,
+  };
 }

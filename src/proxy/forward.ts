@@ -1,24 +1,23 @@
 import { connect, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import {
-  formatAddress,
-  parseAddress,
-  parseListenAddress,
-  type Address,
-  type Endpoint,
-} from '../core/address.js';
+import { parseAddress, parseListenAddress, type Address, type Endpoint } from '../core/address.js';
 import { checkObject, wrongValue } from '../core/check.js';
 import { afterRunTime } from '../core/time/clock.js';
-import { checkDialer, drainMsOf, type Dialer, type Listener } from '../core/dialer.js';
-import { messageOf, TunnelError } from '../core/errors.js';
-import { logger } from '../core/log.js';
+import {
+  type BoundListener,
+  boundListener,
+  checkDialer,
+  drainMsOf,
+  type Dialer,
+  type Listener,
+} from '../core/dialer.js';
+import { TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import { checkLocalPath, resolveLocal } from './bind.js';
+import { checkOnError, cutReporter, dialFailure, type OnError } from './client-errors.js';
 import { listenLocally, SOCKET_OPTIONS } from './listener.js';
 import { OpenSockets } from './open-sockets.js';
 import { splice } from './splice.js';
-
-const log = logger('proxy');
 
 const LOCAL_CONNECT_MS = 10_000;
 
@@ -27,23 +26,38 @@ export interface ForwardOptions {
   listen: Address | number;
   /** Where each connection goes. */
   to: Address;
+  /** Hears once of each client that could not be served, or whose stream was cut. */
+  onError?(error: TunnelError): void;
 }
 
 /** A tunnel, or `pool.host(name)`. */
-interface ListeningHost {
+export interface ListeningHost {
   listen(at: Address, onSocket: (socket: Duplex) => void): Promise<Listener>;
 }
 
-function checkForward(caller: string, options: unknown): { at: Endpoint; to: Endpoint } {
-  const { listen, to } = checkObject(`the options of ${caller}`, options, ['listen', 'to']);
-  return { at: parseListenAddress('listen', listen), to: parseAddress('to', to) };
+function checkForward(caller: string, options: unknown): { at: Endpoint; to: Endpoint; onError: OnError } {
+  const { listen, to, onError } = checkObject(`the options of ${caller}`, options, [
+    'listen',
+    'to',
+    'onError',
+  ]);
+  return {
+    at: parseListenAddress('listen', listen),
+    to: parseAddress('to', to),
+    onError: checkOnError(onError),
+  };
 }
 
 /** Like `ssh -L`: listens here, and dials `to` for each client. The port stays bound while tunnels come and go. */
-export async function forwardLocal(dialer: Dialer, options: ForwardOptions): Promise<Listener> {
+export function forwardLocal<At extends Address | number>(
+  dialer: Dialer,
+  options: ForwardOptions & { listen: At },
+): Promise<BoundListener<At>>;
+export function forwardLocal(dialer: Dialer, options: ForwardOptions): Promise<BoundListener>;
+export async function forwardLocal(dialer: Dialer, options: ForwardOptions): Promise<BoundListener> {
   checkDialer('dialer', dialer);
-  const { at, to } = checkForward('forwardLocal', options);
-  return listenLocally(dialer, { at: await resolveLocal(at) }, (client) => client.connectTo(to));
+  const { at, to, onError } = checkForward('forwardLocal', options);
+  return listenLocally(dialer, { at: await resolveLocal(at), onError }, (client) => client.connectTo(to));
 }
 
 function connectLocally(to: Endpoint): Socket {
@@ -56,22 +70,33 @@ function connectLocally(to: Endpoint): Socket {
 }
 
 /** Like `ssh -R`: listens on the host, and connects each client to `to` from this machine. */
-export async function forwardRemote(remote: ListeningHost, options: ForwardOptions): Promise<Listener> {
+export function forwardRemote<At extends Address | number>(
+  remote: ListeningHost,
+  options: ForwardOptions & { listen: At },
+): Promise<BoundListener<At>>;
+export function forwardRemote(remote: ListeningHost, options: ForwardOptions): Promise<BoundListener>;
+export async function forwardRemote(remote: ListeningHost, options: ForwardOptions): Promise<BoundListener> {
   if (typeof (remote as Partial<ListeningHost> | null | undefined)?.listen !== 'function') {
     throw wrongValue('remote', 'a tunnel or pool.host(name)', remote);
   }
-  const { at, to } = checkForward('forwardRemote', options);
+  const { at, to, onError } = checkForward('forwardRemote', options);
   checkLocalPath('to', to);
 
   const targets = new OpenSockets();
+  const report = targets.untilCut(onError);
   const listener = await remote.listen(at, (socket) => {
     socket.allowHalfOpen = true;
     const target = connectLocally(to);
     targets.add(target);
-    splice(socket, target, (error) => log(`a stream to ${formatAddress(to)} was cut: ${messageOf(error)}`));
+    let isConnected = false;
+    target.once('connect', () => (isConnected = true));
+    const reportCut = cutReporter(to, target, report);
+    splice(socket, target, (error, failed) =>
+      reportCut(failed === target && !isConnected ? dialFailure(to, error) : error, failed),
+    );
   });
 
-  return {
+  return boundListener({
     // The host may grant another port after a reconnect, if it was left to choose.
     get address() {
       return listener.address;
@@ -79,5 +104,5 @@ export async function forwardRemote(remote: ListeningHost, options: ForwardOptio
     async close(closeOptions) {
       await Promise.all([targets.drain(drainMsOf(closeOptions)), listener.close(closeOptions)]);
     },
-  };
+  });
 }

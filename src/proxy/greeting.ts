@@ -10,9 +10,11 @@ export const GREETING_MS = 10_000;
 /** A client that we turn away, with the bytes that tell it so. */
 export class Refusal extends Error {
   readonly reply: Buffer;
+  readonly reason: 'protocol' | 'auth';
 
-  constructor(cause: string, reply: Buffer) {
+  constructor(cause: string, reply: Buffer, reason: Refusal['reason'] = 'protocol') {
     super(cause);
+    this.reason = reason;
     this.reply = reply;
   }
 }

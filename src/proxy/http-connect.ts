@@ -1,6 +1,7 @@
 import type { TlsOptions } from 'node:tls';
+import type { Address } from '../core/address.js';
 import { checkObject, optionError, optional, wrongValue } from '../core/check.js';
-import { checkDialer, type Dialer, type Listener } from '../core/dialer.js';
+import { checkDialer, type BoundListener, type Dialer } from '../core/dialer.js';
 import { codeOf, messageOf } from '../core/errors.js';
 import { checkAccess, PROXY_OPTIONS, type Credentials, type ProxyOptions } from './access.js';
 import { Refusal } from './greeting.js';
@@ -26,7 +27,7 @@ const httpConnect: Protocol = {
     const { to, login } = await greeting.read(connectRequest);
     if (!admits || (login && admits(login.username, login.password))) return to;
     const cause = login ? 'wrong user or password' : 'this proxy needs a user and password';
-    throw new Refusal(cause, refusalReply(407, cause));
+    throw new Refusal(cause, refusalReply(407, cause), 'auth');
   },
   accepted: ESTABLISHED,
   failed: (error) => refusalReply(STATUS_OF_ERROR[codeOf(error) ?? ''] ?? 502, messageOf(error)),
@@ -53,7 +54,12 @@ function demandsCertificates(tls: TlsOptions | undefined): boolean {
 }
 
 /** An HTTP proxy that serves CONNECT, and whose connections go through the dialer. */
-export async function serveHttpConnect(dialer: Dialer, options: HttpConnectOptions): Promise<Listener> {
+export function serveHttpConnect<At extends Address | number>(
+  dialer: Dialer,
+  options: HttpConnectOptions & { listen: At },
+): Promise<BoundListener<At>>;
+export function serveHttpConnect(dialer: Dialer, options: HttpConnectOptions): Promise<BoundListener>;
+export async function serveHttpConnect(dialer: Dialer, options: HttpConnectOptions): Promise<BoundListener> {
   checkDialer('dialer', dialer);
   const given = checkObject('the options of serveHttpConnect', options, [...PROXY_OPTIONS, 'tls']);
   const tls = optional('tls', given.tls, checkTls);
@@ -62,5 +68,5 @@ export async function serveHttpConnect(dialer: Dialer, options: HttpConnectOptio
     hasClientCertificates: demandsCertificates(tls),
     cures: 'credentials or client certificates (tls.requestCert and tls.ca)',
   });
-  return listenLocally(dialer, { at: access.at, tls }, (client) => serveClient(client, httpConnect, access));
+  return listenLocally(dialer, { ...access, tls }, (client) => serveClient(client, httpConnect, access));
 }

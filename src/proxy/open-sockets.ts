@@ -3,6 +3,7 @@ import { ignore } from '../core/callback.js';
 import { MAX_TIMER_MS } from '../core/check.js';
 import { afterWallTime } from '../core/time/clock.js';
 import { TunnelError } from '../core/errors.js';
+import type { OnError } from './client-errors.js';
 import { cut, MAX_RESET_DELAY_MS } from './reset.js';
 
 /** The sockets of one listener, which its `close` drains and then cuts. */
@@ -14,6 +15,13 @@ export class OpenSockets {
   /** Aborts just before the cut, so that a request that still waits can be answered. */
   get signal(): AbortSignal {
     return this.#drainOver.signal;
+  }
+
+  /** What `close` cuts is no failure to report. */
+  untilCut(onError: OnError): OnError {
+    return (error) => {
+      if (!this.signal.aborted) onError(error);
+    };
   }
 
   add(socket: Duplex): void {

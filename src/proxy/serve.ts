@@ -37,11 +37,18 @@ export async function serveClient(client: Client, protocol: Protocol, access: Ac
   try {
     const to = await protocol.greet(greeting, access.admits).finally(() => greeting.end());
     if (!access.allows(to)) {
-      throw new TunnelError('target-prohibited', `this proxy does not allow ${formatAddress(to)}`);
+      const error = new TunnelError('target-prohibited', `this proxy does not allow ${formatAddress(to)}`);
+      client.report(error);
+      throw error;
     }
     await client.connectTo(to, protocol.accepted);
   } catch (error) {
     log(`refused a client: ${messageOf(error)}`);
+    // A check that the port is open connects, and leaves without a word.
+    const { bytesRead, readable } = client.socket;
+    if (error instanceof Refusal && (bytesRead > 0 || readable)) {
+      client.report(new TunnelError(error.reason, `refused a client: ${error.message}`));
+    }
     refuse(client.socket, error instanceof Refusal ? error.reply : protocol.failed(error));
   }
 }

@@ -1,5 +1,6 @@
+import type { Address } from '../core/address.js';
 import { checkObject, optionError } from '../core/check.js';
-import { checkDialer, type Dialer, type Listener } from '../core/dialer.js';
+import { checkDialer, type BoundListener, type Dialer } from '../core/dialer.js';
 import { codeOf } from '../core/errors.js';
 import { checkAccess, PROXY_OPTIONS, type Credentials, type ProxyOptions } from './access.js';
 import { Refusal } from './greeting.js';
@@ -32,12 +33,12 @@ const socks5: Protocol = {
     const method = admits ? METHOD.password : METHOD.none;
     if (!(await greeting.read(methods)).includes(method)) {
       const cause = admits ? 'the client has no password' : 'the client insists on a login';
-      throw new Refusal(cause, methodReply(METHOD.unacceptable));
+      throw new Refusal(cause, methodReply(METHOD.unacceptable), 'auth');
     }
     greeting.reply(methodReply(method));
     if (admits) {
       const { username, password } = await greeting.read(login);
-      if (!admits(username, password)) throw new Refusal('wrong user or password', loginReply(false));
+      if (!admits(username, password)) throw new Refusal('wrong user or password', loginReply(false), 'auth');
       greeting.reply(loginReply(true));
     }
     return greeting.read(request);
@@ -55,7 +56,12 @@ function checkCredentials(credentials: Credentials): void {
 }
 
 /** Like `ssh -D`: a SOCKS5 proxy whose connections go through the dialer. Names resolve on the host. */
-export async function serveSocks5(dialer: Dialer, options: ProxyOptions): Promise<Listener> {
+export function serveSocks5<At extends Address | number>(
+  dialer: Dialer,
+  options: ProxyOptions & { listen: At },
+): Promise<BoundListener<At>>;
+export function serveSocks5(dialer: Dialer, options: ProxyOptions): Promise<BoundListener>;
+export async function serveSocks5(dialer: Dialer, options: ProxyOptions): Promise<BoundListener> {
   checkDialer('dialer', dialer);
   const given = checkObject('the options of serveSocks5', options, PROXY_OPTIONS);
   const access = await checkAccess(given, {
@@ -63,5 +69,5 @@ export async function serveSocks5(dialer: Dialer, options: ProxyOptions): Promis
     hasClientCertificates: false,
     cures: 'credentials',
   });
-  return listenLocally(dialer, { at: access.at }, (client) => serveClient(client, socks5, access));
+  return listenLocally(dialer, access, (client) => serveClient(client, socks5, access));
 }

@@ -2,6 +2,8 @@
 import { finished, type Duplex } from 'node:stream';
 import { cut, noteSent } from './reset.js';
 
+type OnFailure = (error: Error, failed: Duplex) => void;
+
 /** What `from` sent before its EOF is whole, so `to` still gets it, unless it sends what can no longer arrive. */
 function flushAndClose(from: Duplex, to: Duplex): void {
   to.unpipe(from);
@@ -9,10 +11,10 @@ function flushAndClose(from: Duplex, to: Duplex): void {
   finished(to, { readable: false }, () => to.destroy());
 }
 
-function carry(from: Duplex, to: Duplex, onFailure: (error: Error) => void): void {
+function carry(from: Duplex, to: Duplex, onFailure: OnFailure): void {
   finished(from, (error) => {
     if (!error) return;
-    onFailure(error);
+    onFailure(error, from);
     if (from.readableEnded) flushAndClose(from, to);
     else cut(to);
   });
@@ -21,7 +23,7 @@ function carry(from: Duplex, to: Duplex, onFailure: (error: Error) => void): voi
 }
 
 /** Both streams must allow half-open. `onFailure` may be called for each of them. */
-export function splice(one: Duplex, other: Duplex, onFailure: (error: Error) => void): void {
+export function splice(one: Duplex, other: Duplex, onFailure: OnFailure): void {
   carry(one, other, onFailure);
   carry(other, one, onFailure);
 }

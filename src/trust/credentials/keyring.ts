@@ -72,7 +72,7 @@ function named<T>(name: string, read: () => T): T {
   try {
     return read();
   } catch (thrown) {
-    throw thrown instanceof KeyProblem ? optionError(name, `${thrown.message}`) : thrown;
+    throw thrown instanceof KeyProblem ? optionError(name, thrown.message) : thrown;
   }
 }
 
