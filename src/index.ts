@@ -1,6 +1,7 @@
 export type { Address } from './core/address.js';
 export type { Dialer, DialOptions, Listener, Probe } from './core/dialer.js';
 export { TunnelError, type HostState, type Phase } from './core/errors.js';
+export { isPublicAddress } from './core/ip-address.js';
 export { createPool } from './pool/pool.js';
 export { createOnDemandPool } from './pool/on-demand/on-demand-pool.js';
 export type {

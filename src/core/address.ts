@@ -1,5 +1,5 @@
 import { isIPv6, SocketAddress } from 'node:net';
-import { checkInteger, checkObject, checkString, configError, wrongValue } from './check.js';
+import { checkInteger, checkObject, checkString, optionError, wrongValue } from './check.js';
 import { clip } from './text.js';
 
 /** `"db:5432"`, `"[::1]:80"`, or a unix socket if the string starts with `/`. */
@@ -7,6 +7,21 @@ export type Address = string | { host: string; port: number } | { path: string }
 
 /** An address, parsed. An IPv6 host has no brackets. */
 export type Endpoint = { host: string; port: number } | { path: string };
+
+/**
+ * The other kind of endpoint, which never turns up. It adds nothing to a field's type, and keeps both branches of a test
+ * such as `'port' in address` compiling.
+ */
+type Absent<Kind> = Kind & Record<string, never>;
+
+/** The address that listening at `At` binds, as far as its type tells. */
+export type BoundAddress<At> = unknown extends At
+  ? Endpoint
+  : [At] extends [`/${string}` | { path: string }]
+    ? { path: string } | Absent<{ host: string; port: number }>
+    : [At] extends [number | `${string}:${number}` | { host: string; port: number }]
+      ? { host: string; port: number } | Absent<{ path: string }>
+      : Endpoint;
 
 /** DNS allows no longer name. */
 const MAX_HOST_LENGTH = 255;
@@ -20,7 +35,7 @@ export function maskPassword(text: string): string {
 }
 
 function bad(name: string, text: string, problem: string): Error {
-  return configError(`${name} "${clip(maskPassword(text), 80)}" ${problem}`);
+  return optionError(name, `"${clip(maskPassword(text), 80)}" ${problem}`);
 }
 
 /** A host name or an IP address. Brackets around IPv6 are dropped. */
@@ -46,7 +61,7 @@ function checkPath(name: string, value: unknown): string {
 
 /** Splits `host[:port]`. An IPv6 address without brackets has no port. */
 function split(name: string, text: string, minPort: number): { host: string; port?: number } {
-  if (text.includes('://')) throw configError(`${name} is a URL. Give host:port`);
+  if (text.includes('://')) throw optionError(name, 'is a URL. Give host:port');
   const colon = text.lastIndexOf(':');
   if (colon < 0 || text.endsWith(']') || isIPv6(text)) return { host: checkHostname(name, text) };
   const [host, digits] = [text.slice(0, colon), text.slice(colon + 1)];
@@ -95,8 +110,7 @@ export function parseDestination(
   const text = checkString(name, value).trim();
   const at = text.lastIndexOf('@');
   if (at < 0 || text.includes('://')) return split(name, text, 1);
-  if (text.slice(0, at).includes(':'))
-    throw configError(`${name} seems to hold a password. Pass that in auth`);
+  if (text.slice(0, at).includes(':')) throw optionError(name, 'seems to hold a password. Pass that in auth');
   return {
     username: checkUsername(`the user in ${name}`, text.slice(0, at)),
     ...split(name, text.slice(at + 1), 1),
@@ -105,9 +119,8 @@ export function parseDestination(
 
 export function checkUsername(name: string, value: unknown): string {
   const user = checkString(name, value);
-  if (user.length > MAX_USER_LENGTH)
-    throw configError(`${name} is longer than ${MAX_USER_LENGTH} characters`);
-  if (/\p{Cc}/u.test(user)) throw configError(`${name} holds a control character`);
+  if (user.length > MAX_USER_LENGTH) throw optionError(name, `is longer than ${MAX_USER_LENGTH} characters`);
+  if (/\p{Cc}/u.test(user)) throw optionError(name, 'holds a control character');
   return user;
 }
 
