@@ -1,9 +1,8 @@
 // Plays one history against the real pool, and checks after every step what must always hold.
 import assert from 'node:assert/strict';
-import FakeTimers from '@sinonjs/fake-timers';
 import { Pool } from '../../../dist/pool/pool.js';
 import { insecureAcceptAnyHostKey } from 'tunnelpool';
-import { PORTS, STUCK_MS, World } from './world.js';
+import { PORTS, STUCK_MS, withFakeTime, World } from './world.js';
 
 export const NAMES = ['a', 'b', 'c'];
 const HEDGE_MS = 100;
@@ -48,6 +47,7 @@ class Run {
   /** When each name last had a fault of any kind, and when each socket had its oldest write with no echo yet. */
   troubledAt = new Map();
   writtenAt = new Map();
+  reconnects = new Set();
   everDown = new Set();
   everSick = new Set();
   uploaded = false;
@@ -120,7 +120,12 @@ class Run {
     )
       this.seen.add('closed an idle tunnel');
     const excused =
-      faulted || spare || this.closing || recently(this.removedAt) || recently(this.probeFailedAt);
+      faulted ||
+      spare ||
+      [...this.reconnects].some(({ name }) => name === host) ||
+      this.closing ||
+      recently(this.removedAt) ||
+      recently(this.probeFailedAt);
     this.expect(excused, `an innocent tunnel to ${host} was closed`);
   }
 
@@ -191,6 +196,25 @@ class Run {
     );
   }
 
+  reconnect(name) {
+    const old = this.world.on(name);
+    const call = { name };
+    this.reconnects.add(call);
+    const settle = (outcome) => {
+      this.reconnects.delete(call);
+      this.seen.add(`reconnect: ${outcome}`);
+    };
+    this.pool.reconnect(name).then(
+      () => {
+        settle('done');
+        // A host that an update has removed drains by itself.
+        const left = !this.removedAt.has(name) && old.some(({ state }) => state !== 'ended');
+        this.expect(!left, 'a tunnel outlived a reconnect');
+      },
+      (error) => settle(error.reason),
+    );
+  }
+
   write(socket, data = 'x') {
     if (!socket?.writable) return;
     if (!this.writtenAt.has(socket)) this.writtenAt.set(socket, Date.now());
@@ -238,6 +262,7 @@ class Run {
     if (step.do === 'probe') this.probes.set(step.name, step.mode);
     if (step.do === 'late probes end')
       for (const settle of this.late.splice(0)) settle[step.index % 2](new Error('late'));
+    if (step.do === 'reconnect') this.reconnect(step.name);
     if (step.do === 'close') this.close(step.drainMs);
     // With no wait, the next step comes in the same tick.
     if (step.waitMs !== undefined) await this.wait(step.waitMs, clock);
@@ -324,6 +349,7 @@ class Run {
     // The host confirms the close of a socket that has written.
     await this.wait(10, clock);
     const states = Object.fromEntries(this.pool.status().map(({ name, state }) => [name, state]));
+    assert.equal(this.reconnects.size, 0, 'a reconnect hangs');
     assert.deepEqual(states, Object.fromEntries([...this.wanted.keys()].map((name) => [name, 'ready'])));
     const settled = () =>
       [...this.wanted.keys()].every((name) => this.world.on(name).length === this.setup.tunnels.min);
@@ -346,19 +372,7 @@ class Run {
 
 /** Throws at the first thing that is wrong. `seen` gains the outcomes and transitions that occurred. */
 export async function play(setup, steps, seen) {
-  const toFake = [
-    'setTimeout',
-    'clearTimeout',
-    'setInterval',
-    'clearInterval',
-    'setImmediate',
-    'clearImmediate',
-  ];
-  const clock = FakeTimers.install({ toFake: [...toFake, 'Date', 'performance'] });
-  const random = Math.random;
-  let state = setup.seed;
-  Math.random = () => (state = (state * 48271) % 0x7fffffff) / 0x7fffffff;
-  try {
+  await withFakeTime(setup.seed, async (clock) => {
     const run = new Run(setup, seen);
     await run.step({ do: 'update', hosts: setup.hosts, waitMs: setup.waitMs }, clock);
     for (const step of steps) await run.step(step, clock);
@@ -371,13 +385,11 @@ export async function play(setup, steps, seen) {
       timers: clock.countTimers(),
       tunnels: run.world.connections.size,
       sockets: run.sockets.size,
+      reconnects: run.reconnects.size,
     };
-    assert.deepEqual(left, { timers: 0, tunnels: 0, sockets: 0 });
+    assert.deepEqual(left, { timers: 0, tunnels: 0, sockets: 0, reconnects: 0 });
     const { spareBytes, openingSpareBytes } = run.world.windows ?? FULL_BUDGET;
     assert.deepEqual({ spareBytes, openingSpareBytes }, FULL_BUDGET, 'every window is given back');
     assert.deepEqual([...run.states.values()].flat(), [], 'every host has closed');
-  } finally {
-    Math.random = random;
-    clock.uninstall();
-  }
+  });
 }

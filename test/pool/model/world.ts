@@ -1,4 +1,5 @@
 // Hosts in memory, for the real pool and the real tunnel to run on. Everything takes a little fake time.
+import FakeTimers from '@sinonjs/fake-timers';
 import { TunnelError } from '../../../dist/core/errors.js';
 import { SshTunnel } from '../../../dist/ssh/tunnel.js';
 
@@ -19,6 +20,8 @@ class MemoryConnection {
   /** Whether the world ever harmed it. */
   faulted = false;
   channels = new Set();
+  /** The hosts that it was asked to reach. */
+  targets = new Set();
   /** The channels that it holds, and those that it is about to confirm. */
   #descriptors = 0;
   #events;
@@ -50,7 +53,8 @@ class MemoryConnection {
     this.#send(replied);
   }
 
-  open({ port }, _windowBytes, answered) {
+  open({ host, port }, _windowBytes, answered) {
+    this.targets.add(host);
     const sickness = this.sickness();
     if (port === PORTS.never || sickness === 'mute') return;
     const cramped = sickness === 'cramped' && this.#descriptors >= CRAMPED_CHANNELS;
@@ -113,6 +117,8 @@ export class World {
   /** By host name, for a host that lets us in: 'well' (the default), 'forbidding', 'full', 'cramped' or 'mute' (pings, and no open). */
   sicknesses = new Map();
   onEnd = (connection) => connection;
+  onAttempt = (settings) => settings;
+  onFailure = (settings, error) => error;
 
   on(host) {
     return [...this.connections].filter((connection) => connection.host === host);
@@ -125,6 +131,7 @@ export class World {
       const host = settings.name;
       const mode = this.modes.get(host) ?? 'up';
       const attempt = { host };
+      this.onAttempt(settings);
       const end = (settle) => () => {
         clearTimeout(timer);
         signal.removeEventListener('abort', aborted);
@@ -133,7 +140,8 @@ export class World {
       };
       const finished = end(() => {
         const reason = { down: 'unreachable', stuck: 'timeout', denying: 'auth' }[mode];
-        if (reason) return reject(new TunnelError(reason, `${host}: ${mode}`, { host }));
+        if (reason)
+          return reject(this.onFailure(settings, new TunnelError(reason, `${host}: ${mode}`, { host })));
         const connection = new MemoryConnection(
           host,
           () => this.sicknesses.get(host),
@@ -142,6 +150,7 @@ export class World {
             this.onEnd(connection);
           },
         );
+        connection.settings = settings;
         this.connections.add(connection);
         resolve(
           new SshTunnel(connection, settings, resources, {
@@ -155,4 +164,19 @@ export class World {
       signal.addEventListener('abort', aborted);
       this.attempts.add(attempt);
     });
+}
+
+/** Runs `work` on a fake clock, and with a seeded `Math.random`. */
+export async function withFakeTime(seed, work) {
+  const timers = ['Timeout', 'Interval', 'Immediate'].flatMap((kind) => [`set${kind}`, `clear${kind}`]);
+  const clock = FakeTimers.install({ toFake: [...timers, 'Date', 'performance'] });
+  const random = Math.random;
+  let state = seed;
+  Math.random = () => (state = (state * 48271) % 0x7fffffff) / 0x7fffffff;
+  try {
+    await work(clock);
+  } finally {
+    Math.random = random;
+    clock.uninstall();
+  }
 }
