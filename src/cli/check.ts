@@ -3,6 +3,7 @@ import type { Arguments } from './args/arguments.js';
 import { resolveDestinations, type Destination } from './destinations.js';
 import { formatEndpoint, type Endpoint } from './args/forward-spec.js';
 import { escapeControls, formatMs } from './output/report.js';
+import { terminal } from './output/terminal.js';
 
 /** One element of `--json`. */
 interface Result {
@@ -69,7 +70,7 @@ function tableOf(results: Outcome[], hasTarget: boolean): string[] {
 export async function check(args: Arguments): Promise<number> {
   // Exiting, unlike dying of the signal, takes the proxy commands along.
   process.once('SIGINT', () => process.exit(130)).once('SIGTERM', () => process.exit(143));
-  const destinations = await resolveDestinations(args);
+  const destinations = await resolveDestinations(args, terminal());
   const results = await Promise.all(destinations.map((destination) => tryOnce(destination, args.target)));
   const rounded = (_key: string, value: unknown): unknown =>
     typeof value === 'number' ? Math.round(value * 10) / 10 : value;

@@ -8,9 +8,12 @@ import { resolveHost, sshSettings } from '../ssh-config/index.js';
 import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
 import { optionsFor, type Arguments } from './args/arguments.js';
 import { flagSettings, optionsForJumps } from './args/flag-settings.js';
-import { bannerPrinter, linesFrom } from './output/host-text.js';
+import { checkNoCommand } from './args/remote-command.js';
+import { ignoredVariables } from './autossh-environment.js';
+import { bannerPrinter } from './output/host-text.js';
 import { causeCodeOf, report, type Verbosity } from './output/report.js';
-import { ask, hasTerminal } from './output/terminal.js';
+import type { Ask } from './output/terminal.js';
+import { prompts } from './prompts.js';
 import { UsageError } from './args/usage-error.js';
 
 /** A person may have to follow a link in the banner, or approve the login on a phone. */
@@ -38,15 +41,6 @@ function noteUnreadConfiguration(configFile: string | undefined): void {
   if (existsSync(own)) report.warn(`${own} is not read, because ssh is not on the PATH`);
 }
 
-function prompts(signal: AbortSignal): ResolveHostOptions {
-  if (!hasTerminal()) return {};
-  return {
-    askPassphrase: (file) => ask(`Passphrase for ${file} (Enter skips this key): `, false, signal),
-    askPrompt: ({ host, prompt, echo, name, instructions, signal: attempt }) =>
-      ask(`(${host}) ${prompt}`, echo, attempt, linesFrom(host, name, instructions)),
-  };
-}
-
 async function resolve(name: string, args: Arguments, shared: ResolveHostOptions): Promise<Destination> {
   const options = optionsFor(args, name);
   let own: SshSettings | undefined;
@@ -71,7 +65,7 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
   });
   const settings = own ?? new Map<string, string[]>();
   const destination = { name, host: { ...host, onBanner: bannerPrinter(settings) }, settings };
-  if (hasTerminal() && !isOn(destination, 'batchmode')) {
+  if (shared.askPrompt && !isOn(destination, 'batchmode')) {
     destination.host.deadlines = { ...host.deadlines, authMs: ATTENDED_LOGIN_MS };
   }
   return destination;
@@ -90,19 +84,28 @@ function setVerbosity(verbosity: Verbosity | undefined): void {
   if (verbosity === 'debug') createDebug.enable('tunnelpool:*');
 }
 
-export async function resolveDestinations(args: Arguments, stop?: AbortSignal): Promise<Destination[]> {
+export async function resolveDestinations(
+  args: Arguments,
+  ask: Ask | undefined,
+  stop?: AbortSignal,
+): Promise<Destination[]> {
   setVerbosity(args.verbosity);
   const failed = new AbortController();
   const signal = AbortSignal.any([failed.signal, ...(stop ? [stop] : [])]);
   // One askPassphrase for all, so that a key which several destinations share is asked about once.
   const shared: ResolveHostOptions = {
-    ...prompts(signal),
+    ...(ask && prompts(ask, signal, args.background)),
     configFile: args.configFile,
     onWarning: (message) => report.warn(message),
     signal,
   };
   try {
-    return await Promise.all(args.destinations.map((name) => resolve(name, args, shared)));
+    await checkNoCommand(args.destinations, args.configFile, signal);
+    const destinations = await Promise.all(args.destinations.map((name) => resolve(name, args, shared)));
+    // This waits for the configuration, whose LogLevel may hush it.
+    const ignored = [...new Set(args.ignored), ...(args.command === 'run' ? ignoredVariables() : [])];
+    if (ignored.length > 0) report.warn(`ignoring ${ignored.join(', ')}`);
+    return destinations;
   } catch (error) {
     // Takes down a prompt that another destination has put up.
     failed.abort(error);

@@ -3,6 +3,8 @@ import { once, setMaxListeners } from 'node:events';
 import { isatty } from 'node:tty';
 import { createPool, type Listener, type TunnelPool } from '../index.js';
 import type { Arguments } from './args/arguments.js';
+import { writePidFile } from './autossh-environment.js';
+import { awaitFirstAttempts } from './background/first-attempts.js';
 import { bind } from './forwards/bind.js';
 import { resolveDestinations, type Destination } from './destinations.js';
 import { planForwards } from './forwards/forward-plan.js';
@@ -12,6 +14,7 @@ import { logPool } from './output/pool-log.js';
 import { RemoteForward } from './forwards/remote-forward.js';
 import { formatMs, report } from './output/report.js';
 import { serveStatus, statusHandler } from './output/status-server.js';
+import type { Ask } from './output/terminal.js';
 
 const DRAIN_MS = 5000;
 /** For the last bytes of sockets that ended just as the drain did. */
@@ -24,7 +27,8 @@ interface Running {
   statusServers: Set<Listener>;
 }
 
-export async function run(args: Arguments): Promise<number> {
+/** Under -f, `detach` is called once the start has succeeded. */
+export async function run(args: Arguments, ask: Ask | undefined, detach?: () => void): Promise<number> {
   const stop = new AbortController();
   const { signal } = stop;
   setMaxListeners(0, signal);
@@ -54,9 +58,19 @@ export async function run(args: Arguments): Promise<number> {
     statusServers: new Set(),
   };
   try {
-    const remote = await start(args, await resolveDestinations(args, signal), running, signal);
-    await Promise.race([stopped, Promise.all(remote.map((forward) => forward.open(signal)))]);
-    await stopped;
+    const remote = await start(args, await resolveDestinations(args, ask, signal), running, signal);
+    // Rejects if the command should give up, which may be after something else has thrown.
+    const ended = Promise.race([
+      stopped,
+      Promise.all(remote.map((each) => each.open(signal))).then(() => stopped),
+    ]);
+    ended.catch(() => undefined);
+    if (detach) await Promise.race([ended, awaitFirstAttempts(running.pool, remote)]);
+    signal.throwIfAborted();
+    // Only now, so that a second copy which fails to start leaves the first one's file alone.
+    writePidFile();
+    detach?.();
+    await ended;
   } catch (error) {
     if (!signal.aborted) throw error;
   } finally {

@@ -6,13 +6,13 @@ const words = (text: string): string[] => text.trim().split(/\s+/);
 
 /** By resolveHost, or by ssh -G on its way to the other values. */
 const OBEYED = words(`
-  AddressFamily BatchMode CanonicalDomains CanonicalizeFallbackLocal CanonicalizeHostname CanonicalizeMaxDots
-  CanonicalizePermittedCNAMEs CASignatureAlgorithms CertificateFile Ciphers ConnectTimeout GlobalKnownHostsFile
-  HashKnownHosts Host HostKeyAlgorithms HostKeyAlias HostName IdentitiesOnly IdentityAgent IdentityFile IgnoreUnknown
-  KbdInteractiveAuthentication KbdInteractiveDevices KexAlgorithms MACs NoHostAuthenticationForLocalhost
-  NumberOfPasswordPrompts PasswordAuthentication Port PreferredAuthentications ProxyCommand ProxyJump
-  PubkeyAcceptedAlgorithms PubkeyAcceptedKeyTypes PubkeyAuthentication RekeyLimit RequiredRSASize RevokedHostKeys
-  ServerAliveCountMax ServerAliveInterval StrictHostKeyChecking Tag User UserKnownHostsFile`);
+  AddressFamily BatchMode BindAddress CanonicalDomains CanonicalizeFallbackLocal CanonicalizeHostname
+  CanonicalizeMaxDots CanonicalizePermittedCNAMEs CASignatureAlgorithms CertificateFile Ciphers ConnectTimeout
+  GlobalKnownHostsFile HashKnownHosts Host HostKeyAlgorithms HostKeyAlias HostName IdentitiesOnly IdentityAgent
+  IdentityFile IgnoreUnknown KbdInteractiveAuthentication KbdInteractiveDevices KexAlgorithms MACs
+  NoHostAuthenticationForLocalhost NumberOfPasswordPrompts PasswordAuthentication Port PreferredAuthentications
+  ProxyCommand ProxyJump PubkeyAcceptedAlgorithms PubkeyAcceptedKeyTypes PubkeyAuthentication RekeyLimit
+  RequiredRSASize RevokedHostKeys ServerAliveCountMax ServerAliveInterval StrictHostKeyChecking Tag User UserKnownHostsFile`);
 
 /** resolveHost opens no forward. The command does, and obeys these. */
 const OF_FORWARDS = words(`
@@ -24,7 +24,7 @@ const REFUSED = ['ProxyUseFdpass'];
 
 /** Without these a tunnel may fail where ssh's works, or lack a check that ssh makes. */
 const WARNED = words(`
-  BindAddress BindInterface ChannelTimeout CheckHostIP GSSAPIKeyExchange HostbasedAuthentication KnownHostsCommand
+  BindInterface ChannelTimeout CheckHostIP GSSAPIKeyExchange HostbasedAuthentication KnownHostsCommand
   PKCS11Provider Tunnel VerifyHostKeyDNS`);
 
 /**

@@ -8,6 +8,7 @@ import { printable } from '../core/text.js';
 import type { HostOptions } from '../index.js';
 import { algorithmsOf } from './algorithms.js';
 import { authOf } from './auth.js';
+import { dialerFrom } from './bind-address.js';
 import { parseSshDestination } from './destination.js';
 import { hostKeysOf } from './host-keys.js';
 import { checkSupport } from './keywords.js';
@@ -111,7 +112,7 @@ async function resolveHop(
     ...rekeyOf(settings),
     ...lookupOf(settings),
     ...(await algorithmsOf(name, settings, readDefaults, context.onWarning)),
-    ...(await routeOf(settings, context, [...behind, name])),
+    ...(await routeOf(name, settings, context, behind)),
     auth: await authOf(await withHash(settings, signal), readAgain, context),
   };
 }
@@ -141,22 +142,30 @@ function rekeyOf(settings: SshSettings): Pick<HostOptions, 'rekey'> {
   return Object.keys(rekey).length > 0 ? { rekey } : {};
 }
 
+/** 0 stands for either. */
+function familyOf(settings: SshSettings): number {
+  return { inet: 4, inet6: 6 }[valueOf(settings, 'addressfamily') ?? ''] ?? 0;
+}
+
 function lookupOf(settings: SshSettings): Pick<HostOptions, 'lookup'> {
-  const family = { inet: 4, inet6: 6 }[valueOf(settings, 'addressfamily') ?? ''];
+  const family = familyOf(settings);
   // Behind a proxy we look up no name, and a jump host would inherit a family that is not its own.
-  if (family === undefined || isProxied(settings)) return {};
+  if (family === 0 || isProxied(settings)) return {};
   return {
     lookup: (hostname, options, callback) => systemLookup(hostname, { ...options, family }, callback),
   };
 }
 
 async function routeOf(
+  name: string,
   settings: SshSettings,
   context: Context,
   behind: string[],
 ): Promise<Pick<HostOptions, 'jump' | 'via'>> {
+  const source = valueOf(settings, 'bindaddress');
   const command = valueOf(settings, 'proxycommand');
   if (command !== undefined) {
+    if (source !== undefined) context.onWarning(`${name}: BindAddress has no effect on a ProxyCommand`);
     const line = expandProxy('ProxyCommand', command, settings);
     // ssh uses $SHELL too, and so fails under a service account, whose shell refuses to run.
     const shell = process.env.SHELL;
@@ -164,12 +173,19 @@ async function routeOf(
   }
 
   const hops = valueOf(settings, 'proxyjump');
-  if (hops === undefined) return {};
+  if (hops === undefined)
+    return source === undefined ? {} : { via: dialerFrom(name, source, familyOf(settings)) };
   // ssh starts another ssh for the last hop, and passes it only the file and the hops before it.
   const [, earlier, last = ''] = /^(?:(.*),)?(.*)$/.exec(expandProxy('ProxyJump', hops, settings)) ?? [];
   const options = earlier === undefined ? [] : [`ProxyJump=${earlier}`];
   // ssh -G puts brackets around an IPv4 address too.
-  const name = last.replace(/\[([^:\]]*)\]/, '$1');
-  const { jump = [], ...hop } = await resolveHop(name, options, context, behind);
+  const hopName = last.replace(/\[([^:\]]*)\]/, '$1');
+  const { jump = [], ...hop } = await resolveHop(hopName, options, context, [...behind, name]);
+  // As in ssh, a jump host goes by its own settings.
+  if (source !== undefined && !((jump[0] as HostOptions | undefined) ?? hop).via) {
+    context.onWarning(
+      `${name}: BindAddress has no effect behind a jump host. Set it for the first jump host`,
+    );
+  }
   return { jump: [...jump, hop] };
 }

@@ -194,8 +194,8 @@ t.test('names a setting that it cannot obey', async (t) => {
   await t.rejects(logIn('db', ['ProxyUseFdpass yes']), { reason: 'config', message: /ProxyUseFdpass/ });
   const warnings = [];
   const onWarning = (message) => warnings.push(message);
-  await logIn('node', loginBlock('node', sshd, 'BindAddress 127.0.0.1'), { onWarning });
-  t.same(warnings, ['node: BindAddress is not supported, and has no effect']);
+  await logIn('node', loginBlock('node', sshd, 'BindInterface lo'), { onWarning });
+  t.same(warnings, ['node: BindInterface is not supported, and has no effect']);
 });
 
 t.test('says what is wrong', async (t) => {

@@ -1,7 +1,9 @@
+import { createPool } from '../../index.js';
 import { parseBind, parseForward, parseTarget } from './forward-spec.js';
 import type { Bind, Endpoint, Forward, ForwardFlag } from './forward-spec.js';
-import type { Verbosity } from '../output/report.js';
-import { parseSshOption, quote, unquote, type SshOption } from './ssh-options.js';
+import { messageOf, type Verbosity } from '../output/report.js';
+import { checkDestinationWords, splitSleep } from './remote-command.js';
+import { parseSshOption, quote, REFUSED, unquote, type SshOption } from './ssh-options.js';
 import { UsageError } from './usage-error.js';
 
 export interface Arguments {
@@ -14,6 +16,10 @@ export interface Arguments {
   configFile?: string;
   forwards: Forward[];
   insecureOpenProxy: boolean;
+  background?: boolean;
+  logFile?: string;
+  /** What has no effect, as the warning names it. */
+  ignored: string[];
   status?: Bind;
   tunnels?: { min: number; max?: number };
   verbosity?: Verbosity;
@@ -24,7 +30,7 @@ export interface Arguments {
 interface Flag {
   takesValue?: true;
   only?: 'run' | 'check';
-  apply(args: Arguments, value: string): unknown;
+  apply(args: Arguments, value: string, name: string): unknown;
 }
 
 const FORWARD_OPTIONS: Record<string, ForwardFlag | undefined> = {
@@ -46,6 +52,18 @@ const forward = (flag: ForwardFlag): Flag => ({
   apply: (args, value) => args.forwards.push(parseForward(flag, value)),
 });
 const alwaysSo: Flag = { apply: () => undefined };
+const ignored: Flag = { apply: (args, _value, name) => args.ignored.push(name) };
+const ignoredUnlessNone: Flag = {
+  takesValue: true,
+  apply: (args, value, name) => value === 'none' || args.ignored.push(name),
+};
+const refused = (reason: string, takesValue?: true): Flag => ({
+  takesValue,
+  apply(_args, _value, name) {
+    throw new UsageError(`${name} is not supported: ${reason}`);
+  },
+});
+const unknown = refused('see tunnelpool --help');
 const help: Flag = { apply: (args) => (args.command = 'help') };
 const version: Flag = { apply: (args) => (args.command = 'version') };
 
@@ -57,6 +75,8 @@ const FLAGS: Record<string, Flag | undefined> = {
   '-l': option('user'),
   '-p': option('port', checkPort),
   '-J': option('proxyjump', checkJumps),
+  '-b': option('bindaddress'),
+  '-P': option('tag'),
   '-c': option('ciphers'),
   '-m': option('macs'),
   '-4': setting('addressfamily', 'inet'),
@@ -64,7 +84,28 @@ const FLAGS: Record<string, Flag | undefined> = {
   '-g': setting('gatewayports', 'yes'),
   '-o': { takesValue: true, apply: addOption },
   '-F': { takesValue: true, apply: (args, value) => (args.configFile = value) },
-  '-M': { takesValue: true, apply: checkMonitorPort },
+  '-f': { only: 'run', apply: (args) => (args.background = true) },
+  '-E': { takesValue: true, only: 'run', apply: (args, value) => (args.logFile = value) },
+  '-M': { takesValue: true, apply: ignoreMonitorPort },
+  '-2': ignored,
+  '-A': ignored,
+  '-C': ignored,
+  '-K': ignored,
+  '-t': ignored,
+  '-X': ignored,
+  '-Y': ignored,
+  '-y': ignored,
+  '-e': ignoredUnlessNone,
+  '-S': ignoredUnlessNone,
+  '-1': refused('tunnelpool speaks only version 2 of SSH'),
+  '-B': refused(REFUSED.bindinterface, true),
+  '-G': refused('run ssh -G'),
+  '-I': refused(REFUSED.pkcs11provider, true),
+  '-O': refused('tunnelpool has no control socket. Stop it with SIGTERM', true),
+  '-Q': refused('run ssh -Q', true),
+  '-s': refused(REFUSED.remotecommand),
+  '-W': refused('tunnelpool does not forward its stdin. Use -L', true),
+  '-w': refused(REFUSED.tunnel, true),
   '-N': alwaysSo,
   '-T': alwaysSo,
   '-n': alwaysSo,
@@ -106,31 +147,21 @@ const FLAGS: Record<string, Flag | undefined> = {
   },
 };
 
-/** As `createPool` allows. */
-const MAX_TUNNELS = 64;
-const NO_SESSION = 'tunnelpool opens no session. Leave it out';
-const CURES: Record<string, string | undefined> = {
-  '-f': 'tunnelpool stays in the foreground. Run it under a service manager, or with nohup and &',
-  '-C': 'tunnelpool does not compress. Leave it out',
-  '-E': 'tunnelpool logs to stderr. Redirect that',
-  '-S': 'tunnelpool has no control socket. Leave it out',
-  '-A': NO_SESSION,
-  '-t': NO_SESSION,
-  '-X': NO_SESSION,
-  '-Y': NO_SESSION,
-};
-
 function checkPort(value: string): string {
   if (/^\d{1,5}$/.test(value) && Number(value) >= 1 && Number(value) <= 65535) return value;
   throw new UsageError(`-p ${value}: expected a port from 1 to 65535`);
 }
 
 function parseTunnels(value: string): Arguments['tunnels'] {
-  const [min = 0, max] = /^\d+(:\d+)?$/.test(value) ? value.split(':').map(Number) : [];
-  if (min >= 1 && (max ?? min) >= min && (max ?? min) <= MAX_TUNNELS) return { min, max };
-  throw new UsageError(
-    `--tunnels ${value}: expected MIN or MIN:MAX, from 1 to ${MAX_TUNNELS}, with MIN no larger than MAX`,
-  );
+  if (!/^\d+(:\d+)?$/.test(value)) throw new UsageError(`--tunnels ${value}: expected MIN or MIN:MAX`);
+  const [min = 0, max] = value.split(':').map(Number);
+  try {
+    // The limits are the library's. A pool with no hosts opens nothing.
+    void createPool({ hosts: [], tunnels: { min, max } }).close();
+  } catch (error) {
+    throw new UsageError(`--tunnels ${value}: ${messageOf(error)}`);
+  }
+  return { min, max };
 }
 
 /** ssh would drop whatever follows a space, and so skip hops. */
@@ -139,22 +170,31 @@ function checkJumps(value: string): string {
   throw new UsageError(`-J ${value}: expected host[,host]..., with no space`);
 }
 
-function checkMonitorPort(_args: Arguments, value: string): void {
-  if (value === '0') return;
-  throw new UsageError(
-    `-M ${value} is not supported: tunnelpool pings through the tunnel itself. Leave it out`,
-  );
+/** autossh tests the connection through this port. tunnelpool pings through the tunnel itself. */
+function ignoreMonitorPort(args: Arguments, value: string): void {
+  if (!/^\d+(:\d+)?$/.test(value)) {
+    throw new UsageError(
+      `-M ${value}: expected port[:echo_port], as in autossh. ssh's own -M is not supported`,
+    );
+  }
+  if (value !== '0') args.ignored.push(`-M ${value}`);
 }
 
 function addOption(args: Arguments, text: string): void {
   const parsed = parseSshOption(text);
   if (!parsed) return;
+  if ('ignored' in parsed) {
+    args.ignored.push(parsed.ignored);
+    return;
+  }
   const flag = FORWARD_OPTIONS[parsed.keyword];
   if (flag) args.forwards.push(parseForward(flag, unquote(parsed.value).join(':'), `-o ${text}`));
-  else args.options.push(parsed);
+  else if (parsed.keyword !== 'forkafterauthentication') args.options.push(parsed);
+  else if (/^"?(yes|true)"?$/i.test(parsed.value)) args.background = true;
+  else if (!/^"?(no|false)"?$/i.test(parsed.value)) throw new UsageError(`-o ${text}: expected yes or no`);
 }
 
-/** As getopt reads them, and as in ssh, flags may also follow a destination. */
+/** As getopt reads them, and as in ssh, flags may also follow a destination. The error lists every problem. */
 export function parseArguments(argv: readonly string[]): Arguments {
   const command = argv[0] === 'check' ? 'check' : 'run';
   const rest = argv.slice(command === 'check' ? 1 : 0);
@@ -165,49 +205,59 @@ export function parseArguments(argv: readonly string[]): Arguments {
     optionsBefore: 0,
     forwards: [],
     insecureOpenProxy: false,
+    ignored: [],
     json: false,
+  };
+
+  const problems = new Set<string>();
+  const noteProblem = (step: () => void): void => {
+    try {
+      step();
+    } catch (error) {
+      if (!(error instanceof UsageError)) throw error;
+      problems.add(error.message);
+    }
   };
 
   /** Returns whether the flag took a value. */
   const apply = (name: string, attached: string | undefined): boolean => {
-    const flag = FLAGS[name];
-    if (!flag) throw new UsageError(`${name} is not supported: ${CURES[name] ?? 'see tunnelpool --help'}`);
+    const flag = FLAGS[name] ?? unknown;
+    const value = flag.takesValue ? (attached ?? rest.shift() ?? '') : '';
     if (flag.only && flag.only !== command) {
-      throw new UsageError(
-        `${name} ${flag.only === 'check' ? 'belongs' : 'does not belong'} to tunnelpool check`,
-      );
-    }
-    const value = flag.takesValue ? (attached ?? rest.shift()) : '';
-    if (value === undefined || (flag.takesValue && value === ''))
-      throw new UsageError(`${name} needs a value`);
-    flag.apply(args, value);
+      problems.add(`${name} ${flag.only === 'check' ? 'belongs' : 'does not belong'} to tunnelpool check`);
+    } else if (flag.takesValue && value === '') problems.add(`${name} needs a value`);
+    else noteProblem(() => flag.apply(args, value, name));
     return flag.takesValue ?? false;
   };
-  const addDestination = (destination: string): void => {
-    if (args.destinations.includes(destination)) throw new UsageError(`${destination} is given twice`);
-    if (args.destinations.length > 0 && /^[^@]*(\s|^\.*\/)/.test(destination)) {
-      throw new UsageError(`"${destination}" is no destination, and tunnelpool runs no remote command`);
-    }
-    if (args.destinations.push(destination) === 1) args.optionsBefore = args.options.length;
+  const words: string[] = [];
+  const addWord = (word: string): void => {
+    if (words.push(word) === 1) args.optionsBefore = args.options.length;
   };
 
   for (let word = rest.shift(); word !== undefined; word = rest.shift()) {
     if (word === '--') {
-      rest.splice(0).forEach(addDestination);
+      rest.splice(0).forEach(addWord);
     } else if (word.startsWith('--')) {
       const [, name = '', value] = /^([^=]*)(?:=(.*))?$/s.exec(word) ?? [];
-      if (!apply(name, value) && value !== undefined) throw new UsageError(`${name} takes no value`);
+      if (!apply(name, value) && value !== undefined && FLAGS[name]) problems.add(`${name} takes no value`);
     } else if (/^-./.test(word)) {
       for (let at = 1; at < word.length; at++) {
         if (apply(`-${word.charAt(at)}`, word.slice(at + 1) || undefined)) break;
       }
-    } else addDestination(word);
-    if (args.command !== command) return args;
+    } else addWord(word);
+    if (args.command !== command && problems.size === 0) return args;
   }
-  if (args.destinations.length === 0) throw new UsageError('no destination is given. See tunnelpool --help');
+
+  const { destinations, sleep } = splitSleep(words);
+  args.destinations = destinations;
+  if (sleep)
+    args.ignored.push(`the remote command "${sleep}" (the tunnels stay open until you stop tunnelpool)`);
+  noteProblem(() => checkDestinationWords(destinations));
   if (command === 'check' && args.forwards[0]) {
-    throw new UsageError(`${args.forwards[0].label} does not belong to tunnelpool check`);
+    problems.add(`${args.forwards[0].label} does not belong to tunnelpool check`);
   }
+  if (problems.size > 0) throw new UsageError(...problems);
+  if (destinations.length === 0) throw new UsageError('no destination is given. See tunnelpool --help');
   return args;
 }
 

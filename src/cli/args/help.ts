@@ -23,16 +23,25 @@ Connection:
   -J host[,host]...           jump hosts
   -F file                     ssh's configuration file
   -o Key=Value                an option of ssh_config(5)
+  -b address                  the local address to connect from
   -c ciphers, -m macs         as in ssh
   -4, -6                      IPv4 or IPv6 only
   --tunnels MIN[:MAX]         tunnels to each destination; more open under load (1:4)
-  -N -T -n -a -k -x, -M 0     accepted: they ask for what always holds
+  -N -T -n -a -k -x, -M 0     ignored: tunnelpool always behaves this way
+  -M port, -C, -t, -2, ...    ignored with a warning, as is a final "sleep N"
 
 Other:
+  -f                          go to the background after the first attempt to log in
+  -E file                     append the log to this file
   --status [addr:]port        serve /healthz, /readyz and /metrics
-  -q                          print only the error that ends the command
+  -q                          print only refusals, and the error that ends the command
   -v, -vv                     print every attempt and dial; add the debug log
   -h, --help, -V, --version
+
+Environment:
+  AUTOSSH_PIDFILE             a file to hold the process id
+  AUTOSSH_LOGFILE             the same as -E
+  AUTOSSH_GATETIME=0          with -f, keep trying even if the first login is refused
 
 Exits 0 after SIGTERM or a passed check, 1 on a failure, and 2 on wrong usage.
 `;

@@ -26,6 +26,8 @@ export class RemoteForward {
   readonly #listeners: Set<Listener>;
   readonly #serving = new Set<string>();
   readonly #refused = new Set<string>();
+  /** By destination, who waits for the end of its next request. */
+  readonly #awaited = new Map<string, () => void>();
   #wasGranted = false;
 
   constructor(
@@ -58,6 +60,13 @@ export class RemoteForward {
     await Promise.all(this.#forward.destinations.map((destination) => this.#openOn(destination, signal)));
   }
 
+  /** Resolves once this destination has granted or refused it, or a request to it has failed. */
+  answered(name: string): Promise<void> {
+    const isAsked = this.#forward.destinations.some((destination) => destination.name === name);
+    if (!isAsked || this.#serving.has(name) || this.#refused.has(name)) return Promise.resolve();
+    return new Promise((resolve) => this.#awaited.set(name, resolve));
+  }
+
   async #openOn(destination: Destination, signal: AbortSignal): Promise<void> {
     const to = await this.#targetFor(destination, signal);
     const listener = await this.#requestUntilGranted(destination, to, signal);
@@ -76,6 +85,7 @@ export class RemoteForward {
       } catch (error) {
         if (!(error instanceof TunnelError) || error.reason === 'config') throw error;
         if (isRefusal(error)) this.#noteRefusal(destination, error);
+        this.#awaited.get(destination.name)?.();
         await sleep(RETRY_MS, undefined, { signal });
       }
     }
@@ -109,6 +119,7 @@ export class RemoteForward {
     this.#serving.add(name);
     this.#refused.delete(name);
     this.#wasGranted = true;
+    this.#awaited.get(name)?.();
     report.info(`${name}: listening on ${formatEndpoint(address)}: ${formatPurpose(this.#forward)}`);
   }
 
@@ -120,7 +131,9 @@ export class RemoteForward {
     if (isRefusedByAll && isOn(destination, 'exitonforwardfailure')) {
       throw new Error(`${label}: ${messageOf(error)}`, { cause: error });
     }
-    report[isNews ? 'info' : 'detail'](
+    // After a grant, a refusal is most likely sshd holding the port for a dead connection, which passes.
+    const firstLevel = this.#wasGranted ? 'info' : 'alert';
+    report[isNews ? firstLevel : 'detail'](
       `${label} is refused, and will be asked for again: ${messageOf(error)}`,
     );
   }

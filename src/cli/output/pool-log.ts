@@ -3,10 +3,16 @@ import { formatMs, report } from './report.js';
 
 /** One line for each change of a host's state, and for each dial that fails. */
 export function logPool(pool: TunnelPool): void {
+  /** By host, the reasons that it has been refused for since it was last ready. */
+  const refusals = new Map<string, string[]>();
   pool.on('state', ({ host, to, error, retryInMs }) => {
     const wait = retryInMs === undefined ? '' : `, next attempt in ${formatMs(retryInMs)}`;
     const cause = error && error.reason !== 'closed' ? `: ${error.withoutHostName}` : '';
-    report.info(`${host}: ${to}${wait}${cause}`);
+    const known = refusals.get(host) ?? [];
+    const isNewRefusal = to === 'backoff' && error?.retryable === false && !known.includes(error.reason);
+    if (isNewRefusal) refusals.set(host, [...known, error.reason]);
+    if (to === 'ready') refusals.delete(host);
+    report[isNewRefusal ? 'alert' : 'info'](`${host}: ${to}${wait}${cause}`);
   });
   pool.on('attempt', ({ host, phasesMs, error }) => {
     // No change of state reports this failure.

@@ -1,4 +1,7 @@
-// Everything that the command says on stderr.
+// Everything that the command says on stderr, or in its log file.
+import { appendFileSync } from 'node:fs';
+import { format, stripVTControlCharacters } from 'node:util';
+import createDebug from 'debug';
 
 export type Verbosity = 'quiet' | 'normal' | 'verbose' | 'debug';
 
@@ -28,9 +31,35 @@ class Report {
   verbosity: Verbosity = 'normal';
   #held: string[] | undefined;
   readonly #warned = new Set<string>();
+  #file: number | undefined;
+  #copy: ((line: string) => void) | undefined;
 
+  /** The log goes to this descriptor in place of stderr. */
+  logTo(file: number): void {
+    this.#file = file;
+    this.#takeDebugLog();
+  }
+
+  /** `copy` hears every line too. */
+  copyTo(copy: (line: string) => void): void {
+    this.#copy = copy;
+    this.#takeDebugLog();
+  }
+
+  /** The error that ends the command goes to stderr even if there is a log file. */
   fatal(line: string): void {
     this.#write(`tunnelpool: ${line}`);
+    if (this.#file !== undefined) process.stderr.write(`tunnelpool: ${escapeControls(line)}\n`);
+  }
+
+  /** A failure that will last until somebody mends it. -q does not hush it. */
+  alert(line: string): void {
+    this.#write(`${new Date().toISOString()} ${line}`);
+  }
+
+  /** A line that the background process has logged. */
+  relay(line: string): void {
+    this.#write(line);
   }
 
   /** Once only, however many destinations share the cause. */
@@ -41,7 +70,7 @@ class Report {
   }
 
   info(line: string): void {
-    if (this.verbosity !== 'quiet') this.#write(`${new Date().toISOString()} ${line}`);
+    if (this.verbosity !== 'quiet') this.alert(line);
   }
 
   detail(line: string): void {
@@ -57,9 +86,23 @@ class Report {
     };
   }
 
+  #takeDebugLog(): void {
+    createDebug.log = (...parts: unknown[]) => this.#write(stripVTControlCharacters(format(...parts)));
+  }
+
   #write(line: string): void {
-    if (this.#held && this.#held.length < MAX_HELD_LINES) this.#held.push(line);
-    else process.stderr.write(`${escapeControls(line)}\n`);
+    if (this.#held && this.#held.length < MAX_HELD_LINES) {
+      this.#held.push(line);
+      return;
+    }
+    this.#copy?.(line);
+    const text = `${escapeControls(line)}\n`;
+    try {
+      if (this.#file === undefined) process.stderr.write(text);
+      else appendFileSync(this.#file, text);
+    } catch {
+      // A full disk is no reason to drop the tunnels.
+    }
   }
 }
 

@@ -3,24 +3,27 @@ import { Writable } from 'node:stream';
 import { isatty } from 'node:tty';
 import { escapeControls, report } from './report.js';
 
-/** Whether a person can both see a prompt and answer it. */
-export function hasTerminal(): boolean {
-  return isatty(0) && (isatty(2) || isatty(1));
+export interface Question {
+  prompt: string;
+  echo: boolean;
+  linesAbove: string[];
 }
+
+export type Ask = (question: Question, signal: AbortSignal) => Promise<string>;
 
 let lastTurn: Promise<unknown> = Promise.resolve();
 
 /** Asks one question at a time, however many destinations have one. */
-export function ask(
-  prompt: string,
-  echo: boolean,
-  signal: AbortSignal,
-  linesAbove: string[] = [],
-): Promise<string> {
+const ask: Ask = ({ prompt, echo, linesAbove }, signal) => {
   const line = escapeControls(prompt.replace(/\r?\n/g, ' '));
   const answer = lastTurn.then(() => askNow(line, echo, signal, linesAbove));
   lastTurn = answer.catch(() => undefined);
   return answer;
+};
+
+/** The way to ask, if a person can both see a prompt and answer it. */
+export function terminal(): Ask | undefined {
+  return isatty(0) && (isatty(2) || isatty(1)) ? ask : undefined;
 }
 
 async function askNow(

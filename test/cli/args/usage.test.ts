@@ -1,4 +1,4 @@
-import { execFileSync } from 'node:child_process';
+import { execFileSync, spawnSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import t from 'tap';
 import { optionsFor, parseArguments } from '../../../dist/cli/args/arguments.js';
@@ -6,6 +6,7 @@ import { flagSettings } from '../../../dist/cli/args/flag-settings.js';
 import { forwardsOf } from '../../../dist/cli/args/forward-spec.js';
 import { sshSettings } from 'tunnelpool/ssh-config';
 import { tunnelpool } from '../../fixtures/command.js';
+import { freePort } from '../../fixtures/listen.js';
 import { sshConfig } from '../../fixtures/ssh-client.js';
 
 const configFile = sshConfig();
@@ -29,18 +30,24 @@ t.test('--help and --version exit 0, and wrong usage exits 2 with one line', asy
 
 t.test('refuses by name what it lacks', async (t) => {
   const refusals = {
-    '-fN db': /^-f is not supported.*service manager/,
-    '-NC db': /^-C is not supported/,
+    '-N1 db': /^-1 is not supported/,
+    '-B eth0 db': /^-B is not supported.*with -b$/,
+    '-O exit db': /^-O is not supported.*SIGTERM$/,
+    'check -f db': /^-f does not belong/,
     '-W db:22 db': /^-W is not supported/,
     '--frob db': /^--frob is not supported/,
-    '-M 20000 db': /^-M 20000 is not supported/,
-    '-o Compression=yes db': /Compression=yes is not supported/,
-    '-o ControlMaster=auto db': /ControlMaster=auto is not supported/,
+    '-M -S ctl db': /^-M -S: expected port/,
+    '-o CheckHostIP=yes db': /CheckHostIP=yes is not supported/,
+    '-o VerifyHostKeyDNS=ask db': /VerifyHostKeyDNS=ask is not supported/,
+    '-o KnownHostsCommand=/bin/keys db': /only against known_hosts/,
+    '-o RemoteCommand=reboot db': /runs no remote command/,
+    '-o constructor=1 db': /constructor is not supported/,
+    '-o ForkAfterAuthentication=maybe db': /expected yes or no/,
     '-o ServerAliveIntervall=3 db': /ServerAliveIntervall is not supported/,
     '-o Port db': /expected Key=Value/,
     'db -L': /-L needs a value/,
-    '--tunnels 0 db': /^--tunnels 0: expected MIN or MIN:MAX/,
-    '--tunnels 4:2 db': /MIN no larger than MAX/,
+    '--tunnels 0 db': /^--tunnels 0: tunnels.min must be a whole number from 1 to 64/,
+    '--tunnels 4:2 db': /tunnels.min \(4\) must not exceed tunnels.max \(2\)/,
     '--tunnels=1:65 db': /from 1 to 64/,
     '--tunnels 2: db': /expected MIN or MIN:MAX/,
     '-p 70000 db': /-p 70000/,
@@ -62,6 +69,83 @@ t.test('refuses by name what it lacks', async (t) => {
     'db /bin/true': /runs no remote command/,
   };
   for (const [line, message] of Object.entries(refusals)) t.throws(() => parse(line), { message }, line);
+});
+
+t.test('lists every bad flag in one run', async (t) => {
+  const { exitCode, stderr } = await tunnelpool(
+    t,
+    '-fsN -W db:22 --frob -p 0 -oTunnel=yes db -L'.split(' '),
+  ).ended();
+  t.equal(exitCode, 2);
+  t.same(
+    stderr
+      .trimEnd()
+      .split('\n')
+      .map((line) => line.split(' ')[1]),
+    ['-s', '-W', '--frob', '-p', '-o', '-L'],
+  );
+});
+
+t.test('notes what it ignores, unless it asks for what tunnelpool does in any case', async (t) => {
+  t.same(parse('-2CtXYAKy -M20000:7 -S ctl -e ~ -oIPQoS=af21 -oSetEnv=TOKEN=secret db').ignored, [
+    ...['-2', '-C', '-t', '-X', '-Y', '-A', '-K', '-y', '-M 20000:7', '-S', '-e', '-o IPQoS', '-o SetEnv'],
+  ]);
+  t.same(
+    parse('-NTnakx -M0 -S none -e none -oCompression=no -oCheckHostIP=no -oTCPKeepAlive=yes db').ignored,
+    [],
+  );
+});
+
+t.test("every flag in ssh's usage and every keyword of ssh -G is known", async (t) => {
+  const problemOf = (...args) => {
+    try {
+      parseArguments([...args, 'db']);
+      return '';
+    } catch (error) {
+      return error.message;
+    }
+  };
+  const usage = spawnSync('ssh', { encoding: 'utf8' }).stderr;
+  const flags = [...usage.matchAll(/\[-(\w+)/g)].flatMap(([, letters]) => [...letters]);
+  const keywords = [...(await sshSettings('db', { configFile })).keys()].filter(
+    (keyword) => keyword !== 'host',
+  );
+  t.ok(flags.length > 40 && keywords.length > 60);
+  t.same(
+    flags.filter((flag) => /see tunnelpool --help/.test(problemOf(`-${flag}`, '1'))),
+    [],
+  );
+  t.same(
+    keywords.filter((keyword) => /is it spelt/.test(problemOf('-o', `${keyword}=yes`))),
+    [],
+  );
+});
+
+t.test('a final sleep is ignored, and other words are destinations', async (t) => {
+  for (const command of [['sleep', '3600'], ['sleep 1d'], ['--', '/bin/sleep', 'infinity']]) {
+    const { destinations, ignored } = parseArguments(['a', 'b', ...command]);
+    t.same(destinations, ['a', 'b']);
+    t.match(ignored, [/^the remote command ".*sleep /]);
+  }
+  t.same(parse('sleep 10').destinations, ['sleep', '10']);
+});
+
+t.test('a word that looks like a command is refused, unless it is known to be a host', async (t) => {
+  const [HostName, Port] = ['HostName 127.0.0.1', `Port ${await freePort()}`];
+  const config = sshConfig('Host a job top 101', HostName, 'Host *', Port, 'ProxyCommand false');
+  const check = (...words) => tunnelpool(t, ['check', '-F', config, ...words]).ended();
+  for (const [word, ...words] of [
+    ['cat', 'cat'],
+    ['30', 'job', '30'],
+    ['bash', 'bash', '-c', 'w'],
+  ]) {
+    const stderr = new RegExp(`^tunnelpool: "${word}" is no destination.*ssh://${word} if it is a host\n$`);
+    t.match(await check('a', ...words), { exitCode: 2, stdout: /^$/, stderr });
+  }
+  t.match(
+    (await check('a', 'top', '101', 'ssh://cat')).stdout,
+    /^a +failed.*\ntop +failed.*\n101 +failed.*\nssh:\/\/cat +failed/m,
+  );
 });
 
 t.test('reads each spelling of a forward as ssh does', async (t) => {

@@ -1,16 +1,18 @@
 // What the command says, and what it leaves unsaid.
 import { once } from 'node:events';
-import { mkdirSync, writeFileSync } from 'node:fs';
+import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { connect } from 'node:net';
 import { join } from 'node:path';
 import t from 'tap';
 import { curl, echoThrough, tunnelpool } from '../../fixtures/command.js';
+import { makeKey } from '../../fixtures/keys.js';
 import { freePort } from '../../fixtures/listen.js';
 import { tempDir } from '../../fixtures/processes.js';
 import { startRelay } from '../../fixtures/relay.js';
-import { loginBlock, sshConfig } from '../../fixtures/ssh-client.js';
+import { hostBlock, loginBlock, sshConfig } from '../../fixtures/ssh-client.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startEcho } from '../../fixtures/targets.js';
+import { until } from '../../fixtures/waits.js';
 
 const [sshd, echo] = await Promise.all([startSshd({ flavour: 'openssh' }), startEcho()]);
 t.teardown(() => Promise.all([sshd.close(), echo.close()]));
@@ -65,6 +67,68 @@ t.test('-q also hushes what is found while the configuration is read', async (t)
   const args = ['-i', sshd.userKey.path, `127.0.0.1:${await freePort()}`];
   t.match((await tunnelpool(t, ['check', ...args], env).ended()).stderr, /config is not read/);
   t.equal((await tunnelpool(t, ['check', '-q', ...args], env).ended()).stderr, '');
+});
+
+t.test('under -q, a refused login, host key or remote port is printed once', async (t) => {
+  const config = sshConfig(
+    ...hostBlock('locked', sshd, `IdentityFile ${makeKey().path}`),
+    ...loginBlock('stranger', sshd, 'UserKnownHostsFile none'),
+    ...loginBlock('busy', sshd, `RemoteForward /no/such/folder/socket ${echo.address}`),
+    ...loginBlock('down', sshd, `Port ${await freePort()}`),
+  );
+  const status = await freePort();
+  const command = tunnelpool(t, [
+    '-qC',
+    '-F',
+    config,
+    '--status',
+    `${status}`,
+    'locked',
+    'stranger',
+    'busy',
+    'down',
+  ]);
+  await command.waitFor(/\n/, 3);
+  await until(async () => {
+    const metrics = await curl(`http://127.0.0.1:${status}/metrics`);
+    return metrics.match(/attempts_total\{.*outcome="(auth|host-key-unknown)".*\} [2-9]/g)?.length === 2;
+  }, 'a second refusal of each');
+  const lines = (await command.stop()).stderr.trimEnd().split('\n');
+  t.equal(lines.length, 3);
+  t.match(lines.map((line) => line.replace(/^\S+ /, '')).sort(), [
+    /^RemoteForward .* is refused/,
+    /^locked: .*login as \S+ refused/,
+    /^stranger: .*StrictHostKeyChecking=accept-new/,
+  ]);
+});
+
+t.test('all that is ignored shares one warning', async (t) => {
+  const args = ['-M', '20000', '-Ctt', '-oIPQoS=af21', '-D', '0', ...node, 'node', 'sleep', '3600'];
+  const command = tunnelpool(t, args, { AUTOSSH_POLL: '60', AUTOSSH_PORT: '0' });
+  await command.waitFor(/node: ready/);
+  const { stderr } = await command.stop();
+  t.match(
+    stderr,
+    /warning: ignoring -M 20000, -C, -t, -o IPQoS, the remote command "sleep 3600" \(.*\), AUTOSSH_POLL\n/,
+  );
+  t.same(stderr.match(/warning|\S+: connecting/g), ['warning', 'node: connecting']);
+});
+
+t.test('-E takes the log, and stderr only the error that ends the command', async (t) => {
+  const log = join(tempDir(), 'log');
+  const args = [
+    '-vv',
+    '-E',
+    log,
+    '-oExitOnForwardFailure=yes',
+    '-R',
+    `/no/such/folder/socket:${echo.address}`,
+  ];
+  t.match(await tunnelpool(t, [...args, ...node, 'node']).ended(), {
+    exitCode: 1,
+    stderr: /^tunnelpool: -R .*\n$/,
+  });
+  t.match(readFileSync(log, 'utf8'), /tunnelpool:ssh [^]*node: ready\n[^]*tunnelpool: -R /);
 });
 
 t.test('a client that leaves during its dial is no failure', async (t) => {

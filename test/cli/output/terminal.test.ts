@@ -41,6 +41,8 @@ t.test('asks for a passphrase once, unseen, for all destinations and reconnects'
   const { exitCode, stdout } = await command.ended();
   t.equal(exitCode, 0, 'Ctrl-C works again after the prompt');
   t.equal(stdout.match(/Passphrase for/g).length, 2);
+  t.equal(stdout.match(/Wrong passphrase/g).length, 1);
+  t.match(stdout, /Passphrase for.*\s+Wrong passphrase. Try again.\s+Passphrase for/);
   t.notMatch(stdout, /slip|sesam/);
 });
 
@@ -97,6 +99,9 @@ t.test('asks for a password, unless PasswordAuthentication is off', async (t) =>
   const args = ['check', '-F', sshConfig(...loginBlock('node', host)), 'node', '-o'];
   const asking = await tunnelpoolOnTerminal(t, [...args, 'PasswordAuthentication=yes']);
   await asking.waitFor(/Password for/);
+  t.notMatch(asking.output(), /Try again/);
+  asking.child.stdin.write('a slip\r');
+  await asking.waitFor(/not accepted. Try again.\s+\(node\) Password for/);
   asking.child.stdin.write('plain\r');
   t.equal((await asking.ended()).exitCode, 0);
   const quiet = await tunnelpoolOnTerminal(t, [...args, 'PasswordAuthentication=no']);

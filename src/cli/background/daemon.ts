@@ -1,0 +1,58 @@
+// -f, in the process that stays. Its stderr is the log file, or nothing.
+import { parseArguments } from '../args/arguments.js';
+import { report } from '../output/report.js';
+import type { Ask } from '../output/terminal.js';
+import { runProgram } from '../program.js';
+import { run } from '../run.js';
+import { type Answer, ATTENDED, type DaemonMessage } from './messages.js';
+
+const [mode, ...argv] = process.argv.slice(2);
+const waiting = new Map<number, (text: string) => void>();
+const detached = new AbortController();
+let lastId = 0;
+
+function tell(message: DaemonMessage): void {
+  // The callback takes the error of a launcher that has gone.
+  if (!detached.signal.aborted) process.send?.(message, () => undefined);
+}
+
+const askThroughLauncher: Ask = (question, wanted) =>
+  new Promise((resolve, reject) => {
+    const signal = AbortSignal.any([wanted, detached.signal]);
+    signal.throwIfAborted();
+    const id = ++lastId;
+    const withdraw = (): void => {
+      waiting.delete(id);
+      tell({ type: 'withdraw', id });
+      reject(signal.reason as unknown);
+    };
+    signal.addEventListener('abort', withdraw, { once: true });
+    waiting.set(id, (text) => {
+      waiting.delete(id);
+      signal.removeEventListener('abort', withdraw);
+      resolve(text);
+    });
+    tell({ type: 'ask', id, question });
+  });
+
+function detach(): void {
+  report.info(`going to the background, as process ${process.pid}`);
+  tell({ type: 'started' });
+  detached.abort(new Error('tunnelpool runs in the background (-f), and cannot prompt'));
+}
+
+/** Nobody would know of this process if its launcher were killed before it had started. */
+function stopIfAbandoned(): void {
+  if (!detached.signal.aborted) process.kill(process.pid, 'SIGTERM');
+}
+
+process.on('message', ({ id, text }: Answer) => waiting.get(id)?.(text)).on('disconnect', stopIfAbandoned);
+if (!process.connected) stopIfAbandoned();
+report.copyTo((line) => tell({ type: 'log', line }));
+
+void runProgram(() =>
+  run(parseArguments(argv), mode === ATTENDED ? askThroughLauncher : undefined, detach),
+).then(() => {
+  if (process.exitCode !== 0) tell({ type: 'failed' });
+  process.off('disconnect', stopIfAbandoned).channel?.unref();
+});

@@ -1,0 +1,54 @@
+// -f, in the process that the user started. Node cannot fork, so a second process does all the work, and this one
+// shows its log and its prompts until it has started or failed.
+import { fork } from 'node:child_process';
+import { report } from '../output/report.js';
+import { terminal } from '../output/terminal.js';
+import { type Answer, ATTENDED, type DaemonMessage, UNATTENDED } from './messages.js';
+
+/** Gives the exit code. Unless that is 0, no process is left running. */
+export function launch(argv: string[], logFile: number | undefined): Promise<number> {
+  const ask = terminal();
+  // It holds none of our streams, so a caller that reads them to their end is not kept waiting.
+  const daemon = fork(new URL('daemon.js', import.meta.url), [ask ? ATTENDED : UNATTENDED, ...argv], {
+    detached: true,
+    stdio: ['ignore', 'ignore', logFile ?? 'ignore', 'ipc'],
+  });
+  const questions = new Map<number, AbortController>();
+  const withdrawAll = (): void => questions.forEach((question) => question.abort());
+  let interruption: NodeJS.Signals | undefined;
+  let hasSaidWhy = false;
+
+  for (const name of ['SIGINT', 'SIGTERM'] as const) {
+    process.on(name, () => {
+      interruption = name;
+      daemon.kill(name);
+    });
+  }
+
+  return new Promise<number>((resolve, reject) => {
+    daemon.on('message', (message: DaemonMessage) => {
+      if (message.type === 'log') report.relay(message.line);
+      else if (message.type === 'failed') hasSaidWhy = true;
+      else if (message.type === 'withdraw') questions.get(message.id)?.abort();
+      else if (message.type === 'ask') {
+        const { id, question } = message;
+        const wanted = new AbortController();
+        questions.set(id, wanted);
+        const answer = (text: string): unknown => daemon.send({ id, text } satisfies Answer, () => undefined);
+        ask?.(question, wanted.signal).then(answer, () => answer(''));
+      } else if (!interruption) {
+        if (daemon.connected) daemon.disconnect();
+        daemon.unref();
+        resolve(0);
+      }
+    });
+    daemon.on('error', (cause) => {
+      reject(new Error(`cannot start the background process: ${cause.message}`, { cause }));
+    });
+    daemon.on('close', (code, signal) => {
+      const how = interruption ?? signal ?? `exit code ${code}`;
+      if (hasSaidWhy) resolve(code ?? 1);
+      else reject(new Error(`stopped before it went to the background (${how})`));
+    });
+  }).finally(withdrawAll);
+}

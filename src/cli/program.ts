@@ -1,0 +1,25 @@
+// What the command's process and its background process share: warnings, the last error and the exit code.
+import { TunnelError } from '../index.js';
+import { UsageError } from './args/usage-error.js';
+import { messageOf, report } from './output/report.js';
+
+/** Runs `main`, prints what it throws, and sets the exit code. It never rejects. */
+export async function runProgram(main: () => Promise<number>): Promise<void> {
+  // A reader that has gone, such as `head` or a closed log pipe, is no reason to drop the tunnels.
+  for (const stream of [process.stdout, process.stderr]) stream.on('error', () => undefined);
+
+  // Node's own listener prints several lines, even under -q or in the middle of a prompt.
+  process.removeAllListeners('warning').on('warning', ({ message, cause }) => {
+    // Such a warning repeats the error of a `listener` event, which has its own line.
+    if (!(cause instanceof TunnelError)) report.info(`warning: ${message}`);
+  });
+
+  try {
+    process.exitCode = await main();
+  } catch (error) {
+    for (const line of error instanceof UsageError ? error.problems : [messageOf(error)]) report.fatal(line);
+    const isUsage =
+      error instanceof UsageError || (error instanceof TunnelError && error.reason === 'config');
+    process.exitCode = isUsage ? 2 : 1;
+  }
+}

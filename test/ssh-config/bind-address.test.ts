@@ -1,0 +1,88 @@
+import dns from 'node:dns/promises';
+import { syncBuiltinESMExports } from 'node:module';
+import t from 'tap';
+import { connect } from 'tunnelpool';
+import { resolveHost } from 'tunnelpool/ssh-config';
+import { freePort } from '../fixtures/listen.js';
+import { own } from '../fixtures/scene.js';
+import { loginBlock, netcat, sshConfig } from '../fixtures/ssh-client.js';
+import { startSshd } from '../fixtures/sshd.js';
+import { startSynDropper } from '../fixtures/stalls.js';
+import { startTarget } from '../fixtures/targets.js';
+
+const sshd = await own(t, startSshd({ flavour: 'openssh' }));
+
+async function logIn(lines, gate = []) {
+  const warnings = [];
+  const configFile = sshConfig(...loginBlock('node', sshd, ...lines), ...loginBlock('gate', sshd, ...gate));
+  const host = await resolveHost('node', { configFile, onWarning: (message) => warnings.push(message) });
+  await (await connect(host)).close();
+  return warnings;
+}
+
+t.test('the host sees the connection come from BindAddress', async (t) => {
+  t.same(await logIn(['BindAddress 127.0.0.2', 'HostName localhost']), []);
+  t.match(sshd.log(), /Accepted publickey for \S+ from 127\.0\.0\.2 /);
+  t.same(await logIn(['BindAddress localhost', 'AddressFamily inet']), [], 'it may be a name');
+});
+
+t.test("as in ssh, only the first jump host's own counts", async (t) => {
+  t.same(await logIn(['BindAddress 127.0.0.4', 'ProxyJump gate'], ['BindAddress 127.0.0.3']), []);
+  t.match(sshd.log(), /Accepted publickey for \S+ from 127\.0\.0\.3 /);
+  t.match(await logIn(['BindAddress 127.0.0.4', 'ProxyJump gate']), [/no effect behind a jump host/]);
+  t.match(await logIn(['BindAddress 127.0.0.4', `ProxyCommand ${netcat} %h %p`]), [
+    /no effect on a ProxyCommand/,
+  ]);
+  t.notMatch(sshd.log(), '127.0.0.4');
+});
+
+t.test('gets past an address that drops the connect, and one that hangs up', async (t) => {
+  const dropper = await own(t, startSynDropper('127.0.0.5'));
+  const { port } = dropper;
+  const host = await own(t, startSshd({ flavour: 'openssh', port }));
+  await own(
+    t,
+    startTarget((socket) => socket.end(), { host: '127.0.0.6', port }),
+  );
+  // No name on this machine has several loopback addresses of one family.
+  const names = { dropping: ['127.0.0.5', '127.0.0.1'], rude: ['127.0.0.6', '127.0.0.1'] };
+  const { lookup } = dns;
+  dns.lookup = async (name) => (names[name] ?? [name]).map((address) => ({ address, family: 4 }));
+  syncBuiltinESMExports();
+  t.teardown(() => {
+    dns.lookup = lookup;
+    syncBuiltinESMExports();
+  });
+  const configFile = sshConfig(...loginBlock('*', host, 'HostName %h', 'BindAddress 127.0.0.2'));
+  await (await connect(await resolveHost('dropping', { configFile }))).close();
+  const rude = await resolveHost('rude', { configFile });
+  await t.rejects(connect(rude), { phase: 'version' });
+  await t.resolves(
+    connect(rude).then((tunnel) => tunnel.close()),
+    'the next attempt starts at the other',
+  );
+});
+
+t.test('says what is wrong, and keeps the deadline', async (t) => {
+  const dropper = await own(t, startSynDropper());
+  for (const [lines, expected] of [
+    [['BindAddress a;b'], { reason: 'config', message: /BindAddress of node/ }],
+    [['BindAddress 127.0.0.2', 'AddressFamily inet6'], { reason: 'config', message: /is no IPv6 address/ }],
+    [
+      ['BindAddress ::1'],
+      { reason: 'unreachable', message: /BindAddress ::1: 127.0.0.1 has no IPv6 address/ },
+    ],
+    // The bind fails, so nothing is sent.
+    [['BindAddress 192.0.2.1'], { code: 'EADDRNOTAVAIL', retryable: true, message: /have that address\?/ }],
+    [
+      ['BindAddress 127.0.0.2', `Port ${await freePort()}`],
+      { code: 'ECONNREFUSED', message: /Is sshd running/ },
+    ],
+    [
+      ['BindAddress 127.0.0.2', `Port ${dropper.port}`, 'ConnectTimeout 1'],
+      { reason: 'timeout', phase: 'connect' },
+    ],
+  ]) {
+    await t.rejects(logIn(lines), expected, lines.join(', '));
+  }
+});
