@@ -2,9 +2,14 @@ import { isIP, type Socket } from 'node:net';
 import { connect, type ConnectionOptions } from 'node:tls';
 import { parseAddress } from '../core/address.js';
 import { ignore } from '../core/callback.js';
+import { checkInteger } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { asError, codeOf, restate, TunnelError } from '../core/errors.js';
 import { checkNodeOptions, openPlain, openSecure, type Fail } from './connection.js';
+import { TlsSessions } from './tls-sessions.js';
+
+/** As in undici. */
+const MAX_CACHED_SESSIONS = 100;
 
 /** What undici asks of a connector. Written out, so that these types need no undici. */
 interface Origin {
@@ -29,36 +34,60 @@ function failInUse(socket: Socket, error: Error): void {
   const disguise = { code: 'UND_ERR_SOCKET' };
   const copy =
     error instanceof TunnelError
-      ? restate(error, error.message, disguise)
+      ? Object.assign(restate(error, error.message, disguise), { syscall: error.syscall, errno: error.errno })
       : new TunnelError('lost', error.message, { ...disguise, phase: 'stream', cause: error });
   socket.prependOnceListener('close', () => Object.assign(copy, { code: 'ECONNRESET' })).destroy(copy);
 }
 
-function open(dialer: Dialer, origin: Origin, tls: ConnectionOptions | undefined, fail: Fail): Socket {
+function open(
+  dialer: Dialer,
+  origin: Origin,
+  tls: ConnectionOptions | undefined,
+  sessions: TlsSessions,
+  fail: Fail,
+): Socket {
   const secure = origin.protocol === 'https:';
   const { hostname: host, socketPath: path } = origin;
   const port = Number(origin.port || (secure ? 443 : 80));
   const to = parseAddress('the target', path ? { path } : { host, port });
   if (!secure) return openPlain(dialer, to, fail);
+  // As in undici, a request's own name comes first: its `servername`, or else its Host header.
   // SNI may not carry an IP address. Without a name, Node checks the certificate against `host`.
-  const servername = tls?.servername ?? (origin.servername || (isIP(host) ? undefined : host));
+  const servername = origin.servername || (tls?.servername ?? (isIP(host) ? undefined : host));
+  // Node checks no certificate on a resumed session, so the key holds the names to check as well as the address.
+  const key = JSON.stringify([to, host, servername]);
   return openSecure(dialer, to, fail, (socket) =>
-    connect({ ALPNProtocols: ['http/1.1'], ...tls, host, servername, socket }),
+    sessions.resume(key, (kept) =>
+      connect({
+        ALPNProtocols: ['http/1.1'],
+        ...tls,
+        session: tls?.session ?? kept,
+        host,
+        servername,
+        socket,
+      }),
+    ),
   );
 }
 
 /**
  * For undici and fetch: `new Agent({ connect: undiciConnector(pool) })`.
  * To offer HTTP/2, pass `ALPNProtocols: ['h2', 'http/1.1']`.
+ * It resumes the TLS sessions of the last `maxCachedSessions` targets: 100 by default, and none with 0.
  */
-export function undiciConnector(dialer: Dialer, tls?: ConnectionOptions): Connector {
+export function undiciConnector(
+  dialer: Dialer,
+  tls?: ConnectionOptions & { maxCachedSessions?: number | null },
+): Connector {
   checkDialer('dialer', dialer);
   checkNodeOptions('tls', tls);
+  const limit = tls?.maxCachedSessions ?? MAX_CACHED_SESSIONS;
+  const sessions = new TlsSessions(checkInteger('tls.maxCachedSessions', limit, 0, Number.MAX_SAFE_INTEGER));
   return (origin, callback) => {
     let inUse = false;
     let socket: Socket;
     try {
-      socket = open(dialer, origin, tls, (failed, error) => {
+      socket = open(dialer, origin, tls, sessions, (failed, error) => {
         if (inUse) failInUse(failed, error);
         else failed.destroy(error);
       });
