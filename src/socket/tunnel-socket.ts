@@ -1,4 +1,5 @@
-import { Duplex } from 'node:stream';
+import { type AddressInfo, isIP, type SocketReadyState } from 'node:net';
+import { Duplex, type Readable } from 'node:stream';
 import { onAbort } from '../core/abort.js';
 import { type Endpoint, parseAddress } from '../core/address.js';
 import { ignore } from '../core/callback.js';
@@ -8,8 +9,18 @@ import { checkDialer, type Dialer, dialScoped } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { type ByteStream, writeAll } from './byte-stream.js';
 import { DuplexStream } from './duplex-stream.js';
+import { connectError, streamError } from './socket-errors.js';
 
 type Callback = (error?: Error | null) => void;
+
+/** Adds a listener as on a `Duplex`, whose `close` has no argument. */
+export interface AddSocketListener<This> {
+  (event: 'close', listener: (hadError: boolean) => void): This;
+  (event: 'error', listener: (error: Error) => void): This;
+  (event: 'pipe' | 'unpipe', listener: (source: Readable) => void): This;
+  // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Node's types say the same.
+  (event: string | symbol, listener: (...args: any[]) => void): This;
+}
 
 /** As in `net.connect`. Its other options are accepted, and mean nothing in a tunnel. */
 export interface SocketConnectOptions {
@@ -49,19 +60,48 @@ export class TunnelSocket extends Duplex {
   /** The target as it was given. Under `listen`, the peer as the host saw it. */
   remoteAddress: string | undefined;
   remotePort: number | undefined;
+  /** Never set: the SSH host does not tell its own end of the connection. */
+  declare readonly localAddress?: string;
+  declare readonly localPort?: number;
+  declare readonly localFamily?: string;
   bytesRead = 0;
-  bytesWritten = 0;
   /** What `setTimeout` set. */
   timeout: number | undefined;
+  declare on: AddSocketListener<this>;
+  declare once: AddSocketListener<this>;
+  declare addListener: AddSocketListener<this>;
+  declare prependListener: AddSocketListener<this>;
+  declare prependOnceListener: AddSocketListener<this>;
   readonly #owner: SocketOwner | undefined;
   #state: State;
   /** Its events run in the AsyncLocalStorage context of whoever dialed it. */
   #context = NO_CONTEXT;
   /** The write or end in progress. `start` is there while it has not reached a stream. */
-  #pending: { callback: Callback; start?: (stream: ByteStream) => void } | undefined;
+  #pending: { bytes: number; callback: Callback; start?: (stream: ByteStream) => void } | undefined;
+  /** Of the writes that are over. */
+  #sentBytes = 0;
   #idleTimer: NodeJS.Timeout | undefined;
   #ref = true;
   #listenerThrew = false;
+  #receivedEof = false;
+  #hadError = false;
+
+  // A program may put its own values under these names, which a getter alone would answer with a throw.
+  static {
+    for (const name of [
+      'pending',
+      'readyState',
+      'bufferSize',
+      'remoteFamily',
+      'autoSelectFamilyAttemptedAddresses',
+    ]) {
+      Object.defineProperty(this.prototype, name, {
+        set(this: TunnelSocket, value: unknown) {
+          Object.defineProperty(this, name, { value, writable: true, enumerable: true, configurable: true });
+        },
+      });
+    }
+  }
 
   /** @internal */
   static open(stream: ByteStream, peer: Endpoint, allowHalfOpen = false): TunnelSocket {
@@ -86,6 +126,47 @@ export class TunnelSocket extends Duplex {
 
   get connecting(): boolean {
     return this.#state.name === 'connecting';
+  }
+
+  /** True before it is connected and, as on a `net.Socket`, once it is destroyed. */
+  get pending(): boolean {
+    return !('stream' in this.#state);
+  }
+
+  get readyState(): SocketReadyState {
+    if (this.connecting) return 'opening';
+    if (this.readable) return this.writable ? 'open' : 'readOnly';
+    return this.writable ? 'writeOnly' : 'closed';
+  }
+
+  /** `IPv4` or `IPv6` if `remoteAddress` is an IP address. */
+  get remoteFamily(): string | undefined {
+    const version = isIP(this.remoteAddress ?? '');
+    return version === 0 ? undefined : `IPv${version}`;
+  }
+
+  /** Always empty: the SSH host chooses among the addresses of a name. */
+  get autoSelectFamilyAttemptedAddresses(): string[] {
+    return [];
+  }
+
+  /** The same as `writableLength`. */
+  get bufferSize(): number {
+    return this.writableLength;
+  }
+
+  /** As on a `net.Socket`, it includes the writes that are still queued. */
+  get bytesWritten(): number {
+    return this.#sentBytes + (this.destroyed ? 0 : this.writableLength);
+  }
+
+  set bytesWritten(bytes: number) {
+    this.#sentBytes += bytes - this.bytesWritten;
+  }
+
+  /** Always empty, as for a unix socket: the SSH host does not tell its own end of the connection. */
+  address(): Partial<AddressInfo> {
+    return {};
   }
 
   connect(port: number, host?: string, onConnect?: () => void): this;
@@ -127,9 +208,21 @@ export class TunnelSocket extends Duplex {
   }
 
   /** Does nothing: the tunnel has a keepalive of its own. */
-  setKeepAlive(enable?: boolean, initialDelayMs?: number): this;
+  setKeepAlive(enable?: boolean, initialDelayMs?: number, intervalMs?: number, count?: number): this;
+  setKeepAlive(options: object): this;
   setKeepAlive(): this {
     return this;
+  }
+
+  /** Does nothing: the sockets of a tunnel share its packets. */
+  setTypeOfService(tos: number): this;
+  setTypeOfService(): this {
+    return this;
+  }
+
+  /** Always 0. */
+  getTypeOfService(): number {
+    return 0;
   }
 
   ref(): this {
@@ -146,6 +239,15 @@ export class TunnelSocket extends Duplex {
     if (this.writable) this.end();
     if (this.writableFinished) this.destroy();
     else this.once('finish', () => this.destroy());
+  }
+
+  /** Destroys it, once it is connected. SSH cannot ask for a TCP reset, so the target sees an ordinary close. */
+  resetAndDestroy(): this {
+    if (this.connecting) return this.once('connect', () => this.destroy());
+    if (this.#state.name !== 'unconnected') return this.destroy();
+    return this.destroy(
+      new TunnelError('closed', 'the socket is not connected', { code: 'ERR_SOCKET_CLOSED' }),
+    );
   }
 
   /**
@@ -165,10 +267,12 @@ export class TunnelSocket extends Duplex {
   }
 
   /**
+   * A stream's own `close` lacks `hadError`.
    * Node emits a buffered chunk from a tick of its own, where a listener's exception would end the process.
    * @internal
    */
   override emit(event: string | symbol, ...args: unknown[]): boolean {
+    if (event === 'close' && args.length === 0) return super.emit(event, this.#hadError);
     if (event !== 'data') return super.emit(event, ...args);
     // Other listeners have missed a chunk, and must not get those after it.
     if (this.#listenerThrew) return false;
@@ -181,6 +285,24 @@ export class TunnelSocket extends Duplex {
     }
   }
 
+  /**
+   * Once the target's EOF has closed the socket, a write is a broken pipe and no mistake of the caller's.
+   * @internal
+   */
+  override write(chunk: unknown, encoding?: BufferEncoding | Callback, callback?: Callback): boolean {
+    if (!this.writableEnded || !this.readableEnded || this.allowHalfOpen)
+      return super.write(chunk, encoding as BufferEncoding, callback);
+    const ended = new TunnelError('lost', 'the target has ended the stream', {
+      phase: 'stream',
+      host: this.via,
+    });
+    const error = streamError(ended, 'write', true);
+    const done = typeof encoding === 'function' ? encoding : callback;
+    if (typeof done === 'function') process.nextTick(done, error);
+    this.destroy(error);
+    return false;
+  }
+
   /** @internal */
   override _read(): void {
     if ('stream' in this.#state) this.#state.stream.resume();
@@ -188,36 +310,35 @@ export class TunnelSocket extends Duplex {
 
   /** @internal */
   override _write(chunk: Buffer, _encoding: string, callback: Callback): void {
-    this.bytesWritten += chunk.length;
-    this.#begin(callback, (stream) => stream.write(chunk, this.#complete));
+    this.#begin(chunk.length, callback, (stream) => stream.write(chunk, this.#complete));
   }
 
   /** @internal */
   override _writev(writes: { chunk: Buffer }[], callback: Callback): void {
     const chunks = writes.map(({ chunk }) => chunk);
-    for (const chunk of chunks) this.bytesWritten += chunk.length;
-    this.#begin(callback, (stream) => writeAll(stream, chunks, () => this.#touch(), this.#complete));
+    const bytes = chunks.reduce((sum, chunk) => sum + chunk.length, 0);
+    this.#begin(bytes, callback, (stream) => writeAll(stream, chunks, () => this.#touch(), this.#complete));
   }
 
   /** @internal */
   override _final(callback: Callback): void {
-    this.#begin(callback, (stream) => stream.end(this.#complete));
+    this.#begin(0, callback, (stream) => stream.end(this.#complete));
   }
 
   /** @internal */
   override _destroy(error: Error | null, callback: Callback): void {
     const state = this.#state;
     this.#state = { name: 'closed' };
+    this.#hadError = Boolean(error);
     clearTimeout(this.#idleTimer);
     if (state.name === 'connecting') state.dial.abort(error ?? undefined);
     if ('stream' in state) state.stream.close();
-    const pending = this.#pending;
-    this.#pending = undefined;
+    const pending = this.#takePending();
     callback(error);
     if (!pending) return;
-    const unsent =
-      error ?? new TunnelError('closed', 'the socket was destroyed', { phase: 'stream', host: this.via });
-    process.nextTick(pending.callback, unsent);
+    const cancelled = (): Error =>
+      new TunnelError('closed', 'the socket was destroyed', { phase: 'stream', host: this.via });
+    process.nextTick(pending.callback, error ?? streamError(cancelled(), 'write', false));
   }
 
   async #dial(dialer: Dialer, options: SocketConnectOptions, signal: AbortSignal): Promise<void> {
@@ -226,7 +347,14 @@ export class TunnelSocket extends Duplex {
       'the target',
       path ? { path } : { host: host || 'localhost', port: Number(port) },
     );
-    const dialed = await dialScoped(dialer, to, { signal, allowHalfOpen: true });
+    const announceLookup = 'host' in to && !isIP(to.host) ? this.#scheduleLookup(to.host) : ignore;
+    let dialed: Duplex;
+    try {
+      dialed = await dialScoped(dialer, to, { signal, allowHalfOpen: true });
+    } catch (error) {
+      throw connectError(error, to, signal);
+    }
+    announceLookup();
     if (this.destroyed) return;
     this.#adopt(new DuplexStream(dialed, this.#owner?.reportsAfterEof), to);
     const announce = (): void => {
@@ -236,6 +364,20 @@ export class TunnelSocket extends Duplex {
     // An HTTP client runs its caller's code on `connect`, and an exception there is no failed dial.
     if (this.#owner) process.nextTick(() => this.destroyed || announce());
     else announce();
+  }
+
+  /**
+   * The SSH host resolves the name, and does not say when or to what. Clients such as got wait for `lookup` to stop
+   * one deadline and start the next, so it comes as soon as they can listen. Returns a way to emit it sooner.
+   */
+  #scheduleLookup(host: string): () => void {
+    let due = true;
+    const announce = (): void => {
+      if (due && this.connecting) this.#guard(() => this.emit('lookup', null, host, null, host));
+      due = false;
+    };
+    setImmediate(announce);
+    return announce;
   }
 
   #adopt(stream: ByteStream, peer: Endpoint): void {
@@ -253,6 +395,7 @@ export class TunnelSocket extends Duplex {
       },
       eof: () =>
         this.#guard(() => {
+          this.#receivedEof = true;
           this.push(null);
           // As on a net.Socket, `end` comes even if nobody reads, but not before the owner could listen.
           if (!this.readableFlowing) setImmediate(() => void this.read(0));
@@ -267,15 +410,21 @@ export class TunnelSocket extends Duplex {
     this.#pending?.start?.(stream);
   }
 
-  #begin(callback: Callback, start: (stream: ByteStream) => void): void {
+  #begin(bytes: number, callback: Callback, start: (stream: ByteStream) => void): void {
     const state = this.#state;
-    this.#pending = state.name === 'open' ? { callback } : { callback, start };
+    this.#pending = state.name === 'open' ? { bytes, callback } : { bytes, callback, start };
     if (state.name === 'open') start(state.stream);
   }
 
-  readonly #complete = (): void => {
+  #takePending(): { callback: Callback } | undefined {
     const pending = this.#pending;
     this.#pending = undefined;
+    this.#sentBytes += pending?.bytes ?? 0;
+    return pending;
+  }
+
+  readonly #complete = (): void => {
+    const pending = this.#takePending();
     this.#touch();
     if (pending) this.#guard(pending.callback);
   };
@@ -286,8 +435,9 @@ export class TunnelSocket extends Duplex {
     if (timer) this.#context.runInAsyncScope(() => timer.refresh());
   }
 
-  #fail(error: Error): void {
+  #fail(failure: Error): void {
     if (this.#state.name !== 'open') return;
+    const error = streamError(failure, this.#pending ? 'write' : 'read', this.#receivedEof);
     this.#state = { name: 'failing', stream: this.#state.stream };
     if (this.#owner) {
       this.#destroyWith(error);
