@@ -28,11 +28,11 @@ export function checkNodeOptions<T extends object>(name: string, value: T | unde
  * nor aborts it, nor counts it for `maxSockets`.
  */
 export function openPlain(dialer: Dialer, to: Endpoint, fail: Fail): Socket {
-  const socket: Socket = TunnelSocket.unconnected(dialer, {
+  const socket = TunnelSocket.unconnected(dialer, {
     fail: (error) => fail(socket, error),
     reportsAfterEof: (failedWrite) => failedWrite,
     underTls: false,
-  }).connect(to);
+  }).connect(to) as unknown as Socket;
   return socket;
 }
 

@@ -5,12 +5,17 @@ import { restate, TunnelError } from '../core/errors.js';
 
 const ERRNOS: Partial<Record<string, number>> = constants.errno;
 
+/** For an error that nobody else holds. */
+export function addFields(error: TunnelError, syscall: string): TunnelError {
+  const errno = ERRNOS[error.code];
+  return Object.assign(error, { syscall }, errno && { errno: -errno });
+}
+
 /** Many sockets and dials may share one error, so the fields go on a copy, which is like it in all else. */
 function copyWith(error: TunnelError, syscall: string, code: string = error.code): TunnelError {
   const copy = restate(error, error.message, { cause: error.cause });
   Object.defineProperty(copy, 'withoutHostName', { value: error.withoutHostName });
-  const errno = ERRNOS[code];
-  return Object.assign(copy, error, { stack: error.stack, code, syscall }, errno && { errno: -errno });
+  return addFields(Object.assign(copy, error, { stack: error.stack, code }), syscall);
 }
 
 /** A dialer's own errors stay as they are, and so does one that a socket further down has described. */

@@ -9,7 +9,7 @@ import { checkDialer, type Dialer, dialScoped } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { type ByteStream, writeAll } from './byte-stream.js';
 import { DuplexStream } from './duplex-stream.js';
-import { connectError, streamError } from './socket-errors.js';
+import { addFields, connectError, streamError } from './socket-errors.js';
 
 type Callback = (error?: Error | null) => void;
 
@@ -208,8 +208,8 @@ export class TunnelSocket extends Duplex {
   }
 
   /** Does nothing: the tunnel has a keepalive of its own. */
-  setKeepAlive(enable?: boolean, initialDelayMs?: number, intervalMs?: number, count?: number): this;
   setKeepAlive(options: object): this;
+  setKeepAlive(enable?: boolean, initialDelayMs?: number, intervalMs?: number, count?: number): this;
   setKeepAlive(): this {
     return this;
   }
@@ -292,11 +292,8 @@ export class TunnelSocket extends Duplex {
   override write(chunk: unknown, encoding?: BufferEncoding | Callback, callback?: Callback): boolean {
     if (!this.writableEnded || !this.readableEnded || this.allowHalfOpen)
       return super.write(chunk, encoding as BufferEncoding, callback);
-    const ended = new TunnelError('lost', 'the target has ended the stream', {
-      phase: 'stream',
-      host: this.via,
-    });
-    const error = streamError(ended, 'write', true);
+    const details = { code: 'EPIPE', phase: 'stream', host: this.via } as const;
+    const error = addFields(new TunnelError('lost', 'the target has ended the stream', details), 'write');
     const done = typeof encoding === 'function' ? encoding : callback;
     if (typeof done === 'function') process.nextTick(done, error);
     this.destroy(error);
@@ -336,9 +333,10 @@ export class TunnelSocket extends Duplex {
     const pending = this.#takePending();
     callback(error);
     if (!pending) return;
-    const cancelled = (): Error =>
-      new TunnelError('closed', 'the socket was destroyed', { phase: 'stream', host: this.via });
-    process.nextTick(pending.callback, error ?? streamError(cancelled(), 'write', false));
+    const details = { phase: 'stream', host: this.via } as const;
+    const unsent =
+      error ?? addFields(new TunnelError('closed', 'the socket was destroyed', details), 'write');
+    process.nextTick(pending.callback, unsent);
   }
 
   async #dial(dialer: Dialer, options: SocketConnectOptions, signal: AbortSignal): Promise<void> {

@@ -6,7 +6,7 @@ import { startRelay } from '../fixtures/relay.js';
 import { isError, MiB, own, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { startTarget } from '../fixtures/targets.js';
-import { next } from './behaviours.js';
+import { next, written } from './behaviours.js';
 
 t.test('each socket of a lost tunnel gets an error of its own, which names its call', async (t) => {
   const sshd = await own(t, startSshd());
@@ -51,6 +51,13 @@ t.test('dials that fail with one error each name their own target, and lose noth
     });
     t.equal(getSystemErrorName(error.errno), 'EHOSTUNREACH');
   }
+});
+
+t.test('a write that destroy() drops is cancelled', async (t) => {
+  const socket = createSocket(failingDialer(new Error('not dialed')));
+  const write = written(socket, 'a');
+  socket.destroy();
+  isError(t, await write, { reason: 'closed', code: 'ECANCELED', syscall: 'write' });
 });
 
 t.test('a bad address names no call', async (t) => {

@@ -26,6 +26,7 @@ const viaOf = (either: net.Socket | TunnelSocket) => (either instanceof net.Sock
 socket.on('data', (chunk) => chunk.any).once('error', (error) => error.message).on('close', (e?: Error) => e).via;
 // @ts-expect-error An error is typed.
 socket.on('error', (error) => error.any);
+socket.setKeepAlive.call(socket, true, 1);
 socket.bytesRead = socket.bytesWritten = 0;
 socket.remoteAddress = socket.remotePort = socket.timeout = undefined;
 // @ts-expect-error A net.Socket has no host that carries it.
