@@ -37,7 +37,8 @@ export interface SessionRequests {
   readonly maxCommandBytes: number;
   exec(command: string, answered: (refused: boolean) => void): void;
   onExit(exited: (code: number | null, signal: string | null) => void): void;
-  terminate(): void;
+  /** `name` is one of RFC 4254's, such as `TERM`. The host gives no answer. */
+  signal(name: string): void;
 }
 
 export interface RawChannel extends SessionRequests {

@@ -25,7 +25,7 @@ function open<T>(
     signal,
     timeoutMs,
     defaultMs: tunnel.settings.deadlines.dialMs,
-    late: (ms) => unansweredOpen(tunnel.settings, request, ms),
+    late: (ms) => tunnel.explainWait(request) ?? unansweredOpen(tunnel.settings, request, ms),
     start: (resolve, reject) =>
       tunnel.open(request, (result) =>
         result instanceof TunnelError ? reject(result) : resolve(caller.runInAsyncScope(() => use(result))),

@@ -142,6 +142,12 @@ export class SilenceDetector {
     return new Promise((resolve) => waiting.push(resolve));
   }
 
+  /** Pings now. Unless a test is under way, this ping starts one. */
+  ping(replied: (rttMs: number) => void): void {
+    if (this.#options && !this.#test) this.#startTest(this.#options, replied);
+    else this.#liveness.ping(replied);
+  }
+
   #hedgeMs({ hedgeMs }: SilenceOptions): number {
     return Math.max(hedgeMs, 3 * this.#liveness.baseRttMs);
   }
@@ -171,7 +177,7 @@ export class SilenceDetector {
     );
   }
 
-  #startTest(options: SilenceOptions): Test {
+  #startTest(options: SilenceOptions, replied?: (rttMs: number) => void): Test {
     if (this.#test) return this.#test;
     const test: Test = (this.#test = { bytes: 0, thinPeriods: 0, waiting: [] });
     // No other answer will do, since it may be to something that was sent before the write.
@@ -182,7 +188,10 @@ export class SilenceDetector {
     const behindUpload = this.#uploads.unconfirmedBytes > QUEUED_BYTES;
     const replacedMs = Math.max(options.replacedMs, behindUpload ? options.timeoutMs : 0);
     detached(() => {
-      this.#liveness.ping(() => this.#reportSlow(slowSince));
+      this.#liveness.ping((rttMs) => {
+ this.#reportSlow(slowSince);
+ replied?.(rttMs);
+ });
       this.#awaitPeriod(test, { ...options, replacedMs });
       this.#awaitOverdue(test, replacedMs);
     });

@@ -9,6 +9,7 @@ import { BulkMeter } from './flow/bulk-meter.js';
 import { type WindowLease } from './flow/window-budget.js';
 import { Liveness } from './liveness.js';
 import { type Opened, PendingOpens } from './channels/pending-opens.js';
+import { SessionQueue } from './channels/session-queue.js';
 import { SendScheduler } from './flow/send-scheduler.js';
 import type { HostSettings } from './settings.js';
 import type { PoolResources } from './resources.js';
@@ -56,6 +57,7 @@ export class SshTunnel {
   readonly #context: ChannelContext;
   readonly #silence: SilenceDetector;
   readonly #opens: PendingOpens;
+  readonly #sessions: SessionQueue;
   readonly #channels = new Set<Channel>();
   readonly #onStop = new Set<(error: TunnelError) => void>();
   /** `#channels` also has those that we have closed, until the host confirms it. */
@@ -119,18 +121,26 @@ export class SshTunnel {
       return channel;
     };
     const idle = (): void => this.#endIfDrained();
-    const changed = (): void => this.#watcher?.changed();
     this.#opens = new PendingOpens({
       connection,
       settings,
       silence,
       windows: resources.windows,
-      adopt,
+      adopt: (raw, lease, request) => {
+        const channel = adopt(raw, lease);
+        if (request === 'session' && !this.stopped) this.#sessions.count(channel);
+        return channel;
+      },
       channelCount: () => this.#channels.size,
-      changed,
+      changed: () => {
+        this.#sessions.advance();
+        this.#watcher?.changed();
+      },
       filled: busy,
       idle,
     });
+    const { serverVersion } = info;
+    this.#sessions = new SessionQueue({ settings, serverVersion, opens: this.#opens, liveness, idle });
     this.forwards = new RemoteForwards({
       connection,
       settings,
@@ -185,9 +195,9 @@ export class SshTunnel {
     return this.sockets > 0 && this.#context.meter.bulk;
   }
 
-  /** Commands, and opens that somebody waits for, count too. */
+  /** Commands that run or wait, and opens that somebody waits for, count too. */
   get sockets(): number {
-    return this.#openChannels + this.#opens.awaited;
+    return this.#openChannels + this.#awaited;
   }
 
   /** For how long it has had no socket and no listener. */
@@ -229,11 +239,19 @@ export class SshTunnel {
     return () => this.#onStop.delete(callback);
   }
 
-  /** Throws if it can tell at once that the open must fail. `slow` says that the host lives, and sits on it. */
+  /**
+   * Throws if it can tell at once that the open must fail. `slow` says that the host lives, and sits on a dial, or that a
+   * command has to wait for another to end.
+   */
   open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
     if (this.stopped) throw this.stopped;
     if (this.#watcher?.expectsTransfer()) this.#context.meter.expect();
-    return this.#opens.open(request, opened, slow);
+    return request === 'session' ? this.#sessions.open(opened, slow) : this.#opens.open(request, opened, slow);
+  }
+
+  /** The error for an open whose time is up, if it is a command that waits for its turn. */
+  explainWait(request: ChannelRequest): TunnelError | undefined {
+    return request === 'session' && !this.silent ? this.#sessions.explainWait() : undefined;
   }
 
   /** It takes no more dials, and closes with its last socket. */
@@ -276,12 +294,17 @@ export class SshTunnel {
     const callbacks = [...this.#onStop];
     this.#onStop.clear();
     for (const callback of callbacks) callback(error);
-    if (this.#opens.awaited > 0) this.#opens.failAll(restate(error, error.message, { phase: 'channel' }));
-    else this.#opens.failAll(error);
+    const unopened = this.#awaited > 0 ? restate(error, error.message, { phase: 'channel' }) : error;
+    this.#sessions.stop(unopened);
+    this.#opens.failAll(unopened);
+  }
+
+  get #awaited(): number {
+    return this.#opens.awaited + this.#sessions.queued;
   }
 
   get #inUse(): boolean {
-    return this.#channels.size + this.#opens.awaited + this.forwards.count > 0;
+    return this.#channels.size + this.#awaited + this.forwards.count > 0;
   }
 
   get #overdue(): boolean {
@@ -291,8 +314,7 @@ export class SshTunnel {
   /** That another tunnel worked once is no proof now, and nor is a late answer: the whole link may have been down. */
   #loseIfAnswered(other: SshTunnel, promptMs: number): void {
     // If that one is silent too, it has to be found so and replaced.
-    void other.test();
-    other.liveness.ping((rttMs) => {
+    other.#silence.ping((rttMs) => {
       if (rttMs <= promptMs) this.loseIfOverdue();
       else if (this.#overdue) this.#loseIfAnswered(other, promptMs);
     });

@@ -1,4 +1,5 @@
 import type { LookupFunction } from 'node:net';
+import type { Readable, Writable } from 'node:stream';
 import type { Address } from '../core/address.js';
 import type { CloseOptions, Dialer, DialOptions, Listener } from '../core/dialer.js';
 import type { Phase, TunnelError } from '../core/errors.js';
@@ -95,28 +96,49 @@ export interface ConnectOptions extends TunnelOptions {
   limits?: WindowLimits;
 }
 
-export interface ExecOptions {
-  stdin?: string | Buffer;
+export interface SpawnOptions {
+  /** Gives the command up, whether it waits or runs. */
   signal?: AbortSignal;
-  /** For the whole call. Without it, a command that has started has no deadline. */
+  /** From the call to the command's end. Without it, a command that has started has no deadline. */
   timeoutMs?: number;
+}
+
+export interface ExecOptions extends SpawnOptions {
+  stdin?: string | Buffer;
   /** The most bytes of stdout, and of stderr. Default: 16 MiB. */
   maxBuffer?: number;
 }
 
-export interface ExecResult {
-  stdout: string;
-  stderr: string;
+export interface ExecResult<Output = string> {
+  stdout: Output;
+  stderr: Output;
   exitCode: number | null;
   /** Such as `SIGKILL`. */
   signal: string | null;
 }
 
+/** A command that runs on a host. If it is cut, its streams fail and `exited` rejects. Neither needs a listener. */
+export interface RemoteCommand {
+  stdin: Writable;
+  /** Read it, or call `resume`: the command stalls while much lies unread. Destroying it stops the command. */
+  stdout: Readable;
+  /** If stdout is read and nobody takes this, it fails once more than 1 MiB lies unread, and the command goes on. */
+  stderr: Readable;
+  /** Asks the host to send a signal, which it may ignore. Default: `SIGTERM`. */
+  kill(signal?: string): void;
+  /** Resolves once the command has ended and all of its output has arrived. An exit code other than 0 is no rejection. */
+  exited: Promise<{ exitCode: number | null; signal: string | null }>;
+}
+
 /** One host: a `Tunnel`, or `pool.host(name)`. */
 export interface Remote extends Dialer {
   dial(to: Address, options?: DialOptions): Promise<TunnelSocket>;
+  /** Runs a command, and gives its output as bytes. */
+  exec(command: string, options: ExecOptions & { encoding: 'buffer' }): Promise<ExecResult<Buffer>>;
   /** Runs a command in the user's shell on the host. An exit code other than 0 is no rejection. */
   exec(command: string, options?: ExecOptions): Promise<ExecResult>;
+  /** Starts a command in the user's shell on the host, and gives its streams. */
+  spawn(command: string, options?: SpawnOptions): Promise<RemoteCommand>;
   /** Has the host listen, like `ssh -R`. Port 0 takes a free one. */
   listen(at: Address, onSocket: (socket: TunnelSocket) => void): Promise<Listener>;
 }

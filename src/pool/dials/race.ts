@@ -1,5 +1,6 @@
 // One dial, and the opens that race for it. It starts on another tunnel when its own falls silent (ssh/silence.ts)
 // or is full, and on another host when one refuses it or sits on it. The first channel to open wins.
+import type { Endpoint } from '../../core/address.js';
 import { ignore } from '../../core/callback.js';
 import { currentContext, detached } from '../../core/context.js';
 import { TunnelError } from '../../core/errors.js';
@@ -42,6 +43,8 @@ interface Claim {
   secondOpinion: boolean;
 }
 
+type Place = [Supervisor, SshTunnel];
+
 /** A host that sits on an open may have a slow target. It is not believed if it has answered no other either. */
 function seemsMute({ openRecord }: SshTunnel, { startedAt, secondOpinion }: Claim): boolean {
   return openRecord.stalledAt < startedAt || (secondOpinion && !openRecord.hasAnswered);
@@ -63,12 +66,14 @@ export class Race {
   readonly caller = currentContext();
   /** The host that it last tried. */
   host: Supervisor | undefined;
+  /** Missing for a command. */
+  readonly #target: Endpoint | undefined;
   readonly #context: RaceContext;
   readonly #won: (channel: Channel) => void;
   readonly #claims = new Map<Supervisor, Claim>();
   /** The hosts that refused it, and those that still sit on it. */
   readonly #failures = new Map<Supervisor, TunnelError>();
-  /** The tunnel on which each of those did, and on which a host did that has been given another chance. */
+  /** The tunnel on which each host last failed the target, even if the host has been given another chance since. */
   readonly #failedOn = new Map<Supervisor, SshTunnel>();
   #refusal: TunnelError | undefined;
   #cancelGrace: Cancel | undefined;
@@ -76,14 +81,16 @@ export class Race {
 
   constructor(request: ChannelRequest, route: Route, context: RaceContext, won: (channel: Channel) => void) {
     this.request = request;
+    this.#target = request === 'session' ? undefined : request;
     this.route = route;
     this.#context = context;
     this.#won = won;
   }
 
-  /** The first. */
+  /** The host's word on why it has no channel: the first refusal, or the limit that keeps a command waiting. */
   get refusal(): TunnelError | undefined {
-    return this.#refusal;
+    const tunnels = [...this.#claims.values()].flatMap(({ opens }) => [...opens.keys()]);
+    return this.#refusal ?? tunnels.map((tunnel) => tunnel.explainWait(this.request)).find(Boolean);
   }
 
   get opening(): boolean {
@@ -111,9 +118,8 @@ export class Race {
 
   /** Starts an open on the best tunnel that it has not tried. Returns false if there is none now. */
   start(choice: Choice): boolean {
-    const [again, instead] = this.#secondChance() ?? [];
-    const host = again ?? this.#pick(choice) ?? this.#renewedHost();
-    const tunnel = instead ?? host?.tunnel;
+    const [host, tunnel] =
+      this.#againOn(this.#failures.keys()) ?? this.#pick(choice) ?? this.#againOn(this.#claims.keys()) ?? [];
     if (!host || !tunnel) return false;
     if (this.opening) log(`${describeRequest(this.request)}: no answer, so the dial races on ${host.name}`);
     this.#context.opening(this, host);
@@ -126,40 +132,25 @@ export class Race {
       secondOpinion: this.#refusal !== undefined,
     };
     this.#claims.set(host, claim);
-    const slow = (): void => {
-      this.#failures.set(
-        host,
-        unansweredOpen(host.settings, this.request, performance.now() - claim.startedAt),
-      );
-      this.#failedOn.set(host, tunnel);
-      this.#context.changed(this);
-    };
-    claim.opens.set(
-      tunnel,
-      tunnel.open(this.request, (result) => this.#answer(host, claim, tunnel, result), slow),
-    );
+    this.#open(host, claim, tunnel);
     return true;
   }
 
-  /**
-   * Throws its first refusal if it has one and nothing more to hope for. It waits for a host that is only full or is
-   * opening a tunnel to make room, and briefly for one that is just starting or whose tunnel has fallen silent. It waits for a host that is down only
-   * if those that refused are known to fail this target.
-   */
+  /** Throws its first refusal, unless another host or tunnel is still worth waiting for. */
   giveUpIfRefused(candidates: readonly Entry[]): void {
     if (!this.#refusal) return;
-    for (const [host, tunnel] of this.#failedOn)
-      if (this.request !== 'session' && tunnel.full && host.tunnels?.opener.opening) return;
+    for (const [host, tunnel] of this.#failedOn) if (tunnel.full && host.tunnels?.opener.opening) return;
     const targetDown = this.#refusal.reason === 'target-unreachable';
     if (this.#hasLiveOpen((_, claim, tunnel) => !(targetDown && seemsMute(tunnel, claim)))) return;
     const untried = candidates.filter((entry) => entry instanceof Supervisor).filter(this.#mayTry);
     const onSilentTunnel = [...this.#claims.keys()].some((host) => !this.#failures.has(host));
+    // A host that is just starting, or whose tunnel has fallen silent, gets a short wait.
     const soon =
       !this.#graceOver && (onSilentTunnel || untried.some((host) => host.starting || host.tunnel?.silent));
+    // One that is down is awaited only if those that refused are known to fail this target.
     const knownSick = [...this.#failures.keys()].every((host) => this.#standing(host) === 'penalized');
     if (!soon && !untried.some((host) => (knownSick ? !host.failedPermanently : host.tunnel?.usable))) {
-      if (this.request !== 'session' && this.triedEnough)
-        this.#context.outliers.failed(this.request, this.#failures.keys());
+      if (this.#target && this.triedEnough) this.#context.outliers.failed(this.#target, this.#failures.keys());
       throw this.#refusal;
     }
     this.#cancelGrace ??= detached(() =>
@@ -188,40 +179,57 @@ export class Race {
     !this.triedEnough && !this.#claims.has(host) && !this.#failures.has(host);
 
   #standing(host: Supervisor): Standing {
-    return this.request === 'session' ? 'clean' : this.#context.outliers.standingOf(this.request, host);
+    return this.#target ? this.#context.outliers.standingOf(this.#target, host) : 'clean';
   }
 
   /** Sick hosts are the least loaded, so the fewer tries are left, the more a host must have to show. */
-  #pick(choice: Choice): Supervisor | undefined {
+  #pick(choice: Choice): Place | undefined {
     if (this.triedEnough) return undefined;
     const tries = this.#failures.size;
     const pick = (good: Allowed): Supervisor | undefined =>
       choice.pick((host) => this.#mayTry(host) && good(host));
     const clean: Allowed = (host) => this.#standing(host) === 'clean';
-    return (
+    const host = (
       (tries === MAX_FAILED_HOSTS - 1 ? pick((host) => clean(host) && host.slots.taken > 0) : undefined) ??
       (tries > 0 ? pick(clean) : undefined) ??
       pick((host) => this.#standing(host) !== 'penalized') ??
       choice.pick(this.#mayTry)
     );
+    return host?.tunnel && [host, host.tunnel];
   }
 
-  #secondChance(): [Supervisor, SshTunnel] | undefined {
-    if (this.request === 'session') return undefined;
-    for (const [host, failed] of this.#failedOn) {
-      const other = this.#failures.has(host) ? insteadOf(failed, host) : undefined;
-      if (other && !this.#claims.get(host)?.opens.has(other)) return [host, other];
+  /** Another tunnel of a host that it has tried: in place of one that failed it, or of those that are silent. */
+  #againOn(hosts: Iterable<Supervisor>): Place | undefined {
+    for (const host of hosts) {
+      const used = [...(this.#claims.get(host)?.opens.keys() ?? [])];
+      const failed = this.#failures.has(host) ? this.#failedOn.get(host) : undefined;
+      const stuck = used.length > 0 && used.length < OPENS_PER_HOST && used.every(({ silent }) => silent);
+      const other = (failed && insteadOf(failed, host)) ?? (stuck && host.tunnel?.usable && host.tunnel);
+      if (other && !used.includes(other)) return [host, other];
     }
     return undefined;
   }
 
-  /** A host on which it has a slot and only a silent tunnel, and that has a fresh one now. */
-  #renewedHost(): Supervisor | undefined {
-    for (const [host, { opens }] of this.#claims) {
-      const allSilent = [...opens.keys()].every((tunnel) => tunnel.silent);
-      if (allSilent && host.tunnel?.usable && opens.size < OPENS_PER_HOST) return host;
+  #open(host: Supervisor, claim: Claim, tunnel: SshTunnel): void {
+    const answered = (result: Channel | TunnelError): void => this.#answer(host, claim, tunnel, result);
+    const slow = (): void => {
+      if (!this.#target) {
+        this.#queueEverywhere(host, claim);
+        return;
+      }
+      const waitedMs = performance.now() - claim.startedAt;
+      this.#failures.set(host, unansweredOpen(host.settings, this.request, waitedMs));
+      this.#failedOn.set(host, tunnel);
+      this.#context.changed(this);
+    };
+    claim.opens.set(tunnel, tunnel.open(this.request, answered, slow));
+  }
+
+  /** A limit on sessions holds for each tunnel, so a command that has to wait takes the first that any of them frees. */
+  #queueEverywhere(host: Supervisor, claim: Claim): void {
+    for (const tunnel of host.tunnels?.all ?? []) {
+      if (tunnel.usable && !tunnel.stopped && !claim.opens.has(tunnel)) this.#open(host, claim, tunnel);
     }
-    return undefined;
   }
 
   /** An open on another tunnel is a fresh chance for a host that sat on the last one, or had no room for it. */
@@ -247,14 +255,14 @@ export class Race {
       claim.release = ignore;
       const failed = this.#failedOn.get(host);
       if (failed) host.tunnels?.reject(failed);
-      if (this.request !== 'session') this.#context.outliers.reached(this.request, host, this.#failures);
+      if (this.#target) this.#context.outliers.reached(this.#target, host, this.#failures);
       this.caller.runInAsyncScope(() => this.#won(result));
       return;
     }
     if (!tunnel.stopped) {
       this.#refusal ??= result;
       this.#failures.set(host, result);
-      this.#failedOn.set(host, tunnel);
+      if (this.#target) this.#failedOn.set(host, tunnel);
       this.#leave(host);
     } else if (claim.opens.size === 0) {
       // The tunnel died, which is not the host's word on this target.

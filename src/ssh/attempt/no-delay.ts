@@ -1,6 +1,7 @@
 import { ignore } from '../../core/callback.js';
 import { TunnelError } from '../../core/errors.js';
-import { checkCommand, runCommand } from '../channels/command.js';
+import { execOn } from '../commands/exec.js';
+import { checkExec } from '../commands/options.js';
 import type { SshTunnel } from '../tunnel.js';
 
 /** A forced command runs in its place, and may print much or never end. */
@@ -15,6 +16,6 @@ export function turnOffHostDelay(tunnel: SshTunnel): void {
   tunnel.open('session', (channel) => {
     if (channel instanceof TunnelError) return;
     channel.setRef(false);
-    runCommand(channel, checkCommand('true', LIMITS)).catch(ignore);
+    execOn(channel, checkExec('true', LIMITS)).catch(ignore);
   });
 }

@@ -8,7 +8,7 @@ import { type WindowLease } from '../flow/window-budget.js';
 import type { HostSettings } from '../settings.js';
 import type { SilenceDetector } from '../silence.js';
 import type { PoolResources } from '../resources.js';
-import { ReceiveBuffer, takeOut, wipe } from '../flow/receive-buffer.js';
+import { ReceiveBuffer, wipe } from '../flow/receive-buffer.js';
 import type { WindowTuner } from '../flow/window-tuner.js';
 import { ReceiveWindow } from '../flow/receive-window.js';
 
@@ -31,7 +31,9 @@ type State =
   | { name: 'flushing' }
   | { name: 'gone'; error?: TunnelError };
 
-export const NO_SINK: ByteSink = {
+type OutputName = 'stdout' | 'stderr';
+
+const NO_SINK: ByteSink = {
   data: () => true,
   eof: ignore,
   progress: ignore,
@@ -47,7 +49,8 @@ export class Channel implements ByteStream, Upload {
   readonly #unread = new ReceiveBuffer();
   #state: State = { name: 'open' };
   #sink = NO_SINK;
-  #onExtendedData: ((chunk: Buffer) => void) | undefined;
+  #onOutput: ((name: OutputName, chunk: Buffer) => void) | undefined;
+  #onHostClose: (() => void)[] | undefined;
   #wanted = true;
   #delivering = false;
   #eof: 'no' | 'received' | 'delivered' = 'no';
@@ -65,24 +68,22 @@ export class Channel implements ByteStream, Upload {
     this.#context = context;
     this.#window = new ReceiveWindow((bytes) => raw.grant(bytes), lease);
     raw.listen({
-      data: (chunk) => this.#receive(chunk),
-      extendedData: (chunk) => {
-        const copy = takeOut(chunk);
-        if (!this.#admit(copy)) return;
-        this.#onExtendedData?.(copy);
-        this.#window.consumed(copy.length);
-      },
+      data: (chunk) => (this.#onOutput ? this.#receiveOutput('stdout', chunk) : this.#receive(chunk)),
+      extendedData: (chunk) => this.#receiveOutput('stderr', chunk),
       eof: () => {
         if (this.#state.name !== 'open') return;
         this.#eof = 'received';
         // Its reader may well dial the next socket before it closes this one.
         this.#countEnd();
         // Extended data is not bound to end with the main stream.
-        if (!this.#onExtendedData) this.#window.end();
+        if (!this.#onOutput) this.#window.end();
         this.#deliver();
       },
       room: () => context.scheduler.enqueue(this),
-      close: () => this.cut(),
+      close: () => {
+        this.cut();
+        for (const callback of this.#onHostClose?.splice(0) ?? []) callback();
+      },
     });
   }
 
@@ -116,9 +117,18 @@ export class Channel implements ByteStream, Upload {
     this.#sink = sink;
   }
 
-  /** The callback cannot hold the host back. */
-  onExtendedData(callback: (chunk: Buffer) => void): void {
-    this.#onExtendedData = callback;
+  /** Calls back when both sides have closed it. That may be long after our own close, and never if the tunnel is lost. */
+  onHostClose(callback: () => void): void {
+    (this.#onHostClose ??= []).push(callback);
+  }
+
+  /** For a command, in place of a sink. The callback copies each chunk, which takes up window until it is `consumed`. */
+  onOutput(callback: (name: OutputName, chunk: Buffer) => void): void {
+    this.#onOutput = callback;
+  }
+
+  consumed(bytes: number): void {
+    this.#window.consumed(bytes);
   }
 
   write(chunk: Buffer, done: () => void): void {
@@ -248,6 +258,14 @@ export class Channel implements ByteStream, Upload {
     this.#context.tuner.received(this.#window, chunk.length);
     this.#count(chunk.length);
     return true;
+  }
+
+  #receiveOutput(name: OutputName, chunk: Buffer): void {
+    if ((name === 'stderr' || this.#eof === 'no') && this.#admit(chunk)) {
+      if (this.#onOutput) this.#onOutput(name, chunk);
+      else this.consumed(chunk.length);
+    }
+    wipe(chunk);
   }
 
   #receive(chunk: Buffer): void {

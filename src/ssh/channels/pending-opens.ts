@@ -35,7 +35,7 @@ export interface PendingOpensContext {
   settings: HostSettings;
   silence: SilenceDetector;
   windows: WindowBudget;
-  adopt(raw: RawChannel, lease: WindowLease): Channel;
+  adopt(raw: RawChannel, lease: WindowLease, request: ChannelRequest): Channel;
   channelCount(): number;
   /** Nobody waits for an open any more. */
   idle(): void;
@@ -122,13 +122,16 @@ export class PendingOpens {
     return { hasAnswered: this.#hasAnswered, stalledAt: this.#stalledAt };
   }
 
+  throwIfOverloaded(): void {
+    if (!this.overloaded) return;
+    const message = `the host has not answered ${this.#abandoned} opens that were given up`;
+    throw hostError(this.#context.settings, 'overloaded', message, { phase: 'channel' });
+  }
+
   /** Calls back later, and once, unless it is cancelled. It throws if it is `overloaded`. */
   open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
-    const { connection, settings, silence, windows } = this.#context;
-    if (this.overloaded) {
-      const message = `the host has not answered ${this.#abandoned} opens that were given up`;
-      throw hostError(settings, 'overloaded', message, { phase: 'channel' });
-    }
+    const { connection, silence, windows } = this.#context;
+    this.throwIfOverloaded();
     const open: Open = { opened, lease: windows.lease(), behind: this.awaited + this.#abandoned };
     this.#awaited.add(open);
     const expectation = silence.expect(() => {
@@ -170,7 +173,7 @@ export class PendingOpens {
     const context = this.#context;
     const opened = this.#take(open);
     if (!opened) {
-      if (!('code' in result)) context.adopt(result, open.lease).close();
+      if (!('code' in result)) context.adopt(result, open.lease, request).close();
       if (THRESHOLDS.includes(this.#abandoned--)) context.changed();
       return;
     }
@@ -178,7 +181,7 @@ export class PendingOpens {
       open.lease.release();
       if (request !== 'session') this.#noteIfFull(open, request, result);
       opened(hostError(context.settings, ...explain(request, result), { phase: 'channel' }));
-    } else opened(context.adopt(result, open.lease));
+    } else opened(context.adopt(result, open.lease, request));
     if (this.awaited === 0) context.idle();
   }
 

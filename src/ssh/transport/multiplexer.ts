@@ -125,8 +125,8 @@ class Ssh2Channel implements RawChannel {
     this.#onExit = exited;
   }
 
-  terminate(): void {
-    this.#protocol?.signal(this.#hostId, 'TERM');
+  signal(name: string): void {
+    this.#protocol?.signal(this.#hostId, name);
   }
 
   eof(): void {

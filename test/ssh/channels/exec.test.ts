@@ -1,4 +1,5 @@
 // Holds on every server: CI runs it on each flavour.
+import { randomBytes } from 'node:crypto';
 import { existsSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
@@ -31,6 +32,17 @@ t.test('feeds stdin, and closes it where there is none', async (t) => {
   t.ok((await tunnel.exec('cat', { stdin: text })).stdout === text, 'characters survive packet bounds');
   t.equal((await tunnel.exec('wc -c', { stdin: Buffer.alloc(1000) })).stdout.trim(), '1000');
   t.equal((await within(tunnel.exec('cat'), 'cat')).stdout, '');
+});
+
+t.test("encoding: 'buffer' gives every byte as it is", async (t) => {
+  const bytes = randomBytes(100_000);
+  t.strictSame(await tunnel.exec("cat; printf '\\377' >&2", { stdin: bytes, encoding: 'buffer' }), {
+    stdout: bytes,
+    stderr: Buffer.of(255),
+    exitCode: 0,
+    signal: null,
+  });
+  await fails(t, tunnel.exec('true', { encoding: 'latin1' }), { reason: 'config' }, /encoding must be "buffer"/);
 });
 
 t.test('a command may leave its stdin unread', async (t) => {

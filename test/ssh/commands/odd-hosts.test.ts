@@ -1,0 +1,49 @@
+// Output that sshd cannot be made to send.
+import { once } from 'node:events';
+import { text } from 'node:stream/consumers';
+import { setImmediate } from 'node:timers/promises';
+import t from 'tap';
+import { connect } from 'tunnelpool';
+import { fails, own } from '../../fixtures/scene.js';
+import { runScript } from '../../fixtures/script.js';
+import { startScriptedHost } from '../../fixtures/scripted-host.js';
+import { startSshd } from '../../fixtures/sshd.js';
+
+const host = await own(t, startScriptedHost());
+
+t.test('an EOF with no exit status is a cut', async (t) => {
+  const tunnel = await connect(host.address, host.options);
+  t.teardown(() => tunnel.close({ drainMs: 0 }));
+  host.peer.on('exec', (stream) => stream.end('half'));
+  const command = await tunnel.spawn('dump');
+  await fails(t, text(command.stdout), { reason: 'lost', retryable: false }, /gave no exit status/);
+  await fails(t, command.exited, { reason: 'lost' });
+});
+
+t.test('4 MB in one-byte packets fit in a heap of 64 MiB', async (t) => {
+  const BYTES = 4_000_000;
+  const body = `
+    const { insecureAcceptAnyHostKey } = await import('tunnelpool');
+    const options = { username: 'any', auth: { password: 'any' }, hostKeys: insecureAcceptAnyHostKey() };
+    const tunnel = await connect(input.host, options);
+    console.log('connected');
+    await once(process.stdin, 'data');
+    const { stdout, stderr } = await tunnel.exec('dribble');
+    console.error(process.cpuUsage());
+    console.log(stdout.length + stderr.length, /^x+$/.test(stdout + stderr));
+    process.exit();`;
+  const heap = { NODE_OPTIONS: '--max-old-space-size=64' };
+  const script = runScript(await own(t, startSshd()), body, { host: host.address }, heap);
+  await script.printed('connected');
+  script.child.stdin.write('go');
+  const [stream] = await once(host.peer, 'exec');
+  stream.outgoing.packetSize = 1;
+  for (let sent = 0; sent < BYTES; sent += 10_000) {
+    const to = sent < BYTES / 2 ? stream : stream.stderr;
+    await new Promise((resolve) => host.peer.batch(() => to.write('x'.repeat(10_000), resolve)));
+    await setImmediate();
+  }
+  stream.exit(0);
+  stream.end();
+  t.strictSame(await script.ended(), { code: 0, stdout: `connected\n${BYTES} true\n`, stderr: '' });
+});
