@@ -189,9 +189,9 @@ export class SilenceDetector {
     const replacedMs = Math.max(options.replacedMs, behindUpload ? options.timeoutMs : 0);
     detached(() => {
       this.#liveness.ping((rttMs) => {
- this.#reportSlow(slowSince);
- replied?.(rttMs);
- });
+        this.#reportSlow(slowSince);
+        replied?.(rttMs);
+      });
       this.#awaitPeriod(test, { ...options, replacedMs });
       this.#awaitOverdue(test, replacedMs);
     });

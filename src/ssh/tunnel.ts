@@ -246,7 +246,9 @@ export class SshTunnel {
   open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
     if (this.stopped) throw this.stopped;
     if (this.#watcher?.expectsTransfer()) this.#context.meter.expect();
-    return request === 'session' ? this.#sessions.open(opened, slow) : this.#opens.open(request, opened, slow);
+    return request === 'session'
+      ? this.#sessions.open(opened, slow)
+      : this.#opens.open(request, opened, slow);
   }
 
   /** The error for an open whose time is up, if it is a command that waits for its turn. */

@@ -35,7 +35,13 @@ writeFileSync(
 function recipe(name, theirs = '', ours = '') {
   const [, code] = new RegExp(`^// ${name}\\.ts\n(.*?)^\`\`\`$`, 'ms').exec(page);
   const file = join(project, `${name}.js`);
-  writeFileSync(file, transformSync(code.replace(theirs, () => ours), { loader: 'ts' }).code);
+  writeFileSync(
+    file,
+    transformSync(
+      code.replace(theirs, () => ours),
+      { loader: 'ts' },
+    ).code,
+  );
   return file;
 }
 
@@ -59,7 +65,10 @@ t.test('a dump gets its name only if it is whole', async (t) => {
   await until(() => existsSync(`${saved}.part`));
   relay.reset();
   t.match(await cut, { code: 1, stderr: /the tunnel was lost/ });
-  t.match(await dump('echo no such database >&2; exit 2'), { code: 1, stderr: /no such database.*ended with 2/s });
+  t.match(await dump('echo no such database >&2; exit 2'), {
+    code: 1,
+    stderr: /no such database.*ended with 2/s,
+  });
   t.notOk(existsSync(saved));
   t.strictSame(await dump(`cat ${source}`), { code: 0, stderr: '' });
   t.ok(readFileSync(saved).equals(bytes));

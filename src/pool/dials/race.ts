@@ -150,7 +150,8 @@ export class Race {
     // One that is down is awaited only if those that refused are known to fail this target.
     const knownSick = [...this.#failures.keys()].every((host) => this.#standing(host) === 'penalized');
     if (!soon && !untried.some((host) => (knownSick ? !host.failedPermanently : host.tunnel?.usable))) {
-      if (this.#target && this.triedEnough) this.#context.outliers.failed(this.#target, this.#failures.keys());
+      if (this.#target && this.triedEnough)
+        this.#context.outliers.failed(this.#target, this.#failures.keys());
       throw this.#refusal;
     }
     this.#cancelGrace ??= detached(() =>
@@ -189,12 +190,11 @@ export class Race {
     const pick = (good: Allowed): Supervisor | undefined =>
       choice.pick((host) => this.#mayTry(host) && good(host));
     const clean: Allowed = (host) => this.#standing(host) === 'clean';
-    const host = (
+    const host =
       (tries === MAX_FAILED_HOSTS - 1 ? pick((host) => clean(host) && host.slots.taken > 0) : undefined) ??
       (tries > 0 ? pick(clean) : undefined) ??
       pick((host) => this.#standing(host) !== 'penalized') ??
-      choice.pick(this.#mayTry)
-    );
+      choice.pick(this.#mayTry);
     return host?.tunnel && [host, host.tunnel];
   }
 

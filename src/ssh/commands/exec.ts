@@ -16,7 +16,10 @@ function collect(running: RunningCommand, name: 'stdout' | 'stderr', maxBuffer: 
         bytes.push(chunk);
         return;
       }
-      const error = running.error('overloaded', `the command's ${name} is longer than maxBuffer (${maxBuffer})`);
+      const error = running.error(
+        'overloaded',
+        `the command's ${name} is longer than maxBuffer (${maxBuffer})`,
+      );
       reject(error);
       running.fail(error);
       stream.destroy();

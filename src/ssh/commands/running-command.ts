@@ -47,7 +47,9 @@ export class RunningCommand {
     this.stdin = new Input(channel, {
       guard: (work) => this.#guard(work),
       cut: (cause) => {
-        const error = this.error('closed', 'stdin was destroyed before its end', { cause: cause ?? undefined });
+        const error = this.error('closed', 'stdin was destroyed before its end', {
+          cause: cause ?? undefined,
+        });
         this.fail(error);
         return error;
       },
@@ -89,7 +91,11 @@ export class RunningCommand {
   }
 
   error(reason: Reason, message: string, options?: TunnelErrorOptions): TunnelError {
-    return hostError(this.#channel.settings, reason, message, { phase: 'stream', retryable: false, ...options });
+    return hostError(this.#channel.settings, reason, message, {
+      phase: 'stream',
+      retryable: false,
+      ...options,
+    });
   }
 
   #run(
@@ -110,7 +116,8 @@ export class RunningCommand {
 
     this.#reject = reject;
     const { dialMs } = channel.settings.deadlines;
-    const unanswered = (): void => failToStart('timeout', `the command did not start within ${formatMs(dialMs)}`);
+    const unanswered = (): void =>
+      failToStart('timeout', `the command did not start within ${formatMs(dialMs)}`);
     const cancelStart = timeoutMs === undefined ? afterRunTime(dialMs, unanswered) : ignore;
     let exit: Exit | undefined;
     let whole = false;

@@ -42,7 +42,12 @@ t.test("encoding: 'buffer' gives every byte as it is", async (t) => {
     exitCode: 0,
     signal: null,
   });
-  await fails(t, tunnel.exec('true', { encoding: 'latin1' }), { reason: 'config' }, /encoding must be "buffer"/);
+  await fails(
+    t,
+    tunnel.exec('true', { encoding: 'latin1' }),
+    { reason: 'config' },
+    /encoding must be "buffer"/,
+  );
 });
 
 t.test('a command may leave its stdin unread', async (t) => {

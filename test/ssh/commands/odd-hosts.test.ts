@@ -8,6 +8,7 @@ import { fails, own } from '../../fixtures/scene.js';
 import { runScript } from '../../fixtures/script.js';
 import { startScriptedHost } from '../../fixtures/scripted-host.js';
 import { startSshd } from '../../fixtures/sshd.js';
+import { until } from '../../fixtures/waits.js';
 
 const host = await own(t, startScriptedHost());
 
@@ -21,7 +22,7 @@ t.test('an EOF with no exit status is a cut', async (t) => {
 });
 
 t.test('4 MB in one-byte packets fit in a heap of 64 MiB', async (t) => {
-  const BYTES = 4_000_000;
+  const [BYTES, BATCH] = [4_000_000, 20_000];
   const body = `
     const { insecureAcceptAnyHostKey } = await import('tunnelpool');
     const options = { username: 'any', auth: { password: 'any' }, hostKeys: insecureAcceptAnyHostKey() };
@@ -29,7 +30,6 @@ t.test('4 MB in one-byte packets fit in a heap of 64 MiB', async (t) => {
     console.log('connected');
     await once(process.stdin, 'data');
     const { stdout, stderr } = await tunnel.exec('dribble');
-    console.error(process.cpuUsage());
     console.log(stdout.length + stderr.length, /^x+$/.test(stdout + stderr));
     process.exit();`;
   const heap = { NODE_OPTIONS: '--max-old-space-size=64' };
@@ -37,11 +37,20 @@ t.test('4 MB in one-byte packets fit in a heap of 64 MiB', async (t) => {
   await script.printed('connected');
   script.child.stdin.write('go');
   const [stream] = await once(host.peer, 'exec');
-  stream.outgoing.packetSize = 1;
-  for (let sent = 0; sent < BYTES; sent += 10_000) {
-    const to = sent < BYTES / 2 ? stream : stream.stderr;
-    await new Promise((resolve) => host.peer.batch(() => to.write('x'.repeat(10_000), resolve)));
-    await setImmediate();
+  const { outgoing } = stream;
+  // CHANNEL_DATA and CHANNEL_EXTENDED_DATA, each with one "x".
+  const payloads = [
+    Buffer.of(94, 0, 0, 0, 0, 0, 0, 0, 1, 120),
+    Buffer.of(95, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 1, 120),
+  ];
+  for (const payload of payloads) {
+    payload.writeUInt32BE(outgoing.id, 1);
+    for (let sent = 0; sent < BYTES / 2; sent += BATCH) {
+      await until(() => outgoing.window >= BATCH);
+      outgoing.window -= BATCH;
+      host.peer.repeat(payload, BATCH);
+      await setImmediate();
+    }
   }
   stream.exit(0);
   stream.end();

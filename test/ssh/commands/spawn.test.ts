@@ -3,7 +3,6 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { existsSync } from 'node:fs';
-import { userInfo } from 'node:os';
 import { join } from 'node:path';
 import { Readable } from 'node:stream';
 import { buffer, text } from 'node:stream/consumers';
@@ -18,8 +17,6 @@ import { rejection, until, within } from '../../fixtures/waits.js';
 
 const sshd = await own(t, startSshd());
 const tunnel = await tunnelTo(t, sshd);
-// OpenSSH 9.2 sends no signal to a command of root.
-const signalling = userInfo().uid === 0 ? await own(t, startSshd({ flavour: 'dropbear' })) : sshd;
 const exitedWith = (exitCode, signal = null) => ({ exitCode, signal });
 
 /** Waits until `count` has stood still for many round trips, and gives it. */
@@ -88,8 +85,12 @@ t.test('a stderr that nobody takes does not stall the reader of stdout', async (
 });
 
 t.test('kill sends SIGTERM, or the signal that it is given', async (t) => {
-  const tunnel = await tunnelTo(t, signalling);
-  for (const [given, signal] of [[undefined, 'SIGTERM'], ['SIGKILL', 'SIGKILL'], ['INT', 'SIGINT']]) {
+  const tunnel = await tunnelTo(t, sshd);
+  for (const [given, signal] of [
+    [undefined, 'SIGTERM'],
+    ['SIGKILL', 'SIGKILL'],
+    ['INT', 'SIGINT'],
+  ]) {
     const command = await tunnel.spawn('echo up; exec sleep 600');
     await once(command.stdout, 'data');
     command.kill(given);
@@ -99,8 +100,8 @@ t.test('kill sends SIGTERM, or the signal that it is given', async (t) => {
 });
 
 t.test('a command that is killed while its output is held back still exits', async (t) => {
-  const relay = await own(t, startRelay(signalling));
-  const tunnel = await tunnelTo(t, signalling, { address: relay.address });
+  const relay = await own(t, startRelay(sshd));
+  const tunnel = await tunnelTo(t, sshd, { address: relay.address });
   const command = await tunnel.spawn('exec yes');
   const { down } = relay.connections[0];
   await until(() => down.received > MiB);
@@ -110,7 +111,7 @@ t.test('a command that is killed while its output is held back still exits', asy
 });
 
 t.test('a reader that leaves stdout stops the command', async (t) => {
-  const tunnel = await tunnelTo(t, signalling);
+  const tunnel = await tunnelTo(t, sshd);
   const leave = async (line) => {
     const { stdout, exited } = await tunnel.spawn(line);
     await once(stdout, 'data');
@@ -209,5 +210,9 @@ t.test('a cut command that nobody watches crashes nothing', async (t) => {
     const { stdin } = await tunnel.spawn('echo out; echo err >&2; exec sleep 5');
     stdin.write(Buffer.alloc(2 ** 23));
     await tunnel.close({ drainMs: 0 });`;
-  t.strictSame(await runScript(sshd, body, { host: sshd.address }).ended(), { code: 0, stdout: '', stderr: '' });
+  t.strictSame(await runScript(sshd, body, { host: sshd.address }).ended(), {
+    code: 0,
+    stdout: '',
+    stderr: '',
+  });
 });

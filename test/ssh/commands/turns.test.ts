@@ -31,7 +31,11 @@ for (const flavour of ['openssh', 'openssh-10', 'dropbear']) {
   t.test(`30 commands at once each run once on ${flavour}`, options, async (t) => {
     const sshd = await own(t, startSshd({ flavour }));
     for (const [name, remote] of Object.entries(await remotesOf(t, sshd)))
-      t.strictSame((await runAtOnce(remote, 30)).sort((a, b) => a - b), numbers(30), name);
+      t.strictSame(
+        (await runAtOnce(remote, 30)).sort((a, b) => a - b),
+        numbers(30),
+        name,
+      );
   });
 }
 
@@ -72,7 +76,9 @@ t.test('a wait ends with its signal or its deadline, and then the command never 
     const holder = await remote.spawn('cat', { timeoutMs: NEVER_MS });
     const file = join(tempDir(), 'runs');
     const controller = new AbortController();
-    const aborted = rejection(remote.spawn(`echo aborted >> ${file}`, { signal: controller.signal, timeoutMs: NEVER_MS }));
+    const aborted = rejection(
+      remote.spawn(`echo aborted >> ${file}`, { signal: controller.signal, timeoutMs: NEVER_MS }),
+    );
     const late = [{ timeoutMs: 1500 }, {}].map((options) =>
       fails(
         t,
