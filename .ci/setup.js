@@ -18,4 +18,6 @@ if (process.argv.includes('--tap')) {
 }
 
 const sources = readdirSync(join(root, 'src'), { recursive: true }).map((file) => join('src', file));
-if (sources.some((file) => changedAt(file) > changedAt('dist/index.js'))) run('npm run --silent build');
+// The build writes this file last.
+const builtAt = changedAt('dist/commonjs/library.cjs');
+if (sources.some((file) => changedAt(file) > builtAt)) run('npm run --silent build');

@@ -16,7 +16,7 @@ const project = await install(
 );
 
 t.test('the package holds only what users need', async (t) => {
-  t.strictSame(files.filter((file) => !/^dist\/.*\.(js|d\.ts)$/.test(file)).sort(), [
+  t.strictSame(files.filter((file) => !/^dist\/.*\.(c?js|d\.c?ts)$/.test(file)).sort(), [
     'LICENSE',
     'README.md',
     'package.json',

@@ -63,6 +63,12 @@ export const CLIENT_PARTS: Parts = {
   '_protocol._remoteIdentRaw': 'field',
 };
 
+/** The lists of algorithms, which are read once, when this package loads. */
+const OFFER_PARTS: Parts = functions(
+  '_protocol._offer.lists',
+  ...['kex', 'serverHostKey', 'cs.cipher', 'cs.mac'].map((list) => `${list}.array.filter`),
+);
+
 /** These exist only once the host has spoken, so they are looked for at the start of each key exchange. */
 export const EXCHANGE_PARTS: Parts = {
   type: 'string',
@@ -99,6 +105,11 @@ function lacking(root: unknown, parts: Parts): string[] {
 /** Throws a `config` error that names what a client lacks. `connect` must have been called on it. */
 export function checkContract(client: object): void {
   refuseIfAny(lacking(client, CLIENT_PARTS));
+}
+
+/** The same, for a client's lists of algorithms. */
+export function checkOffer(client: object): void {
+  refuseIfAny(lacking(client, OFFER_PARTS));
 }
 
 /** The same, for the object that ssh2 makes for one key exchange. */

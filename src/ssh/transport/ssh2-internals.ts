@@ -1,26 +1,55 @@
 // Our use of ssh2's private parts, with kex/key-exchange.ts, message-router.ts, multiplexer.ts and packet-parser.ts.
 // ssh2 is pinned to one version, and ssh2-contract.ts lists each part.
-import type { Client } from 'ssh2';
-import constants from 'ssh2/lib/protocol/constants.js';
-import utils from 'ssh2/lib/protocol/utils.js';
+// Each is reached from a client. A bundler that is told to leave out `ssh2` would still take in `ssh2/lib/…`.
+import { Duplex } from 'node:stream';
+import ssh2, { type Client, type ConnectConfig } from 'ssh2';
 import { ignore } from '../../core/callback.js';
 import type { Algorithms } from './algorithms.js';
 import { type ExchangingProtocol, KeyExchange } from './kex/key-exchange.js';
+import { OUR_MARKERS } from './kex/negotiation.js';
 import type { RekeySchedule } from './kex/rekey-schedule.js';
 import { MessageRouter, type RoutingProtocol } from './message-router.js';
 import { type ChannelProtocol, Multiplexer, type MultiplexerContext, PACKET_BYTES } from './multiplexer.js';
 import { PacketParser, type ParsingProtocol } from './packet-parser.js';
 import { type PacketMaker, PacketRecycler } from './packet-recycler.js';
 import { drawPaddingInBulk } from './padding.js';
-import { checkContract } from './ssh2-contract.js';
+import { checkContract, checkOffer } from './ssh2-contract.js';
 
 const CHANNEL_DATA = 94;
 
+interface OfferList {
+  array: string[];
+}
+interface OfferLists {
+  kex: OfferList;
+  serverHostKey: OfferList;
+  cs: { cipher: OfferList; mac: OfferList };
+}
+
+/** What ssh2 would offer a host. It starts nothing while it waits for this socket, which never connects. */
+function offerOf(algorithms?: ConnectConfig['algorithms']): Algorithms {
+  const sock = Object.assign(new Duplex({ read: ignore }), { connecting: true });
+  const client = new ssh2.Client().connect({ sock, username: '', readyTimeout: 0, algorithms });
+  checkOffer(client);
+  const { lists } = (client as unknown as { _protocol: { _offer: { lists: OfferLists } } })._protocol._offer;
+  return {
+    kex: lists.kex.array.filter((name) => !OUR_MARKERS.includes(name)),
+    hostKey: lists.serverHostKey.array,
+    cipher: lists.cs.cipher.array,
+    mac: lists.cs.mac.array,
+  };
+}
+
+/** ssh2 takes patterns here, which its types leave out. */
+const ALL = { append: [/./] } as never;
+const usual = offerOf();
+const supported = offerOf({ kex: ALL, serverHostKey: ALL, cipher: ALL, hmac: ALL });
+
 export const SSH2_ALGORITHMS = {
-  kex: { usual: constants.DEFAULT_KEX, supported: constants.SUPPORTED_KEX },
-  cipher: { usual: constants.DEFAULT_CIPHER, supported: constants.SUPPORTED_CIPHER },
-  hostKey: { usual: constants.DEFAULT_SERVER_HOST_KEY, supported: constants.SUPPORTED_SERVER_HOST_KEY },
-  mac: { usual: constants.DEFAULT_MAC, supported: constants.SUPPORTED_MAC },
+  kex: { usual: usual.kex, supported: supported.kex },
+  cipher: { usual: usual.cipher, supported: supported.cipher },
+  hostKey: { usual: usual.hostKey, supported: supported.hostKey },
+  mac: { usual: usual.mac, supported: supported.mac },
 };
 
 export type LoginReply =
@@ -164,7 +193,10 @@ export class Ssh2Internals {
     const writer = this.#protocol._packetRW.write;
     const packet = writer.alloc(message.length);
     packet.set(message, writer.allocStart);
-    utils.sendPacket(this.#protocol, writer.finalize(packet));
+    const finished = writer.finalize(packet);
+    // ssh2 sends what is in its queue when the exchange ends.
+    if (this.exchangingKeys) (this.#protocol._queue ??= []).push(finished);
+    else this.#protocol._cipher.encrypt(finished);
   }
 
   /** Message 60 means something else under each method, so ssh2's parser must know those that await a reply. */

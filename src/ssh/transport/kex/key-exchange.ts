@@ -1,6 +1,5 @@
 // Our changes to ssh2's key exchange. ssh2 makes an object for each exchange, the first and every rekey, stores it
 // in `_protocol._kex`, and then starts it. A setter there adapts each one, for this connection alone.
-import kexModule from 'ssh2/lib/protocol/kex.js';
 import { encodeMessage, Reader } from '../../../core/encoding.js';
 import { isCertificateType, readHostCertificate } from '../../../trust/keys/certificate.js';
 import type { Algorithms } from '../algorithms.js';
@@ -63,7 +62,8 @@ export class KeyExchange {
     this.#offerForSsh2 = protocol._offer;
     const direction = { cipher, mac, compress: ['none'], lang: [] };
     const lists = { kex: [...kex, ...OUR_MARKERS], serverHostKey: hostKey, cs: direction, sc: direction };
-    protocol._offer = this.#offer = new kexModule.KexInit(lists);
+    const KexInit = protocol._offer.constructor as new (lists: object) => object;
+    protocol._offer = this.#offer = new KexInit(lists);
     Object.defineProperty(protocol, '_kex', {
       get: () => this.#exchange,
       set: (exchange: Ssh2Exchange) => {
