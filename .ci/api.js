@@ -1,4 +1,5 @@
 // Compares the public API of each entry point with its report in .ci/api/. With --write it refreshes the reports.
+// It fails for a type that a public signature names, and that neither its entry point nor the root exports.
 // Then it checks that nothing in .ci/api/released/, the reports of version 0.1.0, is gone or narrowed.
 import { Extractor, ExtractorConfig } from '@microsoft/api-extractor';
 import { mkdirSync, readdirSync, readFileSync } from 'node:fs';
@@ -11,10 +12,13 @@ const packageJsonFullPath = join(root, 'package.json');
 const { name, exports } = JSON.parse(readFileSync(packageJsonFullPath, 'utf8'));
 mkdirSync(join(root, '.ci/api'), { recursive: true });
 
+/** A report has each declaration of its entry point, and `export` before those that can be imported. */
+const exportsName = (report, type) => new RegExp(`^export (?:\\w+ )+${type}\\b`, 'm').test(report);
+
 const reports = new Map();
-for (const [subpath, file] of Object.entries(exports)) {
-  if (!file.endsWith('.js')) continue;
-  const types = join(root, file.replace(/\.js$/, '.d.ts'));
+for (const [subpath, conditions] of Object.entries(exports)) {
+  if (!conditions.types) continue;
+  const types = join(root, conditions.types.default);
   const report = join(name, subpath).replace('/', '-');
   const config = ExtractorConfig.prepare({
     packageJsonFullPath,
@@ -34,12 +38,21 @@ for (const [subpath, file] of Object.entries(exports)) {
       messages: { compilerMessageReporting: { default: { logLevel: 'error' } } },
     },
   });
+  const unexported = new Set();
   const { succeeded } = Extractor.invoke(config, {
     localBuild: write,
     printApiReportDiff: !write,
-    messageCallback: (message) => (message.handled = message.logLevel === 'info'),
+    messageCallback(message) {
+      if (message.messageId === 'ae-forgotten-export') unexported.add(/"(\w+)"/.exec(message.text)[1]);
+      message.handled = ['info', 'none'].includes(message.logLevel);
+    },
   });
   reports.set(`${report}.api.md`, readFileSync(config.reportTempFilePath, 'utf8'));
+  const forgotten = [...unexported].filter((type) => !exportsName(reports.get(`${name}.api.md`), type));
+  if (forgotten.length > 0) {
+    console.error(`${join(name, subpath)} names types that are not exported: ${forgotten.sort().join(', ')}`);
+    process.exitCode = 1;
+  }
   if (!succeeded) {
     console.error(
       `.ci/api/${report}.api.md is not the API of the build. If the change is meant: npm run api`,
