@@ -17,11 +17,17 @@ const { exports, dependencies, peerDependencies } = manifestOf('.');
 const entryPoints = Object.entries(exports).filter(([, conditions]) => conditions.require);
 
 for (const [subpath, { types, require, default: esm }] of entryPoints) {
-  write(require, `module.exports = require('./library.cjs')['${subpath}']();`);
+  const pathOfEsm = posix.relative(posix.dirname(require), esm);
+  write(
+    require,
+    '// Bun and Deno can require ESM, and do not go by `module-sync`.',
+    `if (process.versions.bun || process.versions.deno) module.exports = require('${pathOfEsm}');`,
+    `else module.exports = require('./library.cjs')['${subpath}']();`,
+  );
   write(
     types.require,
     '// @ts-ignore Under "module": "node16", TypeScript takes it that CommonJS cannot load ESM.',
-    `export * from '${posix.relative(posix.dirname(types.require), esm)}';`,
+    `export * from '${pathOfEsm}';`,
   );
 }
 
