@@ -13,7 +13,7 @@ const { name, exports } = JSON.parse(readFileSync(packageJsonFullPath, 'utf8'));
 mkdirSync(join(root, '.ci/api'), { recursive: true });
 
 /** A report has each declaration of its entry point, and `export` before those that can be imported. */
-const exportsName = (report, type) => new RegExp(`^export (?:\\w+ )+${type}\\b`, 'm').test(report);
+const exportsName = (report, type) => new RegExp(`^export (?:abstract )?\\w+ ${type}\\b`, 'm').test(report);
 
 const reports = new Map();
 for (const [subpath, conditions] of Object.entries(exports)) {
