@@ -1,6 +1,13 @@
-export type { Address } from './core/address.js';
-export type { Dialer, DialOptions, Listener, Probe } from './core/dialer.js';
-export { TunnelError, type HostState, type Phase } from './core/errors.js';
+export type { Address, BoundAddress, Endpoint } from './core/address.js';
+export type { BoundListener, CloseOptions, Dialer, DialOptions, Listener, Probe } from './core/dialer.js';
+export {
+  type Candidate,
+  type HostState,
+  type Phase,
+  type Reason,
+  TunnelError,
+  type TunnelErrorOptions,
+} from './core/errors.js';
 export { isPublicAddress } from './core/ip-address.js';
 export { createPool } from './pool/pool.js';
 export { createOnDemandPool } from './pool/on-demand/on-demand-pool.js';
@@ -13,8 +20,26 @@ export type {
   TunnelPool,
 } from './pool/types.js';
 export { connect } from './ssh/connect.js';
-export { createSocket, TunnelSocket } from './socket/tunnel-socket.js';
-export type { Host, HostOptions, Remote, Tunnel, TunnelOptions } from './ssh/types.js';
+export {
+  type AddSocketListener,
+  createSocket,
+  type SocketConnectOptions,
+  TunnelSocket,
+} from './socket/tunnel-socket.js';
+export type {
+  ConnectOptions,
+  ExecOptions,
+  ExecResult,
+  Host,
+  HostOptions,
+  PhasesMs,
+  Remote,
+  RemoteCommand,
+  SpawnOptions,
+  Tunnel,
+  TunnelOptions,
+  WindowLimits,
+} from './ssh/types.js';
 export {
   type HostKey,
   type HostKeyContext,
@@ -23,6 +48,6 @@ export {
   insecureAcceptAnyHostKey,
 } from './trust/host-keys/policy.js';
 export { hostAuthorities } from './trust/host-keys/host-authorities.js';
-export { knownHosts } from './trust/host-keys/known-hosts.js';
+export { knownHosts, type KnownHostsOptions } from './trust/host-keys/known-hosts.js';
 export type { Auth, Credential } from './trust/credentials/logins.js';
 export { pinnedHostKeys } from './trust/host-keys/pinned-host-keys.js';

@@ -9,18 +9,15 @@ export type Address = string | { host: string; port: number } | { path: string }
 export type Endpoint = { host: string; port: number } | { path: string };
 
 /**
- * The other kind of endpoint, which never turns up. It adds nothing to a field's type, and keeps both branches of a test
- * such as `'port' in address` compiling.
+ * The address that listening at `At` binds, as far as its type tells. The other kind of endpoint stays in each union, with
+ * `Record<string, never>`: that adds nothing to a field's type, and keeps both branches of `'port' in address` compiling.
  */
-type Absent<Kind> = Kind & Record<string, never>;
-
-/** The address that listening at `At` binds, as far as its type tells. */
 export type BoundAddress<At> = unknown extends At
   ? Endpoint
   : [At] extends [`/${string}` | { path: string }]
-    ? { path: string } | Absent<{ host: string; port: number }>
+    ? { path: string } | ({ host: string; port: number } & Record<string, never>)
     : [At] extends [number | `${string}:${number}` | { host: string; port: number }]
-      ? { host: string; port: number } | Absent<{ path: string }>
+      ? { host: string; port: number } | ({ path: string } & Record<string, never>)
       : Endpoint;
 
 /** DNS allows no longer name. */

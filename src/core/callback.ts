@@ -1,4 +1,5 @@
-import { messageOf } from './errors.js';
+import { isPromise } from 'node:util/types';
+import { isError, messageOf } from './errors.js';
 import { printable } from './text.js';
 
 /** For trouble that no call or event is there to report. */
@@ -11,15 +12,12 @@ export function warn(message: string, { detail, cause }: { detail?: string; caus
 /** Runs a caller's callback. If it throws or rejects, that becomes a process warning and harms nothing else. */
 export function runCallback(what: string, callback: () => unknown, onFailure?: () => void): void {
   const report = (thrown: unknown): void => {
-    warn(
-      `${what} threw: ${messageOf(thrown)}`,
-      thrown instanceof Error ? { detail: thrown.stack } : undefined,
-    );
+    warn(`${what} threw: ${messageOf(thrown)}`, isError(thrown) ? { detail: thrown.stack } : undefined);
     onFailure?.();
   };
   try {
     const result = callback();
-    if (result instanceof Promise) result.catch(report);
+    if (isPromise(result)) result.catch(report);
   } catch (thrown) {
     report(thrown);
   }

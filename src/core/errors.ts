@@ -1,3 +1,4 @@
+import { isNativeError } from 'node:util/types';
 import type { HostKey } from './host-key.js';
 import { printable } from './text.js';
 
@@ -148,8 +149,13 @@ export function detailsOf(error: TunnelError): TunnelErrorOptions {
   return { phase, host, code, retryable, option, hostKey, cause: error };
 }
 
+/** Under jest, `Error` is not the class of the errors that Node's own modules make. */
+export function isError(value: unknown): value is Error {
+  return value instanceof Error || isNativeError(value) || value instanceof DOMException;
+}
+
 export function messageOf(thrown: unknown): string {
-  if (thrown instanceof Error) return thrown.message || (codeOf(thrown) ?? thrown.name);
+  if (isError(thrown)) return thrown.message || (codeOf(thrown) ?? thrown.name);
   return typeof thrown === 'string' ? thrown : `a thrown ${typeof thrown}`;
 }
 
@@ -159,7 +165,7 @@ export function codeOf(thrown: unknown): string | undefined {
 }
 
 export function asError(thrown: unknown): Error {
-  return thrown instanceof Error ? thrown : new Error(messageOf(thrown), { cause: thrown });
+  return isError(thrown) ? thrown : new Error(messageOf(thrown), { cause: thrown });
 }
 
 const NETWORK_CODES =

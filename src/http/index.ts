@@ -1,3 +1,3 @@
 export { httpAgent, httpsAgent } from './agents.js';
 export { httpProbe } from './probe.js';
-export { undiciConnector } from './undici-connector.js';
+export { type Connector, type Origin, undiciConnector } from './undici-connector.js';

@@ -1,4 +1,5 @@
 // Node's agent hands a request any socket that it has kept, although its tunnel may have died since.
+import { isPromise } from 'node:util/types';
 import type http from 'node:http';
 import type { Duplex } from 'node:stream';
 import type { TunnelSocket } from '../socket/tunnel-socket.js';
@@ -24,7 +25,7 @@ function weed(sockets: Kept[]): Promise<unknown>[] {
     const verdict = socket.confirmAlive?.() ?? true;
     // Left to itself, the agent would still offer a destroyed socket until that has emitted `close`.
     if (verdict === false) socket.destroy().emit('agentRemove');
-    return verdict instanceof Promise ? verdict : [];
+    return isPromise(verdict) ? verdict : [];
   });
 }
 

@@ -13,7 +13,11 @@ function checkUrl(value: unknown): URL {
     throw wrongValue('url', 'a string or a URL', value);
   const url = URL.canParse(String(value)) ? new URL(value) : undefined;
   if (url?.protocol === 'http:' || url?.protocol === 'https:') return url;
-  throw configError('the url of httpProbe must be a whole URL that starts with http:// or https://');
+  throw configError(
+    'the url of httpProbe must be a whole URL that starts with http:// or https://',
+    undefined,
+    'url',
+  );
 }
 
 /** A health check that sends a GET through the host under test, and passes on a 2xx status. */

@@ -12,7 +12,7 @@ import { TlsSessions } from './tls-sessions.js';
 const MAX_CACHED_SESSIONS = 100;
 
 /** What undici asks of a connector. Written out, so that these types need no undici. */
-interface Origin {
+export interface Origin {
   hostname: string;
   protocol: string;
   port: string;
@@ -20,7 +20,10 @@ interface Origin {
   socketPath?: string | null;
 }
 
-type Connector = (origin: Origin, callback: (...result: [null, Socket] | [Error, null]) => void) => void;
+export type Connector = (
+  origin: Origin,
+  callback: (...result: [null, Socket] | [Error, null]) => void,
+) => void;
 
 /**
  * undici takes ECONNRESET for the end of a response that has no length, which would pass a cut one as whole.

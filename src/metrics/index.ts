@@ -1,1 +1,1 @@
-export { registerMetrics } from './register.js';
+export { type AnyRegistry, registerMetrics } from './register.js';

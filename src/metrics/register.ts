@@ -4,7 +4,7 @@ import type { OnDemandPool, TunnelPool } from '../pool/types.js';
 import { PoolMetrics } from './pool-metrics.js';
 
 /** As much as both kinds of registry, Prometheus and OpenMetrics, have in common. */
-type AnyRegistry = Pick<Registry, 'registerMetric' | 'getSingleMetric' | 'removeSingleMetric'>;
+export type AnyRegistry = Pick<Registry, 'registerMetric' | 'getSingleMetric' | 'removeSingleMetric'>;
 
 const metricsByRegistry = new WeakMap<AnyRegistry, PoolMetrics>();
 

@@ -1,4 +1,4 @@
-import type { Listener } from '../core/dialer.js';
+import type { BoundListener } from '../core/dialer.js';
 import type { TunnelError } from '../core/errors.js';
 import type { OpenTunnel } from '../ssh/attempt/attempt.js';
 import type { HostSettings } from '../ssh/settings.js';
@@ -86,7 +86,7 @@ export class HostGroup {
     this.waiters.notify();
   }
 
-  listen(name: string, at: unknown, onSocket: unknown, withinMs: number): Promise<Listener> {
+  listen(name: string, at: unknown, onSocket: unknown, withinMs: number): Promise<BoundListener> {
     const { settings, events } = this.#context;
     const { hosts, waiters, closing } = this;
     return new RemoteListener({ settings, events, hosts, waiters, closing }, name, onSocket).start(

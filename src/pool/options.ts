@@ -5,8 +5,8 @@ import {
   checkInteger,
   checkMs,
   checkObject,
-  configError,
   optional,
+  optionError,
 } from '../core/check.js';
 import { DEFAULT_DRAIN_MS, type Probe } from '../core/dialer.js';
 import { checkDefaults, type Defaults, TUNNEL_OPTIONS } from '../ssh/settings.js';
@@ -65,7 +65,7 @@ function checkTunnels(value: unknown): PoolSettings['tunnels'] {
   const count = (name: string, each: unknown): number => checkInteger(name, each, 1, MAX_TUNNELS);
   const min = optional('tunnels.min', given.min, count) ?? 1;
   const max = optional('tunnels.max', given.max, count) ?? Math.max(4, min);
-  if (min > max) throw configError(`tunnels.min (${min}) must not exceed tunnels.max (${max})`);
+  if (min > max) throw optionError('tunnels.min', `(${min}) must not exceed tunnels.max (${max})`);
   return { min, max, idleMs: optional('tunnels.idleMs', given.idleMs, checkMs) ?? 60_000 };
 }
 

@@ -4,7 +4,7 @@ import { delayAfter } from '../core/time/backoff.js';
 import { ignore, warn } from '../core/callback.js';
 import { detached } from '../core/context.js';
 import { afterRunTime, type Cancel } from '../core/time/clock.js';
-import { drainMsOf, type Listener } from '../core/dialer.js';
+import { boundListener, type BoundListener, drainMsOf } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
@@ -62,7 +62,7 @@ export class RemoteListener {
   }
 
   /** Like a dial, the first request rides out an outage for `dialMs`, and a refusal is final. */
-  async start(at: unknown, dialMs: number): Promise<Listener> {
+  async start(at: unknown, dialMs: number): Promise<BoundListener> {
     const wanted = parseListenAddress('the address', at);
     this.#shownAddress = { ...wanted };
     const { closing } = this.#context;
@@ -75,7 +75,7 @@ export class RemoteListener {
       this.#shownAddress = { ...address };
       this.#report();
       detached(() => Promise.all([this.#renew(address), this.#watchForRecovery()])).catch(ignore);
-      return { address: this.#shownAddress, close: (options) => this.#close(options) };
+      return boundListener({ address: this.#shownAddress, close: (options) => this.#close(options) });
     } catch (error) {
       this.#life.abort();
       throw error;

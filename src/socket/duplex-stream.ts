@@ -1,5 +1,5 @@
 import type { Duplex } from 'node:stream';
-import { TunnelError } from '../core/errors.js';
+import { isError, TunnelError } from '../core/errors.js';
 import type { ByteStream, ByteSink } from './byte-stream.js';
 
 /** A large write goes in slices, so that its progress can hold off an idle timeout. */
@@ -31,7 +31,7 @@ export class DuplexStream implements ByteStream {
     const stream = this.#stream;
     const closed = (error: unknown = stream.errored): void => {
       if (!stream.readableEnded) this.#fail(error);
-      else if (error instanceof Error && this.#reportsAfterEof(false)) sink.failAfterEnd(error);
+      else if (isError(error) && this.#reportsAfterEof(false)) sink.failAfterEnd(error);
     };
     stream.on('data', (chunk: Buffer) => sink.data(chunk) || stream.pause());
     stream.on('end', () => sink.eof()).on('error', closed);
@@ -82,6 +82,6 @@ export class DuplexStream implements ByteStream {
   #fail(error: unknown = this.#stream.errored): void {
     const cut = (): Error =>
       new TunnelError('lost', 'the stream closed before its end', { phase: 'stream', host: this.via });
-    this.#sink?.fail(error instanceof Error ? error : cut());
+    this.#sink?.fail(isError(error) ? error : cut());
   }
 }

@@ -18,7 +18,11 @@ export function parseSshDestination(value: unknown): Destination {
   const { username, host, port } = parseDestination('the destination', inUrl ?? text);
   const user = inUrl === undefined || username === undefined ? username : decodeUser(username);
   if (user !== undefined && (SHELL_SYNTAX.test(user) || /\p{Cc}/u.test(user))) {
-    throw configError(`the user in the destination for ${host} holds a character that ssh does not allow`);
+    throw configError(
+      `the user in the destination for ${host} holds a character that ssh does not allow`,
+      undefined,
+      'destination',
+    );
   }
   return { username: user, host, port, isUrl: inUrl !== undefined };
 }
@@ -27,6 +31,10 @@ function decodeUser(user: string): string {
   try {
     return decodeURIComponent(user);
   } catch (cause) {
-    throw configError('the user in the ssh:// destination has a % that starts no escape', cause);
+    throw configError(
+      'the user in the ssh:// destination has a % that starts no escape',
+      cause,
+      'destination',
+    );
   }
 }

@@ -35,7 +35,7 @@ export function checkSettingsOptions(
 
 function checkArgument(name: string, value: unknown): string {
   const text = checkString(name, value);
-  if (/[\0\r\n]/.test(text)) throw configError(`${name} holds a line break or a NUL`);
+  if (/[\0\r\n]/.test(text)) throw configError(`${name} holds a line break or a NUL`, undefined, name);
   return text;
 }
 

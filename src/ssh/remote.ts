@@ -2,12 +2,13 @@
 import { parseListenAddress } from '../core/address.js';
 import { currentContext } from '../core/context.js';
 import { boundedWait, type CallerLimits } from '../core/time/deadline.js';
-import { checkDial, drainMsOf, type Listener } from '../core/dialer.js';
+import { boundListener, type BoundListener, checkDial, drainMsOf } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
+import { connectError } from '../socket/socket-errors.js';
 import { AcceptedSockets } from './channels/accepted-sockets.js';
 import type { Channel } from './channels/channel.js';
 import type { ChannelRequest } from './connection.js';
-import { commandCalls } from './channels/command.js';
+import { commandCalls } from './commands/calls.js';
 import { unansweredOpen } from './channels/pending-opens.js';
 import { TunnelSocket } from '../socket/tunnel-socket.js';
 import type { SshTunnel } from './tunnel.js';
@@ -35,22 +36,26 @@ function open<T>(
 
 async function dialOn(tunnel: SshTunnel, to: unknown, options: unknown): Promise<TunnelSocket> {
   const dial = checkDial(to, options);
-  return open(tunnel, dial.target, dial, (channel) =>
-    TunnelSocket.open(channel, dial.target, dial.allowHalfOpen),
-  );
+  try {
+    return await open(tunnel, dial.target, dial, (channel) =>
+      TunnelSocket.open(channel, dial.target, dial.allowHalfOpen),
+    );
+  } catch (error) {
+    throw connectError(error, dial.target, dial.signal);
+  }
 }
 
-async function listenOn(tunnel: SshTunnel, at: unknown, onSocket: unknown): Promise<Listener> {
+async function listenOn(tunnel: SshTunnel, at: unknown, onSocket: unknown): Promise<BoundListener> {
   const address = parseListenAddress('the address', at);
   const sockets = new AcceptedSockets(onSocket);
   const forward = await tunnel.forwards.request(address, (accept, from) => sockets.add(accept(), from));
-  return {
+  return boundListener({
     address: forward.address,
     async close(options) {
       const drainMs = drainMsOf(options);
       await Promise.all([forward.cancel(), sockets.drain(drainMs)]);
     },
-  };
+  });
 }
 
 export function remoteOf(tunnel: SshTunnel): Remote {

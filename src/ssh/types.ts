@@ -1,7 +1,7 @@
 import type { LookupFunction } from 'node:net';
 import type { Readable, Writable } from 'node:stream';
 import type { Address } from '../core/address.js';
-import type { CloseOptions, Dialer, DialOptions, Listener } from '../core/dialer.js';
+import type { BoundListener, CloseOptions, Dialer, DialOptions } from '../core/dialer.js';
 import type { Phase, TunnelError } from '../core/errors.js';
 import type { HostKeyPolicy } from '../trust/host-keys/policy.js';
 import type { Auth } from '../trust/credentials/logins.js';
@@ -140,7 +140,7 @@ export interface Remote extends Dialer {
   /** Starts a command in the user's shell on the host, and gives its streams. */
   spawn(command: string, options?: SpawnOptions): Promise<RemoteCommand>;
   /** Has the host listen, like `ssh -R`. Port 0 takes a free one. */
-  listen(at: Address, onSocket: (socket: TunnelSocket) => void): Promise<Listener>;
+  listen(at: Address, onSocket: (socket: TunnelSocket) => void): Promise<BoundListener>;
 }
 
 export type PhasesMs = Partial<Record<Phase, number>>;

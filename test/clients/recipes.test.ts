@@ -36,12 +36,6 @@ const node = (...args) =>
     );
   });
 
-t.test('every recipe passes a strict type check', async (t) => {
-  t.equal(blocks.length, page.match(/^```(?!sh$)\w+/gm).length, 'no block of code is missed');
-  const flags = '--noEmit --strict --skipLibCheck --module nodenext --target es2023 --types node'.split(' ');
-  t.same(await node('node_modules/typescript/bin/tsc', ...flags, ...files), { failed: false, output: '' });
-});
-
 t.test('without define and banner, it bundles as CommonJS', async (t) => {
   const script = readFileSync(join(project, 'build.ts'), 'utf8')
     .replace(/^ {2}define:.*?^ {2}\},\n/ms, '')

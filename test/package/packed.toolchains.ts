@@ -75,7 +75,9 @@ write(
           resolveHost(''),
         ].map((call) => call.catch((error) => error instanceof TunnelError && error.reason)),
       );
-      return { page, threadDerivedKey, errors };
+      // jest has an Error of its own, of which Node's errors are no instances.
+      const { message } = await connect('127.0.0.1:${await freePort()}', options).catch((error) => error);
+      return { page, threadDerivedKey, errors, namesCause: message.includes('ECONNREFUSED') };
     } finally {
       await pool.close({ drainMs: 0 });
     }
@@ -84,6 +86,7 @@ write(
 const visited = {
   page: 'hello from /page',
   threadDerivedKey: true,
+  namesCause: true,
   errors: ['target-unreachable', 'unreachable', 'config', 'config'],
 };
 

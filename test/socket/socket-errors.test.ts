@@ -2,10 +2,12 @@ import { getSystemErrorName } from 'node:util';
 import t from 'tap';
 import { createSocket, TunnelError } from 'tunnelpool';
 import { failingDialer } from '../fixtures/dialers.js';
+import { freePort } from '../fixtures/listen.js';
 import { startRelay } from '../fixtures/relay.js';
-import { isError, MiB, own, tunnelTo } from '../fixtures/scene.js';
+import { fails, isError, MiB, own, poolOf, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { startTarget } from '../fixtures/targets.js';
+import { rejection } from '../fixtures/waits.js';
 import { next, written } from './behaviours.js';
 
 t.test('each socket of a lost tunnel gets an error of its own, which names its call', async (t) => {
@@ -58,6 +60,17 @@ t.test('a write that destroy() drops is cancelled', async (t) => {
   const write = written(socket, 'a');
   socket.destroy();
   isError(t, await write, { reason: 'closed', code: 'ECANCELED', syscall: 'write' });
+});
+
+t.test('a failed dial names its target, and an abort stays the reason of its signal', async (t) => {
+  const sshd = await own(t, startSshd());
+  const [address, port] = ['127.0.0.1', await freePort()];
+  const reason = new TunnelError('closed', 'mine');
+  for (const dialer of [await tunnelTo(t, sshd), poolOf(t, sshd)]) {
+    await fails(t, dialer.dial({ host: address, port }), { syscall: 'connect', address, port });
+    const signal = AbortSignal.abort(reason);
+    t.equal(await rejection(dialer.dial({ host: address, port }, { signal })), reason);
+  }
 });
 
 t.test('a bad address names no call', async (t) => {

@@ -1,5 +1,7 @@
 import { type Endpoint, formatAddress } from '../../core/address.js';
+import { type DialOptions } from '../../core/dialer.js';
 import { asError, TunnelError } from '../../core/errors.js';
+import { connectError } from '../../socket/socket-errors.js';
 import { TunnelSocket } from '../../socket/tunnel-socket.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import type { Events } from '../events.js';
@@ -7,7 +9,7 @@ import type { Events } from '../events.js';
 /** Makes a socket of the channel that `open` finds, and reports the outcome in a `dial` event. */
 export async function dialWith(
   events: Events,
-  { target, allowHalfOpen }: { target: Endpoint; allowHalfOpen?: boolean },
+  { target, allowHalfOpen, signal }: DialOptions & { target: Endpoint },
   open: (use: (channel: Channel) => TunnelSocket) => Promise<TunnelSocket>,
 ): Promise<TunnelSocket> {
   const startedAt = performance.now();
@@ -21,7 +23,8 @@ export async function dialWith(
       report(channel.via);
       return TunnelSocket.open(channel, target, allowHalfOpen);
     });
-  } catch (error) {
+  } catch (thrown) {
+    const error = connectError(thrown, target, signal);
     report(error instanceof TunnelError ? error.host : undefined, asError(error));
     throw error;
   }

@@ -1,3 +1,4 @@
+import { isPromise } from 'node:util/types';
 import { canonicalHost, type Endpoint, formatAddress } from '../../core/address.js';
 import { ignore } from '../../core/callback.js';
 import { checkArray, checkString, configError } from '../../core/check.js';
@@ -94,7 +95,7 @@ export function customRoute(
   const ask = (): string[] => {
     try {
       const names = route({ ...target }, [...hosts.statuses()]);
-      if (names instanceof Promise) names.catch(ignore);
+      if (isPromise(names)) names.catch(ignore);
       return checkArray('its result', names, checkString);
     } catch (cause) {
       throw configError(`route failed for ${formatAddress(target)}: ${messageOf(cause)}`, cause, 'route');

@@ -17,7 +17,11 @@ export function checkHosts(hosts: unknown, defaults: Defaults): Map<string, Host
       host = BadEntry.of(entry, index, defaults.port, error);
     }
     if (wanted.has(host.name)) {
-      const error = configError(`an earlier host has the name "${host.name}". Give each its own`);
+      const error = configError(
+        `an earlier host has the name "${host.name}". Give each its own`,
+        undefined,
+        'name',
+      );
       host = new BadEntry(`${host.name} (hosts[${index}])`, [], error);
     }
     wanted.set(host.name, host);

@@ -6,7 +6,7 @@ import { AFTER_REFUSAL_MS } from '../../core/time/backoff.js';
 import type { CallerLimits } from '../../core/time/deadline.js';
 import { type OpenTunnel, openTunnel } from '../../ssh/attempt/attempt.js';
 import type { Channel } from '../../ssh/channels/channel.js';
-import { commandCalls } from '../../ssh/channels/command.js';
+import { commandCalls } from '../../ssh/commands/calls.js';
 import type { ChannelRequest } from '../../ssh/connection.js';
 import { type Defaults, hostSettings, type HostSettings } from '../../ssh/settings.js';
 import type { Host, Remote } from '../../ssh/types.js';

@@ -1,6 +1,6 @@
 import { onAbort } from '../../core/abort.js';
 import { MAX_TIMER_MS } from '../../core/check.js';
-import type { Listener } from '../../core/dialer.js';
+import { type BoundListener, boundListener } from '../../core/dialer.js';
 import { hostError, TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import type { Cancel } from '../../core/time/clock.js';
@@ -108,7 +108,7 @@ export class Tenant implements Demand {
     );
   }
 
-  listen(host: HostSettings, at: unknown, onSocket: unknown): Promise<Listener> {
+  listen(host: HostSettings, at: unknown, onSocket: unknown): Promise<BoundListener> {
     const { dialMs } = host.deadlines;
     return this.#call(host, dialMs, async () =>
       this.#hold(await this.#group.listen(this.key, at, onSocket, dialMs)),
@@ -169,7 +169,7 @@ export class Tenant implements Demand {
     this.#group.replace(new Map([[this.key, this.#group.supervise(this.host)]]), MAX_TIMER_MS);
   }
 
-  #hold(listener: Listener): Listener {
+  #hold(listener: BoundListener): BoundListener {
     const { closing } = this.#group;
     const { address } = listener;
     // Its owner may not be the one who evicts.
@@ -179,7 +179,7 @@ export class Tenant implements Demand {
     });
     let held = true;
     this.#listeners++;
-    const close: Listener['close'] = async (options) => {
+    const close: BoundListener['close'] = async (options) => {
       await listener.close(options);
       if (!held) return;
       held = false;
@@ -187,7 +187,7 @@ export class Tenant implements Demand {
       this.#listeners--;
       this.#review();
     };
-    return { address, close };
+    return boundListener({ address, close });
   }
 
   #review(): void {

@@ -1,4 +1,5 @@
 // Resolves a host's name. The deadline is the attempt's: this ends when its signal aborts.
+import { isPromise } from 'node:util/types';
 import { lookup as systemLookup, type LookupAddress } from 'node:dns';
 import { isIP, type LookupFunction } from 'node:net';
 import { boundedWait } from '../../core/time/deadline.js';
@@ -43,7 +44,7 @@ function joinLookup(hostname: string, custom: LookupFunction | undefined, answer
         finish(error ?? (addresses.length > 0 ? addresses : none()));
       },
     );
-    if (returned instanceof Promise) returned.catch((error: unknown) => finish(asError(error)));
+    if (isPromise(returned)) returned.catch((error: unknown) => finish(asError(error)));
   } catch (error) {
     finish(asError(error));
   }

@@ -1,6 +1,6 @@
 // Which credential a login tries next, by what the host has answered so far.
 import { runCallback } from '../../core/callback.js';
-import { messageOf, quoteThrown } from '../../core/errors.js';
+import { isError, messageOf, quoteThrown } from '../../core/errors.js';
 import { clip, printableLines } from '../../core/text.js';
 import type { Login, LoginRules, Prompt, Signer } from '../../trust/credentials/logins.js';
 import type { HostSettings } from '../settings.js';
@@ -213,12 +213,11 @@ export class LoginExchange {
     this.#askedCaller ||= typeof given !== 'string';
     const password = typeof given === 'string' ? given : yield () => outcomeOf(given);
     if (typeof password !== 'string') {
-      if (password instanceof Error) this.passwordFailure = password.cause;
+      if (isError(password)) this.passwordFailure = password.cause;
       this.#dropRetries(offer.method);
-      const problem =
-        password instanceof Error
-          ? `failed: ${quoteThrown(password.cause, this.#untrusted)}`
-          : 'gave no string';
+      const problem = isError(password)
+        ? `failed: ${quoteThrown(password.cause, this.#untrusted)}`
+        : 'gave no string';
       return { label: `password (its function ${problem})` };
     }
     if (this.#methodFor(offer) !== 'password') return yield* this.#methods.passwordAtPrompt(password);

@@ -1,4 +1,5 @@
 // The phases that get a byte stream to the host: by DNS and TCP, or through a dialer.
+import { isPromise } from 'node:util/types';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { ignore } from '../../core/callback.js';
@@ -23,7 +24,7 @@ function allowedOf(phases: Phases, addresses: string[]): string[] {
   const passes = (address: string, allow: AllowAddress): boolean => {
     try {
       const verdict = allow(canonicalAddress(address));
-      if (!(verdict instanceof Promise)) return verdict === true;
+      if (!isPromise(verdict)) return verdict === true;
       verdict.catch(ignore);
       cause ??= new TypeError('allowAddress returned a promise. It must return true or false');
     } catch (thrown) {

@@ -7,6 +7,7 @@ import {
   checkString,
   configError,
   optional,
+  optionError,
   wrongValue,
 } from '../../core/check.js';
 import type { CallerLimits } from '../../core/time/deadline.js';
@@ -32,9 +33,9 @@ export interface ExecCommand extends Command {
 
 function checkCommand(command: unknown, given: { signal?: unknown; timeoutMs?: unknown }): Command {
   const line = checkString('command', command);
-  if (line.includes('\0')) throw configError('command holds a NUL character');
+  if (line.includes('\0')) throw optionError('command', 'holds a NUL character');
   if (Buffer.byteLength(line) > MAX_COMMAND_BYTES) {
-    throw configError(`command is longer than ${MAX_COMMAND_BYTES} bytes. Pass a script as stdin`);
+    throw optionError('command', `is longer than ${MAX_COMMAND_BYTES} bytes. Pass a script as stdin`);
   }
   return {
     line,
@@ -57,7 +58,7 @@ export function checkExec(command: unknown, options: unknown): ExecCommand {
   if (typeof stdin !== 'string' && !Buffer.isBuffer(stdin))
     throw wrongValue('stdin', 'a string or a Buffer', stdin);
   if (encoding !== undefined && encoding !== 'buffer')
-    throw configError('encoding must be "buffer", or be left out for UTF-8 text');
+    throw optionError('encoding', 'must be "buffer", or be left out for UTF-8 text');
   return {
     ...checked,
     stdin: typeof stdin === 'string' ? Buffer.from(stdin) : stdin,
@@ -70,5 +71,5 @@ export function checkExec(command: unknown, options: unknown): ExecCommand {
 export function checkSignalName(signal: unknown): string {
   const name = checkString('signal', signal).toUpperCase().replace(/^SIG/, '');
   if (SIGNALS.includes(name)) return name;
-  throw configError(`signal must be one of ${SIGNALS.map((each) => `SIG${each}`).join(', ')}`);
+  throw optionError('signal', `must be one of ${SIGNALS.map((each) => `SIG${each}`).join(', ')}`);
 }

@@ -107,7 +107,12 @@ export class RunningCommand {
     const channel = this.#channel;
     const { requests } = channel;
     const failToStart = (reason: Reason, message: string): void =>
-      reject(this.error(reason, message, { phase: 'channel' }));
+      reject(
+        this.error(reason, message, {
+          phase: 'channel',
+          option: reason === 'config' ? 'command' : undefined,
+        }),
+      );
     if (Buffer.byteLength(line) > requests.maxCommandBytes) {
       const limit = `the ${requests.maxCommandBytes} bytes that this host takes`;
       failToStart('config', `command is longer than ${limit}. Pass a script as stdin`);

@@ -1,3 +1,4 @@
+import { isPromise } from 'node:util/types';
 import { createHash } from 'node:crypto';
 import {
   checkArray,
@@ -166,7 +167,7 @@ export class Keyring {
         credential,
       );
     }
-    if (credential instanceof Promise) {
+    if (isPromise(credential)) {
       throw optionError(name, 'is a promise. Await it, or give a function that returns it');
     }
     const given = checkObject(name, credential, FIELDS);

@@ -1,9 +1,9 @@
 import type { CallerLimits } from '../../core/time/deadline.js';
-import { execOn } from '../commands/exec.js';
-import { checkExec, checkSpawn, type Command } from '../commands/options.js';
-import { RunningCommand } from '../commands/running-command.js';
+import { execOn } from './exec.js';
+import { checkExec, checkSpawn, type Command } from './options.js';
+import { RunningCommand } from './running-command.js';
 import type { ExecResult, Remote, RemoteCommand } from '../types.js';
-import type { Channel } from './channel.js';
+import type { Channel } from '../channels/channel.js';
 
 /** Opens a session's channel on some tunnel. `use` gets it in the instant in which it opens. */
 export type OpenSession = <T>(limits: CallerLimits, use: (channel: Channel) => T) => Promise<T>;
