@@ -23,10 +23,9 @@ for (const name of readdirSync(join(root, 'node_modules'))) {
     symlinkSync(join(root, 'node_modules', name), join(project, 'node_modules', name));
 }
 writeFileSync(join(project, 'package.json'), '{ "type": "module" }');
-const files = blocks.map((code, index) => {
+blocks.forEach((code, index) => {
   const file = /^\/\/ (\w+\.ts)\n/.exec(code)?.[1] ?? `recipe-${index}.ts`;
   writeFileSync(join(project, file), code);
-  return file;
 });
 
 const node = (...args) =>
