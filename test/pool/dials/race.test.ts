@@ -68,7 +68,8 @@ t.test('a pinned dial races onto a fresh tunnel, and never onto another host', a
 t.test('a replaced tunnel that speaks again loses nothing, and closes with its last socket', async (t) => {
   const relay = await relayed(t);
   const target = await own(t, startEcho());
-  const pool = await readyPool(t, { only: relay }, { drainMs: 10 });
+  // The upload could bring an extra tunnel before this one counts as silent, and then nothing would replace it.
+  const pool = await readyPool(t, { only: relay }, { drainMs: 10, tunnels: { max: 1 } });
   const old = await pool.dial(target.address);
   relay.forget();
   seededStream(3 * MiB).pipe(old);
