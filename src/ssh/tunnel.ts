@@ -209,7 +209,7 @@ export class SshTunnel {
     return this.#opens.record;
   }
 
-  /** From now on it tests for silence. */
+  /** From now on it tests for silence, and commands that wait on its host's other tunnels may take it. */
   watch(watcher: TunnelWatcher): void {
     const { intervalMs, timeoutMs, replacedMs = timeoutMs } = this.settings.keepalive;
     this.#watcher = watcher;
@@ -225,6 +225,7 @@ export class SshTunnel {
         for (const other of watcher.serving()) if (other !== this) this.#loseIfAnswered(other, promptMs);
       },
     });
+    for (const other of watcher.serving()) other.#sessions.remind();
   }
 
   /** Pings it, and gives whether it is alive. It must be watched. */
@@ -241,7 +242,7 @@ export class SshTunnel {
 
   /**
    * Throws if it can tell at once that the open must fail. `slow` says that the host lives, and sits on a dial, or that a
-   * command has to wait for another to end.
+   * command has to wait for another to end. For a command it is called again whenever the host gains a tunnel.
    */
   open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
     if (this.stopped) throw this.stopped;

@@ -82,7 +82,7 @@ export class Channel implements ByteStream, Upload {
       room: () => context.scheduler.enqueue(this),
       close: () => {
         this.cut();
-        for (const callback of this.#onHostClose?.splice(0) ?? []) callback();
+        this.#onHostClose?.splice(0).forEach((callback) => callback());
       },
     });
   }

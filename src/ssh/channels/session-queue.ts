@@ -1,5 +1,6 @@
+import { detached } from '../../core/context.js';
 import { hostError, TunnelError } from '../../core/errors.js';
-import type { Cancel } from '../../core/time/clock.js';
+import { afterWallTime, type Cancel } from '../../core/time/clock.js';
 import type { Liveness } from '../liveness.js';
 import type { HostSettings } from '../settings.js';
 import type { Channel } from './channel.js';
@@ -34,14 +35,17 @@ export class SessionQueue {
   readonly #dropbear: DropbearStarts | undefined;
   /** Oldest first. */
   readonly #waiters = new Set<Waiter>();
-  /** Those whose `heldUp` has not been called. */
-  readonly #untold = new Set<Waiter>();
+  /** Those whose `heldUp` is due once the tunnel is full. Oldest first. */
+  #untold = new Set<Waiter>();
   /** The unanswered ones. There are never more than waiters. */
   readonly #opens = new Set<Cancel>();
   /** How many sessions the host has ever opened, and how many of those it has surely freed. */
   #opened = 0;
   #freed = 0;
-  #limit: { sessions: number; until: number; refusal: TunnelError } | undefined;
+  /** The last one that was learned. It explains a wait even when it is no longer believed. */
+  #limit: { sessions: number; refusal: TunnelError } | undefined;
+  /** Set while the limit is believed. */
+  #cancelExpiry: Cancel | undefined;
 
   constructor(context: SessionQueueContext) {
     this.#context = context;
@@ -54,7 +58,7 @@ export class SessionQueue {
     return this.#waiters.size - this.#opens.size;
   }
 
-  /** As `PendingOpens.open`. `heldUp` is called, later and once, if the command has to wait for another to end. */
+  /** As `PendingOpens.open`. `heldUp` is called later if the command has to wait for another to end. */
   open(opened: Opened, heldUp?: () => void): Cancel {
     this.#context.opens.throwIfOverloaded();
     const waiter = { opened, heldUp };
@@ -115,9 +119,16 @@ export class SessionQueue {
     if (this.#untold.size > 0 && this.#full) queueMicrotask(() => this.#tellHeldUp());
   }
 
+  /** Calls `heldUp` again for the commands that wait, since there is a new tunnel that they could take. */
+  remind(): void {
+    this.#untold = new Set(this.#waiters);
+    this.advance();
+  }
+
   /** The tunnel takes no more work. Its `PendingOpens` gives up the opens. */
   stop(error: TunnelError): void {
     this.#opens.clear();
+    this.#cancelExpiry?.();
     this.#dropbear?.stop();
     this.#failAll(error);
   }
@@ -129,7 +140,7 @@ export class SessionQueue {
 
   get #full(): boolean {
     const limit = this.#limit;
-    return !!limit && this.#sessions + this.#opens.size >= limit.sessions && performance.now() < limit.until;
+    return !!limit && !!this.#cancelExpiry && this.#sessions + this.#opens.size >= limit.sessions;
   }
 
   #serve(channel: Channel): void {
@@ -143,7 +154,13 @@ export class SessionQueue {
   #refused(refusal: TunnelError, counted: number): void {
     // A host may answer out of order, so a refusal beside no session is final only if it is the last answer.
     const sessions = counted || this.#opens.size;
-    this.#limit = sessions > 0 ? { sessions, until: performance.now() + LIMIT_MS, refusal } : undefined;
+    this.#limit = sessions > 0 ? { sessions, refusal } : undefined;
+    this.#cancelExpiry?.();
+    const expire = (): void => {
+      this.#cancelExpiry = undefined;
+      this.advance();
+    };
+    this.#cancelExpiry = this.#limit && detached(() => afterWallTime(LIMIT_MS, expire));
     if (sessions === 0) this.#failAll(refusal);
   }
 

@@ -1,14 +1,14 @@
-// Output that sshd cannot be made to send.
+// What sshd cannot be made to send.
 import { once } from 'node:events';
 import { text } from 'node:stream/consumers';
 import { setImmediate } from 'node:timers/promises';
 import t from 'tap';
 import { connect } from 'tunnelpool';
-import { fails, own } from '../../fixtures/scene.js';
+import { fails, NEVER_MS, own } from '../../fixtures/scene.js';
 import { runScript } from '../../fixtures/script.js';
-import { startScriptedHost } from '../../fixtures/scripted-host.js';
+import { nextMessage, startScriptedHost } from '../../fixtures/scripted-host.js';
 import { startSshd } from '../../fixtures/sshd.js';
-import { until } from '../../fixtures/waits.js';
+import { until, within } from '../../fixtures/waits.js';
 
 const host = await own(t, startScriptedHost());
 
@@ -19,6 +19,22 @@ t.test('an EOF with no exit status is a cut', async (t) => {
   const command = await tunnel.spawn('dump');
   await fails(t, text(command.stdout), { reason: 'lost', retryable: false }, /gave no exit status/);
   await fails(t, command.exited, { reason: 'lost' });
+});
+
+t.test('a command that was refused for a passing shortage starts though no other ends', async (t) => {
+  const CHANNEL_OPEN = 90;
+  const tunnel = await connect(host.address, host.options);
+  t.teardown(() => tunnel.close({ drainMs: 0 }));
+  const { peer } = host;
+  await tunnel.spawn('tail');
+  peer.ignores.add(CHANNEL_OPEN);
+  const waiting = tunnel.spawn('next', { timeoutMs: NEVER_MS });
+  const id = (await nextMessage(peer, CHANNEL_OPEN)).subarray(12, 16);
+  // CHANNEL_OPEN_FAILURE for "resource shortage", with no text.
+  peer.send(Buffer.of(92, ...id, 0, 0, 0, 4, ...Buffer.alloc(8)));
+  await tunnel.ping();
+  peer.ignores.clear();
+  await t.resolves(within(waiting, 'the command'));
 });
 
 t.test('4 MB in one-byte packets fit in a heap of 64 MiB', async (t) => {

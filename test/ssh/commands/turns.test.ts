@@ -2,6 +2,7 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import t from 'tap';
+import { createOnDemandPool } from 'tunnelpool';
 import { needs } from '../../fixtures/needs.js';
 import { tempDir } from '../../fixtures/processes.js';
 import { startRelay } from '../../fixtures/relay.js';
@@ -17,7 +18,14 @@ const numbers = (count) => Array.from({ length: count }, (_, index) => index);
 const remotesOf = async (t, sshd, options) => ({
   tunnel: await tunnelTo(t, sshd, options),
   pool: poolOf(t, sshd, { hosts: named({ a: sshd }), ...options }).host('a'),
+  onDemand: onDemandPoolOf(t, sshd, options).host('a', sshd.address),
 });
+
+function onDemandPoolOf(t, sshd, options) {
+  const pool = createOnDemandPool({ ...sshd.options, ...options });
+  t.teardown(() => pool.close({ drainMs: 0 }));
+  return pool;
+}
 
 /** Asks for all at once, and gives their numbers in the order in which they ran. */
 async function runAtOnce(remote, count) {
@@ -151,4 +159,41 @@ t.test("a command takes the first place that any of its host's tunnels frees", a
   holders[1].stdin.end();
   t.strictSame((await within(runs, 'the commands')).sort(), numbers(6));
   t.has(pool.status()[0], { tunnels: 2, sockets: 1 });
+});
+
+t.test('commands that wait move to a tunnel that joins later', async (t) => {
+  let logins = 0;
+  let admit;
+  const admitted = new Promise((resolve) => (admit = resolve));
+  const auth = async () => (logins++ > 0 && (await admitted), single.options.auth);
+  const pool = poolOf(t, single, { hosts: named({ a: single }), tunnels: { min: 2 }, auth, ...patient });
+  const host = pool.host('a');
+  await host.spawn('cat');
+  const runs = runAtOnce(host, 3);
+  await fails(t, host.exec('true', { timeoutMs: 1500 }), { phase: 'wait' });
+  admit();
+  t.strictSame(await within(runs, 'the commands'), numbers(3));
+});
+
+t.test("30 commands at once fit the default limit of each of a host's tunnels", async (t) => {
+  const sshd = await own(t, startSshd({ flavour: 'openssh' }));
+  const pool = poolOf(t, sshd, { hosts: named({ a: sshd }), tunnels: { min: 3 } });
+  const cats = await Promise.all(numbers(30).map(() => pool.host('a').spawn('cat')));
+  const echoes = await Promise.all(cats.map(({ stdin, stdout }, n) => (stdin.end(`${n}`), text(stdout))));
+  t.strictSame(echoes.map(Number), numbers(30));
+  await until(() => pool.status()[0].sockets === 0);
+});
+
+t.test('an on-demand host keeps its place while a command runs or waits', async (t) => {
+  const pool = onDemandPoolOf(t, single, { maxHosts: 1, ...patient });
+  const [a, b] = ['a', 'b'].map((key) => pool.host(key, single.address));
+  const holder = await a.spawn('cat');
+  const waiting = a.exec('echo waited');
+  await fails(t, b.exec('true', { timeoutMs: 500 }), { phase: 'wait' }, /maxHosts/);
+  const next = b.exec('echo next');
+  holder.stdin.end('held');
+  t.strictSame(
+    [await text(holder.stdout), (await waiting).stdout, (await within(next, 'a place')).stdout],
+    ['held', 'waited\n', 'next\n'],
+  );
 });
