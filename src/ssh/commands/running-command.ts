@@ -196,7 +196,9 @@ export class RunningCommand {
     try {
       this.#caller.runInAsyncScope(work);
     } catch (thrown) {
-      this.fail(asError(thrown));
+      const error = asError(thrown);
+      if (this.#reject) this.fail(error);
+      else this.#cutStreams(error);
     }
   }
 }

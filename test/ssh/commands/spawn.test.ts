@@ -192,6 +192,17 @@ t.test("listeners run in the caller's context, and one that throws costs only it
   await t.resolves(tunnel.ping());
 });
 
+t.test('a listener that throws at the end of stdout leaves no stream waiting', async (t) => {
+  const { stdin, stdout, stderr, exited } = await (await tunnelTo(t, sshd)).spawn('read line');
+  const mine = new Error('mine');
+  stdout.once('readable', () => {
+    throw mine;
+  });
+  stdin.write('go\n');
+  t.strictSame(await exited, exitedWith(0));
+  for (const stream of [stdout, stderr, stdin]) t.equal(await rejection(finished(stream)), mine);
+});
+
 t.test('bad arguments are refused by name, and nothing runs', async (t) => {
   const mark = join(tempDir(), 'ran');
   await fails(t, tunnel.spawn(''), { reason: 'config' }, /command/);
