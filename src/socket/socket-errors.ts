@@ -1,4 +1,4 @@
-// Gives a TunnelError the fields that Node puts on the errors of a net.Socket.
+// A socket's errors: TunnelErrors with the fields that Node puts on the errors of a net.Socket.
 import { constants } from 'node:os';
 import type { Endpoint } from '../core/address.js';
 import { restate, TunnelError } from '../core/errors.js';
@@ -6,7 +6,7 @@ import { restate, TunnelError } from '../core/errors.js';
 const ERRNOS: Partial<Record<string, number>> = constants.errno;
 
 /** For an error that nobody else holds. */
-export function addFields(error: TunnelError, syscall: string): TunnelError {
+function addFields(error: TunnelError, syscall: string): TunnelError {
   const errno = ERRNOS[error.code];
   return Object.assign(error, { syscall }, errno && { errno: -errno });
 }
@@ -18,9 +18,12 @@ function copyWith(error: TunnelError, syscall: string, code: string = error.code
   return addFields(Object.assign(copy, error, { stack: error.stack, code }), syscall);
 }
 
-/** A dialer's own errors stay as they are, and so does one that a socket further down has described. */
+/**
+ * A dialer's own errors stay as they are, even of a subclass, which a copy would lose. So does one that a socket further
+ * down has described.
+ */
 function lacksFields(error: unknown): error is TunnelError {
-  return error instanceof TunnelError && error.syscall === undefined;
+  return error instanceof TunnelError && error.constructor === TunnelError && error.syscall === undefined;
 }
 
 /** What a failed dial reports. A bad argument and the reason of the caller's signal pass unchanged. */
@@ -39,4 +42,15 @@ export function streamError(error: Error, syscall: 'read' | 'write', afterEof: b
   if (!lacksFields(error)) return error;
   const brokenPipe = syscall === 'write' && afterEof && error.code === 'ECONNRESET';
   return copyWith(error, syscall, brokenPipe ? 'EPIPE' : error.code);
+}
+
+/** For a write that comes once the target's EOF has closed the socket. */
+export function writeAfterEofError(host: string | undefined): TunnelError {
+  const details = { code: 'EPIPE', phase: 'stream', host } as const;
+  return addFields(new TunnelError('lost', 'the target has ended the stream', details), 'write');
+}
+
+/** For a write that `destroy` drops. */
+export function droppedWriteError(host: string | undefined): TunnelError {
+  return addFields(new TunnelError('closed', 'the socket was destroyed', { phase: 'stream', host }), 'write');
 }

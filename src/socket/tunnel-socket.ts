@@ -1,15 +1,18 @@
 import { type AddressInfo, isIP, type SocketReadyState } from 'node:net';
 import { Duplex, type Readable } from 'node:stream';
 import { onAbort } from '../core/abort.js';
-import { type Endpoint, parseAddress } from '../core/address.js';
+import type { Endpoint } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import { checkNumber, configError, MAX_TIMER_MS } from '../core/check.js';
 import { currentContext, NO_CONTEXT } from '../core/context.js';
-import { checkDialer, type Dialer, dialScoped } from '../core/dialer.js';
+import { checkDialer, type Dialer } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { type ByteStream, writeAll } from './byte-stream.js';
 import { DuplexStream } from './duplex-stream.js';
-import { addFields, connectError, streamError } from './socket-errors.js';
+import { connectOptions, dialTarget, type SocketConnectOptions, targetOf } from './socket-dial.js';
+import { droppedWriteError, streamError, writeAfterEofError } from './socket-errors.js';
+
+export type { SocketConnectOptions };
 
 type Callback = (error?: Error | null) => void;
 
@@ -20,16 +23,6 @@ export interface AddSocketListener<This> {
   (event: 'pipe' | 'unpipe', listener: (source: Readable) => void): This;
   // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Node's types say the same.
   (event: string | symbol, listener: (...args: any[]) => void): This;
-}
-
-/** As in `net.connect`. Its other options are accepted, and mean nothing in a tunnel. */
-export interface SocketConnectOptions {
-  port?: number;
-  /** Default: `localhost`, as the SSH host sees it. */
-  host?: string;
-  path?: string;
-  signal?: AbortSignal;
-  timeout?: number;
 }
 
 /**
@@ -292,8 +285,7 @@ export class TunnelSocket extends Duplex {
   override write(chunk: unknown, encoding?: BufferEncoding | Callback, callback?: Callback): boolean {
     if (!this.writableEnded || !this.readableEnded || this.allowHalfOpen)
       return super.write(chunk, encoding as BufferEncoding, callback);
-    const details = { code: 'EPIPE', phase: 'stream', host: this.via } as const;
-    const error = addFields(new TunnelError('lost', 'the target has ended the stream', details), 'write');
+    const error = writeAfterEofError(this.via);
     const done = typeof encoding === 'function' ? encoding : callback;
     if (typeof done === 'function') process.nextTick(done, error);
     this.destroy(error);
@@ -332,28 +324,18 @@ export class TunnelSocket extends Duplex {
     if ('stream' in state) state.stream.close();
     const pending = this.#takePending();
     callback(error);
-    if (!pending) return;
-    const details = { phase: 'stream', host: this.via } as const;
-    const unsent =
-      error ?? addFields(new TunnelError('closed', 'the socket was destroyed', details), 'write');
-    process.nextTick(pending.callback, unsent);
+    if (pending) process.nextTick(pending.callback, error ?? droppedWriteError(this.via));
   }
 
   async #dial(dialer: Dialer, options: SocketConnectOptions, signal: AbortSignal): Promise<void> {
-    const { path, host, port } = options;
-    const to = parseAddress(
-      'the target',
-      path ? { path } : { host: host || 'localhost', port: Number(port) },
-    );
-    const announceLookup = 'host' in to && !isIP(to.host) ? this.#scheduleLookup(to.host) : ignore;
-    let dialed: Duplex;
-    try {
-      dialed = await dialScoped(dialer, to, { signal, allowHalfOpen: true });
-    } catch (error) {
-      throw connectError(error, to, signal);
+    const to = targetOf(options);
+    const dialed = await dialTarget(dialer, to, signal, (name) => {
+      if (this.connecting) this.#guard(() => this.emit('lookup', null, name, null, name));
+    });
+    if (this.destroyed) {
+      dialed.destroy();
+      return;
     }
-    announceLookup();
-    if (this.destroyed) return;
     this.#adopt(new DuplexStream(dialed, this.#owner?.reportsAfterEof), to);
     const announce = (): void => {
       this.emit('connect');
@@ -362,20 +344,6 @@ export class TunnelSocket extends Duplex {
     // An HTTP client runs its caller's code on `connect`, and an exception there is no failed dial.
     if (this.#owner) process.nextTick(() => this.destroyed || announce());
     else announce();
-  }
-
-  /**
-   * The SSH host resolves the name, and does not say when or to what. Clients such as got wait for `lookup` to stop
-   * one deadline and start the next, so it comes as soon as they can listen. Returns a way to emit it sooner.
-   */
-  #scheduleLookup(host: string): () => void {
-    let due = true;
-    const announce = (): void => {
-      if (due && this.connecting) this.#guard(() => this.emit('lookup', null, host, null, host));
-      due = false;
-    };
-    setImmediate(announce);
-    return announce;
   }
 
   #adopt(stream: ByteStream, peer: Endpoint): void {
@@ -468,11 +436,6 @@ export class TunnelSocket extends Duplex {
     if ('stream' in this.#state) this.#state.stream.setRef(ref);
     return this;
   }
-}
-
-function connectOptions(first: number | string | SocketConnectOptions, host?: string): SocketConnectOptions {
-  if (typeof first === 'object') return { ...first };
-  return typeof first === 'string' && !/^\d+$/.test(first) ? { path: first } : { port: Number(first), host };
 }
 
 /** A socket that is not yet connected, like `new net.Socket()`, for clients that call `connect` themselves. */

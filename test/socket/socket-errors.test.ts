@@ -55,6 +55,12 @@ t.test('dials that fail with one error each name their own target, and lose noth
   }
 });
 
+t.test("a dialer's own class of TunnelError reaches the socket's owner", async (t) => {
+  class QuotaError extends TunnelError {}
+  const mine = new QuotaError('overloaded', 'over quota');
+  t.equal(await next(createSocket(failingDialer(mine)).connect(1), 'error'), mine);
+});
+
 t.test('a write that destroy() drops is cancelled', async (t) => {
   const socket = createSocket(failingDialer(new Error('not dialed')));
   const write = written(socket, 'a');

@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import http from 'node:http';
 import net from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Duplex } from 'node:stream';
+import { Duplex, PassThrough } from 'node:stream';
 import tls from 'node:tls';
 import t from 'tap';
 import { createSocket } from 'tunnelpool';
@@ -104,6 +104,13 @@ t.test('destroy while connecting closes the channel that opens late', async (t) 
   slow.accept();
   await until(() => slow.seen.closed === 1);
   t.equal(slow.seen.opened, 1);
+});
+
+t.test('destroy in a lookup listener closes a stream that the dialer has just given', async (t) => {
+  const stream = new PassThrough();
+  const socket = createSocket({ dial: async () => stream }).connect(1, 'localhost');
+  socket.on('lookup', () => socket.destroy()).on('connect', () => t.fail('a connect'));
+  await t.resolves(within(once(stream, 'close'), 'the close of the stream'));
 });
 
 t.test('destroy passes its error on, and closes the target', async (t) => {
