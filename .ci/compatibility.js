@@ -71,7 +71,9 @@ class Comparison {
 
   #types(old, now, maker) {
     if (old === now) return [];
-    if (MADE_BY_LIBRARY.includes(old.symbol?.name) && this.#isOurs(old.symbol)) maker = 'library';
+    // The caller still chooses which of several such values to hand back, so a union is judged member by member.
+    if (!now.isUnion() && MADE_BY_LIBRARY.includes(old.symbol?.name) && this.#isOurs(old.symbol))
+      maker = 'library';
     const key = `${old.id} ${now.id} ${maker}`;
     if (!this.#results.has(key)) {
       // A type that contains itself is taken to hold while it is being compared.
