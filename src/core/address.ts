@@ -9,15 +9,15 @@ export type Address = string | { host: string; port: number } | { path: string }
 export type Endpoint = { host: string; port: number } | { path: string };
 
 /**
- * The address that listening at `At` binds, as far as its type tells. The other kind of endpoint stays in each union, with
- * `Record<string, never>`: that adds nothing to a field's type, and keeps both branches of `'port' in address` compiling.
+ * The address that listening at `At` binds. Where that is sure to be TCP, `host` and `port` can be read without a check.
+ * It is still an `Endpoint` in all else: any can be assigned to it, and both branches of `'port' in address` compile.
  */
 export type BoundAddress<At> = unknown extends At
   ? Endpoint
-  : [At] extends [`/${string}` | { path: string }]
-    ? { path: string } | ({ host: string; port: number } & Record<string, never>)
+  : [At] extends [`/${string}`]
+    ? Endpoint
     : [At] extends [number | `${string}:${number}` | { host: string; port: number }]
-      ? { host: string; port: number } | ({ path: string } & Record<string, never>)
+      ? { host: string; port: number } | { path: string; [tcpField: `${'host' | 'port'}${string}`]: never }
       : Endpoint;
 
 /** DNS allows no longer name. */

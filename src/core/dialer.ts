@@ -1,6 +1,6 @@
 import type { Duplex } from 'node:stream';
 import { onAbort } from './abort.js';
-import { type Address, type BoundAddress, type Endpoint, parseAddress } from './address.js';
+import { type Address, type Endpoint, parseAddress } from './address.js';
 import { ignore } from './callback.js';
 import {
   checkBoolean,
@@ -37,9 +37,9 @@ export interface Listener {
   close(options?: CloseOptions): Promise<void>;
 }
 
-/** A listener that this library has made. `At` is the type of the address that was asked for. */
-export interface BoundListener<At = unknown> extends AsyncDisposable {
-  address: BoundAddress<At>;
+/** A listener that this library has made. */
+export interface BoundListener<Bound extends Endpoint = Endpoint> extends AsyncDisposable {
+  address: Bound;
   close(options?: CloseOptions): Promise<void>;
 }
 

@@ -1,6 +1,12 @@
 import { connect, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import { parseAddress, parseListenAddress, type Address, type Endpoint } from '../core/address.js';
+import {
+  parseAddress,
+  parseListenAddress,
+  type Address,
+  type BoundAddress,
+  type Endpoint,
+} from '../core/address.js';
 import { checkObject, wrongValue } from '../core/check.js';
 import { afterRunTime } from '../core/time/clock.js';
 import {
@@ -52,7 +58,7 @@ function checkForward(caller: string, options: unknown): { at: Endpoint; to: End
 export function forwardLocal<At extends Address | number>(
   dialer: Dialer,
   options: ForwardOptions & { listen: At },
-): Promise<BoundListener<At>>;
+): Promise<BoundListener<BoundAddress<At>>>;
 export function forwardLocal(dialer: Dialer, options: ForwardOptions): Promise<BoundListener>;
 export async function forwardLocal(dialer: Dialer, options: ForwardOptions): Promise<BoundListener> {
   checkDialer('dialer', dialer);
@@ -73,7 +79,7 @@ function connectLocally(to: Endpoint): Socket {
 export function forwardRemote<At extends Address | number>(
   remote: ListeningHost,
   options: ForwardOptions & { listen: At },
-): Promise<BoundListener<At>>;
+): Promise<BoundListener<BoundAddress<At>>>;
 export function forwardRemote(remote: ListeningHost, options: ForwardOptions): Promise<BoundListener>;
 export async function forwardRemote(remote: ListeningHost, options: ForwardOptions): Promise<BoundListener> {
   if (typeof (remote as Partial<ListeningHost> | null | undefined)?.listen !== 'function') {

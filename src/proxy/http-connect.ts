@@ -1,5 +1,5 @@
 import type { TlsOptions } from 'node:tls';
-import type { Address } from '../core/address.js';
+import type { Address, BoundAddress } from '../core/address.js';
 import { checkObject, optionError, optional, wrongValue } from '../core/check.js';
 import { checkDialer, type BoundListener, type Dialer } from '../core/dialer.js';
 import { codeOf, messageOf } from '../core/errors.js';
@@ -57,7 +57,7 @@ function demandsCertificates(tls: TlsOptions | undefined): boolean {
 export function serveHttpConnect<At extends Address | number>(
   dialer: Dialer,
   options: HttpConnectOptions & { listen: At },
-): Promise<BoundListener<At>>;
+): Promise<BoundListener<BoundAddress<At>>>;
 export function serveHttpConnect(dialer: Dialer, options: HttpConnectOptions): Promise<BoundListener>;
 export async function serveHttpConnect(dialer: Dialer, options: HttpConnectOptions): Promise<BoundListener> {
   checkDialer('dialer', dialer);

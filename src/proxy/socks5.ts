@@ -1,4 +1,4 @@
-import type { Address } from '../core/address.js';
+import type { Address, BoundAddress } from '../core/address.js';
 import { checkObject, optionError } from '../core/check.js';
 import { checkDialer, type BoundListener, type Dialer } from '../core/dialer.js';
 import { codeOf } from '../core/errors.js';
@@ -59,7 +59,7 @@ function checkCredentials(credentials: Credentials): void {
 export function serveSocks5<At extends Address | number>(
   dialer: Dialer,
   options: ProxyOptions & { listen: At },
-): Promise<BoundListener<At>>;
+): Promise<BoundListener<BoundAddress<At>>>;
 export function serveSocks5(dialer: Dialer, options: ProxyOptions): Promise<BoundListener>;
 export async function serveSocks5(dialer: Dialer, options: ProxyOptions): Promise<BoundListener> {
   checkDialer('dialer', dialer);

@@ -3,7 +3,7 @@ import t from 'tap';
 import ts from 'typescript';
 
 const program = `
-  import type { Address, Listener, Tunnel } from 'tunnelpool';
+  import type { Address, Endpoint, Listener, Tunnel } from 'tunnelpool';
   import { forwardLocal, forwardRemote, serveHttpConnect, serveSocks5, type ForwardOptions } from 'tunnelpool/proxy';
   declare const tunnel: Tunnel, options: ForwardOptions, listen: Address, text: string, parsed: any;
   const to = 'db:5432';
@@ -13,7 +13,7 @@ const program = `
   await using remote = await forwardRemote({ listen: tunnel.listen }, { listen: '0.0.0.0:0', to });
   await using proxy = await serveHttpConnect(tunnel, { listen: { host: text, port: 0 } });
   const ports: number[] = [byPort.address.port, remote.address.port, proxy.address.port];
-  const texts: string[] = [byPath.address.path, byPort.address.host];
+  const texts: string[] = [byPort.address.host];
   // @ts-expect-error A port has no path.
   byPort.address.path;
   // @ts-expect-error A path has no port.
@@ -32,6 +32,15 @@ const program = `
   texts.push('port' in b ? b.port.toFixed() : b.path, 'path' in b ? b.path : b.host);
   ports.push((a as { port: number }).port);
   await tunnel.dial(a);
+  declare const endpoint: Endpoint, unix: (at: { path: string }) => void, tcp: (at: { host: string; port: number }) => void;
+  'path' in a ? unix(a) : tcp(a);
+  'path' in b ? unix(b) : tcp(b);
+  'port' in b ? tcp(b) : unix(b);
+  let [address, forward, socks] = [a, byPort, byPath];
+  address = endpoint;
+  forward = await forwardLocal(tunnel, { listen: 80, to });
+  forward = await tunnel.listen(listen, () => {});
+  [forward, socks] = [socks, forward];
   await forwardRemote({ listen: async () => ({ address: a, close: async () => {} }) }, options);
 `;
 
