@@ -85,8 +85,8 @@ export type AllowAddress = (address: string) => unknown;
 /** What a host takes where its own entry is silent. */
 export interface Defaults {
   /**
-   * If set, `auth` and `hostKeys` have no built-in default, an entry can only narrow `allowAddress`, and no message
-   * quotes what a caller's function threw.
+   * If set, `username`, `auth` and `hostKeys` have no built-in default, an empty password is refused, an entry can only
+   * narrow `allowAddress`, and no message quotes what a caller's function threw.
    */
   untrusted: boolean;
   keyring: Keyring;
@@ -143,8 +143,23 @@ function checkRekey(value: unknown, base: Defaults['rekey']): Defaults['rekey'] 
   };
 }
 
-function loginsOf(base: Defaults, auth: unknown, decrypt: Decrypt): Pick<Defaults, 'logins' | 'unlockKeys'> {
-  if (auth === undefined) return { logins: base.logins, unlockKeys: base.unlockKeys };
+/** A field that was left empty would reach the host as a wrong password, which it counts against us. */
+function refuseEmptyPassword(auth: unknown): unknown {
+  if (typeof auth === 'function')
+    return async (context: unknown) => refuseEmptyPassword(await checkFunction('auth', auth)(context));
+  const index = [auth].flat().findIndex((each) => (each as { password?: unknown } | null)?.password === '');
+  if (index < 0) return auth;
+  throw optionError(Array.isArray(auth) ? `auth[${index}].password` : 'auth.password', 'is empty');
+}
+
+/** Checks an `auth` option with the keyring of `base`. Without one, it gives what `base` has. */
+export function loginsOf(
+  base: Defaults,
+  given: unknown,
+  decrypt: Decrypt,
+): Pick<Defaults, 'logins' | 'unlockKeys'> {
+  if (given === undefined) return { logins: base.logins, unlockKeys: base.unlockKeys };
+  const auth = base.untrusted ? refuseEmptyPassword(given) : given;
   if (decrypt === 'now') return { logins: base.keyring.source('auth', auth), unlockKeys: undefined };
   return { unlockKeys: undefined, ...base.keyring.lazySource('auth', auth) };
 }
@@ -305,6 +320,8 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting, decrypt: Decry
     throw optionError('auth', 'is needed, such as { privateKey } or { password }. It has no default here');
   if (!hostKeys)
     throw optionError('hostKeys', 'is needed, such as pinnedHostKeys([...]). It has no default here');
+  if (own.untrusted && own.username === undefined)
+    throw optionError('username', 'is needed. It has no default here');
   const username = own.username ?? processUser();
   const address = formatAddress({ host: hostname, port: own.port });
   const name = typeof entry === 'string' ? entry : (optional('name', given.name, checkString) ?? address);

@@ -1,14 +1,14 @@
-import { type Defaults } from '../../ssh/settings.js';
+import { type Defaults, loginsOf } from '../../ssh/settings.js';
 import { Keyring } from '../../trust/credentials/keyring.js';
 import type { OnDemandSettings } from '../options.js';
 
 /** The pool's defaults with a keyring of the tenant's own, so that its keys leave the pool when it does. */
 export function defaultsFor(key: string, { defaults, authFunction }: OnDemandSettings): Defaults {
-  const keyring = new Keyring();
-  if (!authFunction) return { ...defaults, keyring };
+  const own = { ...defaults, keyring: new Keyring() };
+  if (!authFunction) return own;
   // Also for a jump host, whose name a customer chooses, and could make another tenant's key.
   const auth = (context: object): unknown => authFunction({ ...context, host: key });
-  return { ...defaults, keyring, logins: keyring.source('auth', auth) };
+  return { ...own, ...loginsOf(own, auth, 'later') };
 }
 
 /** Copies a host's entry, and names it by its key. What is no entry is left for `hostSettings` to refuse. */

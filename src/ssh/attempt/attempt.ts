@@ -72,6 +72,11 @@ export const openTunnel: OpenTunnel = async (settings, options) => {
   }
 };
 
+/** The stream of a caller's own dialer fails in that caller's words, before the login or after it. */
+function streamErrorQuoter({ untrusted, via }: HostSettings): (cause: Error) => string {
+  return (cause) => quoteThrown(cause, untrusted && via !== undefined && !hasOnlyOwnText(cause));
+}
+
 /** The way to a tunnel, through one of the host's addresses. */
 class Attempt {
   /** An SSH server has proved its key, so a failure is that server's word. */
@@ -153,6 +158,7 @@ class Attempt {
         }),
     );
     onAbort(this.#signal, () => connection.destroy());
+    connection.handshake.quoteStreamError = streamErrorQuoter(this.#settings);
     const serverVersion = await this.#phases.wait(
       connection.handshake.version,
       (time) =>
@@ -300,13 +306,7 @@ class Attempt {
       );
     }
     const reason = kind === 'hangup' ? 'unreachable' : 'protocol';
-    // The stream of a caller's own dialer fails in that caller's words.
-    const isFromVia = this.#settings.via && cause && message === messageOf(cause) && kind === 'hangup';
-    return this.#phases.failure(
-      reason,
-      isFromVia && !hasOnlyOwnText(cause) ? this.#quote(cause) : message,
-      cause,
-    );
+    return this.#phases.failure(reason, message, cause);
   }
 
   #quote(thrown: unknown): string {

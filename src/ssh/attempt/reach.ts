@@ -83,7 +83,7 @@ export async function reachThrough(phases: Phases, dialer: Dialer): Promise<Dupl
     throw phases.error(reason, message, { cause, hostKey, option: reason === 'config' ? 'via' : undefined });
   });
   const stream = await phases.wait(dialed, (time) => `could not connect through ${way} within ${time}`);
-  phases.carrier = stream as { diagnostics?: unknown };
+  if (!untrusted) phases.carrier = stream as { diagnostics?: unknown };
   phases.complete(`through ${way}`);
   return stream;
 }

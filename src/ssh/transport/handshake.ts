@@ -44,6 +44,8 @@ function milestone<T>(): { reached: Promise<T>; reach: (value: T) => void } {
  */
 export class Handshake {
   readonly login = new LoginMessages((methods, message) => this.#transport.send(methods, message));
+  /** What a message says of an error of the connection's stream. */
+  quoteStreamError: (cause: Error) => string = messageOf;
   readonly #algorithms: Algorithms;
   readonly #transport: HandshakeTransport;
   readonly #version = milestone<string>();
@@ -173,7 +175,7 @@ export class Handshake {
   explainHangUp(cause: Error | undefined): Failure {
     const said = this.#stage.name === 'version' ? this.#stage.reader.otherText : undefined;
     if (said === undefined) {
-      return { kind: 'hangup', message: cause ? messageOf(cause) : 'the host hung up', cause };
+      return { kind: 'hangup', message: cause ? this.quoteStreamError(cause) : 'the host hung up', cause };
     }
     return TURNED_AWAY.test(said)
       ? { kind: 'hangup', message: `sshd said "${said}". See its MaxStartups and PerSourcePenalties`, cause }

@@ -177,12 +177,13 @@ t.test("an untrusted entry can narrow the pool's allowAddress, and cannot widen 
   await tunnelTo(t, sshd, { address: { host: address, ...yes }, ...no });
 });
 
-t.test("an untrusted entry never gets the process's keys or known_hosts", async (t) => {
+t.test("an untrusted entry never gets the process's user, keys or known_hosts", async (t) => {
   const { auth, hostKeys, username } = options;
+  await fails(t, openUntrusted({ auth, hostKeys }), { reason: 'config', option: 'username' });
   await fails(t, openUntrusted({ auth }), { reason: 'config', option: 'hostKeys' });
   await fails(t, openUntrusted({ auth, hostKeys: null }), { reason: 'config', option: 'hostKeys' });
   for (const empty of [undefined, null, '', {}, [], () => undefined])
-    await fails(t, openUntrusted({ hostKeys, auth: empty }), { reason: 'config', option: 'auth' });
+    await fails(t, openUntrusted({ hostKeys, username, auth: empty }), { reason: 'config', option: 'auth' });
   for (const privateKey of ['', undefined, null])
     await fails(t, openUntrusted({ hostKeys, auth: { privateKey } }), { option: 'auth.privateKey' });
   await fails(t, openUntrusted({ hostKeys }, { jump: [address] }), { option: 'auth' });
@@ -202,6 +203,7 @@ t.test("for an untrusted entry, what a caller's function threw is only the cause
     { via: failingDialer(cause) },
     { via: failingDialer(new TunnelError('auth', 'it quotes a secret', { cause })) },
     { via: { dial: async () => new PassThrough({ write: (_chunk, _encoding, done) => done(cause) }) } },
+    { via: { dial: async () => new PassThrough().destroy(cause) } },
     { jump: [{ host: address, auth: fail }] },
     { ...asked, auth: { password: fail } },
     { ...asked, auth: { keyboardInteractive: fail } },
