@@ -1,8 +1,10 @@
 import { parseListenAddress } from '../../core/address.js';
 import { checkFunction, checkString } from '../../core/check.js';
+import { detached } from '../../core/context.js';
 import { checkDial, type CloseOptions, drainMsOf } from '../../core/dialer.js';
 import { restate, TunnelError } from '../../core/errors.js';
 import { AFTER_REFUSAL_MS } from '../../core/time/backoff.js';
+import { afterRunTime } from '../../core/time/clock.js';
 import type { CallerLimits } from '../../core/time/deadline.js';
 import { type OpenTunnel, openTunnel } from '../../ssh/attempt/attempt.js';
 import type { Channel } from '../../ssh/channels/channel.js';
@@ -37,8 +39,8 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
   /** These outlast their tenants, or a pool that is short of places would send a wrong password with every call. */
   readonly #refusals = new ExpiringMap<string, { login: string; error: TunnelError }>(AFTER_REFUSAL_MS);
   readonly #defaults = new WeakMap<Tenant, Defaults>();
-  /** Of those that are leaving, how many were idle. Their places are free in a moment. */
-  #freeing = 0;
+  /** Those that were idle, and have just begun to leave. Their places should be free in a moment. */
+  readonly #freeing = new Set<Tenant>();
   #closed: TunnelError | undefined;
 
   constructor(options: unknown, open: OpenTunnel) {
@@ -159,17 +161,22 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
   }
 
   #makeRoom(): void {
-    for (let tenant; this.#context.places.shortage > this.#freeing && (tenant = this.#idle.oldest);)
+    for (let tenant; this.#context.places.shortage > this.#freeing.size && (tenant = this.#idle.oldest);)
       this.#dismissIdle(tenant);
   }
 
   #dismissIdle(tenant: Tenant): void {
-    this.#freeing++;
-    // The drain is for sockets that are closed, and whose last bytes the host has yet to confirm.
-    void this.#dismiss(tenant, this.#settings.drainMs, 'it was idle').then(() => {
-      this.#freeing--;
+    const { drainMs, hedgeMs } = this.#settings;
+    const stopCounting = (): void => {
+      cancelHedge();
+      this.#freeing.delete(tenant);
       this.#makeRoom();
-    });
+    };
+    this.#freeing.add(tenant);
+    // A stuck host takes the whole drain, and no call should wait for that while another host is idle.
+    const cancelHedge = detached(() => afterRunTime(hedgeMs, stopCounting));
+    // The drain is for sockets that are closed, and whose last bytes the host has yet to confirm.
+    void this.#dismiss(tenant, drainMs, 'it was idle').then(stopCounting);
   }
 
   async #dismiss(tenant: Tenant, drainMs: number, why: string): Promise<void> {

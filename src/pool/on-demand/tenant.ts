@@ -172,6 +172,7 @@ export class Tenant implements Demand {
   #hold(listener: BoundListener): BoundListener {
     const { closing } = this.#group;
     const { address } = listener;
+    closing.throwIfAborted();
     // Its owner may not be the one who evicts.
     const unwatch = onAbort(closing, () => {
       const error = closing.reason as TunnelError;

@@ -7,14 +7,15 @@ import { createOnDemandPool, createSocket, pinnedHostKeys } from 'tunnelpool';
 import { httpAgent } from 'tunnelpool/http';
 import { registerMetrics } from 'tunnelpool/metrics';
 import { forwardLocal, forwardRemote } from 'tunnelpool/proxy';
+import { countersOf } from '../../../dist/pool/counters.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { freePort } from '../../fixtures/listen.js';
 import { startRelay } from '../../fixtures/relay.js';
-import { fails, isError, NEVER_MS, own, statesOf } from '../../fixtures/scene.js';
+import { fails, isError, MiB, NEVER_MS, own, statesOf } from '../../fixtures/scene.js';
 import { runScript } from '../../fixtures/script.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startStall } from '../../fixtures/stalls.js';
-import { readText, roundTrip, startEcho, startHttp } from '../../fixtures/targets.js';
+import { readText, roundTrip, startEcho, startHttp, startTarget } from '../../fixtures/targets.js';
 import { nextEvent, record, until } from '../../fixtures/waits.js';
 
 const secondKey = makeKey();
@@ -102,15 +103,17 @@ t.test(
     const pool = poolFor(t, { maxHosts: 1 });
     const attempts = record(pool, 'attempt');
     const wrong = pool.host('a', { ...bastion, auth: { privateKey: makeKey().privateKey } });
-    const refusal = await fails(t, ask(wrong), { reason: 'auth', host: 'a' });
-    const refusedAt = performance.now();
+    // The host cannot have refused before this, so calls that end within 5 s of it must share one attempt.
+    const startedAt = performance.now();
+    const { message } = await fails(t, ask(wrong), { reason: 'auth', host: 'a' });
     t.equal(pool.status()[0].retryAt, undefined);
-    t.equal(await fails(t, ask(wrong), { reason: 'auth' }), refusal);
+    await fails(t, ask(wrong), { reason: 'auth', message });
     await ask(pool.host('b', bastion));
-    const again = await fails(t, ask(wrong), { reason: 'auth' });
-    t.ok(again === refusal || performance.now() - refusedAt > 4000, 'the refusal is remembered');
+    await fails(t, ask(wrong), { reason: 'auth', message });
+    const allowed = Math.ceil((performance.now() - startedAt) / 5000);
+    const sent = attempts.filter(({ error }) => error).length;
+    t.ok(sent >= 1 && sent <= allowed, `it was sent ${sent} times`);
     t.equal(await ask(pool.host('a', bastion)), 'hello');
-    t.equal(attempts.filter(({ error }) => error).length, new Set([refusal, again]).size);
   },
 );
 
@@ -144,6 +147,23 @@ t.test('past maxHosts the longest idle host makes room', async (t) => {
     await idle(pool);
   }
   t.same(keysOf(pool), ['a', 'c']);
+});
+
+t.test('an idle host that is stuck as it leaves holds up no call while another is idle', async (t) => {
+  const pool = poolFor(t, { maxHosts: 2, drainMs: NEVER_MS });
+  const relay = await own(t, startRelay(sshd));
+  const socket = await pool.host('stuck', { ...bastion, host: relay.address }).dial(echo.address);
+  relay.blackHole();
+  // Its host never confirms these last bytes, so its drain lasts.
+  socket.write('last', () => socket.destroy());
+  await idle(pool);
+  await ask(pool.host('well', bastion));
+  await idle(pool);
+  t.equal(
+    await roundTrip(await pool.host('new', bastion).dial(echo.address, { timeoutMs: 10_000 })),
+    'hello',
+  );
+  t.same(statesOf(pool), { new: 'ready', stuck: 'draining' });
 });
 
 t.test('while none is idle, calls wait their turn until their deadline', async (t) => {
@@ -214,6 +234,34 @@ t.test('evict ends all that a key has, and its next call connects anew', async (
   t.equal(await ask(remote), 'hello');
   await pool[Symbol.asyncDispose]();
   await fails(t, ask(remote), { reason: 'closed' });
+});
+
+t.test('a listen whose key is evicted just as the host grants it fails', async (t) => {
+  const pool = poolFor(t);
+  pool.once('listener', () => pool.evict('a'));
+  await fails(
+    t,
+    pool.host('a', bastion).listen('127.0.0.1:0', () => {}),
+    { reason: 'closed' },
+    /evicted/,
+  );
+});
+
+t.test("one tenant's unread data leaves another its full window", async (t) => {
+  const pool = poolFor(t, { tunnels: { max: 1 } });
+  const quiet = await own(
+    t,
+    startTarget((socket) => socket.resume()),
+  );
+  // Each holds the window that it opened with. In one budget they would leave a new socket a quarter MiB.
+  await Promise.all(Array.from({ length: 300 }, () => pool.host('hoarder', bastion).dial(quiet.address)));
+  const eager = await own(
+    t,
+    startTarget((socket) => socket.write(Buffer.alloc(2 * MiB))),
+  );
+  const unread = await pool.host('other', bastion).dial(eager.address);
+  await t.resolves(until(() => countersOf(pool).bytesRead >= 2 * MiB, 'a full window'));
+  unread.destroy();
 });
 
 t.test('its Remote works with agents, createSocket, forwards and metrics', async (t) => {

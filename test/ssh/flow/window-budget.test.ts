@@ -52,6 +52,30 @@ t.test("an idle socket's grown window starves no other, and a stalled reader's s
   t.equal(grow(first), 5.5 * MiB, 'once it resumes, it shrinks to what is left');
 });
 
+t.test(
+  "a tenant's stalled readers hold a quarter of the budget at most, and give all of it back",
+  async (t) => {
+    const whole = new WindowBudget(16 * MiB, 256 * MiB);
+    const [hoarder, other] = [whole.share(), whole.share()];
+    const stalled = Array.from({ length: 600 }, () => hoarder.lease());
+    for (const lease of stalled) lease.unreadBytes = grow(lease);
+    t.equal(whole.spareBytes, 192 * MiB);
+    t.ok(whole.openingSpareBytes >= 96 * MiB);
+    const fresh = other.lease();
+    t.same([fresh.openingBytes, grow(fresh)], [2 * MiB, 16 * MiB]);
+    for (const lease of [...stalled, fresh]) lease.release();
+    t.same([whole.spareBytes, whole.openingSpareBytes, whole.active.size], [256 * MiB, 128 * MiB, 0]);
+  },
+);
+
+t.test('all tenants together stay within the one budget', async (t) => {
+  const whole = new WindowBudget(16 * MiB, 256 * MiB);
+  const leases = Array.from({ length: 600 }, () => whole.share().lease());
+  for (const lease of leases) lease.unreadBytes = grow(lease);
+  const heldBytes = leases.reduce((sum, { unreadBytes }) => sum + unreadBytes, 0);
+  t.ok(heldBytes <= (128 + 256) * MiB + 600 * 256 * KiB, `${heldBytes / MiB} MiB are held`);
+});
+
 t.test('whatever the sockets do, their windows stay within the formula of the docs', async (t) => {
   const clock = fakeClock(t);
   const step = fc.record({
