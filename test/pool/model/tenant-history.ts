@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { insecureAcceptAnyHostKey } from 'tunnelpool';
 import { TenantPool } from '../../../dist/pool/on-demand/on-demand-pool.js';
+import { digestOfAuth } from '../../../dist/trust/credentials/auth-digest.js';
 import { PORTS, STUCK_MS, withFakeTime, World } from './world.js';
 
 export const KEYS = ['a', 'b', 'c', 'd'];
@@ -13,6 +14,8 @@ const REFUSAL_MS = 5000;
 const MOMENT_MS = 2;
 /** A few attempts and opens, each of which may have to wait for the one before. */
 const PROMPT_MS = 200;
+
+const loginOf = ({ port, authDigest }) => `${port} ${authDigest}`;
 
 class Run {
   world = new World();
@@ -48,7 +51,6 @@ class Run {
       },
       this.world.openTunnel,
     );
-    const loginOf = ({ port, authDigest }) => `${port} ${authDigest}`;
     // Only a host that has no tunnel is held to the rules of retries.
     const isDown = (key) => this.world.on(key).length === 0;
     this.world.onFailure = (settings, error) => {
@@ -83,12 +85,13 @@ class Run {
     const controller = new AbortController();
     const dial = {
       key,
+      login: loginOf({ port, authDigest: digestOfAuth({ password }) }),
       target,
       controller,
       startedAt: Date.now(),
       dueAt: Date.now() + (timeoutMs ?? DIAL_MS),
     };
-    this.dials.push(dial);
+    const index = this.dials.push(dial) - 1;
     this.calledAt.set(key, Date.now());
     if (this.logins.get(key) !== port + password) this.refusals.delete(key);
     this.logins.set(key, port + password);
@@ -99,7 +102,8 @@ class Run {
     };
     // All keys name one server, so nothing but the key keeps them apart.
     const remote = this.pool.host(key, { host: 'bastion', port, auth: { password } });
-    remote.dial({ host: key, port: PORTS[target] }, { signal: controller.signal, timeoutMs }).then(
+    // The target's name tells the host whose dial it is.
+    remote.dial({ host: `${index}`, port: PORTS[target] }, { signal: controller.signal, timeoutMs }).then(
       (socket) => {
         settle('socket');
         this.expect(socket.via === key, "a socket names another key's host");
@@ -171,11 +175,16 @@ class Run {
         statuses.some(({ name }) => name === key),
         `${key} has no place`,
       );
-    for (const { host, targets } of this.world.connections)
-      assert.ok(
-        [...targets].every((target) => target === host),
-        "a dial went through another key's tunnel",
-      );
+    for (const { host, settings, targets } of this.world.connections) {
+      for (const index of [...targets].map(Number)) {
+        assert.equal(this.dials[index].key, host, "a dial went through another key's tunnel");
+        // A dial that waits follows the later calls of its key.
+        assert.ok(
+          this.dials.slice(index).some(({ key, login }) => key === host && login === loginOf(settings)),
+          'a dial went through the tunnel of an earlier login',
+        );
+      }
+    }
 
     const pending = this.dials.filter((dial) => !dial.outcome);
     const isBusy = ({ name, sockets, state }) =>
