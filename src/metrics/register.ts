@@ -41,7 +41,8 @@ export function registerMetrics(
   pool: TunnelPool | OnDemandPool,
   registry: AnyRegistry = defaultRegistry,
 ): () => void {
-  if (!hasMethods(pool, 'on', 'off', 'status')) throw wrongValue('pool', 'what createPool returns', pool);
+  if (!hasMethods(pool, 'on', 'off', 'status'))
+    throw wrongValue('pool', 'what createPool or createOnDemandPool returns', pool);
   if (!hasMethods(registry, 'registerMetric'))
     throw wrongValue('registry', 'a prom-client Registry', registry);
   const metrics = metricsIn(registry);

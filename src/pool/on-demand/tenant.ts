@@ -140,14 +140,18 @@ export class Tenant implements Demand {
       return await work();
     } catch (error) {
       if (!(error instanceof TunnelError) || error.reason !== 'no-host') throw error;
-      const entry = this.#group.hosts.named(this.key);
-      if (entry) throw this.#lastingFailure ?? ownError(entry, earlierError, deadlineMs);
-      const message = `no place came free within ${formatMs(deadlineMs)}: all hosts are in use (maxHosts)`;
-      throw hostError(host, 'timeout', message, { phase: 'wait' });
+      throw this.#explainNoHost(host, earlierError, deadlineMs);
     } finally {
       this.#calls--;
       this.#review();
     }
+  }
+
+  #explainNoHost(host: HostSettings, earlierError: TunnelError | undefined, deadlineMs: number): TunnelError {
+    const entry = this.#group.hosts.named(this.key);
+    if (entry) return this.#lastingFailure ?? ownError(entry, earlierError, deadlineMs);
+    const message = `no place came free within ${formatMs(deadlineMs)}: all hosts are in use (maxHosts)`;
+    return hostError(host, 'timeout', message, { phase: 'wait' });
   }
 
   /** The latest call's functions and policies serve the next attempt, even if they replace nothing. */
