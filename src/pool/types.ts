@@ -87,9 +87,7 @@ export interface TunnelPool extends Dialer, AsyncDisposable {
   off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
 }
 
-/**
- * `username`, `auth` and `hostKeys` have no default. `limits.socketsPerHost` and `limits.waitingDials` count for each key.
- */
+/** `auth` and `hostKeys` have no default. `limits.socketsPerHost` and `limits.waitingDials` count for each key. */
 export interface OnDemandPoolOptions extends Omit<PoolOptions, 'hosts' | 'route' | 'healthCheck'> {
   /** How many keys may have a host at one time. Default: 1,000. */
   maxHosts?: number;

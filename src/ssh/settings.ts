@@ -85,7 +85,7 @@ export type AllowAddress = (address: string) => unknown;
 /** What a host takes where its own entry is silent. */
 export interface Defaults {
   /**
-   * If set, `username`, `auth` and `hostKeys` have no built-in default, an empty password is refused, an entry can only
+   * If set, `auth` and `hostKeys` have no built-in default, an empty password is refused, an entry can only
    * narrow `allowAddress`, and no message quotes what a caller's function threw.
    */
   untrusted: boolean;
@@ -320,8 +320,6 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting, decrypt: Decry
     throw optionError('auth', 'is needed, such as { privateKey } or { password }. It has no default here');
   if (!hostKeys)
     throw optionError('hostKeys', 'is needed, such as pinnedHostKeys([...]). It has no default here');
-  if (own.untrusted && own.username === undefined)
-    throw optionError('username', 'is needed. It has no default here');
   const username = own.username ?? processUser();
   const address = formatAddress({ host: hostname, port: own.port });
   const name = typeof entry === 'string' ? entry : (optional('name', given.name, checkString) ?? address);

@@ -23,15 +23,11 @@ function poolFor(t, options) {
 
 const dial = (pool, key, change) => pool.host(key, { ...bastion, ...change }).dial(echo.address);
 
-t.test("the user is never the process's own", async (t) => {
+t.test("an empty user is refused, and does not become the process's own", async (t) => {
   const pool = poolFor(t);
-  const { username } = bastion;
-  for (const empty of [undefined, null, ''])
+  for (const empty of [null, ''])
     await fails(t, dial(pool, 'a', { username: empty }), { reason: 'config', option: 'username' });
   t.same(pool.status(), []);
-  const inline = { host: `${username}@${sshd.address}`, username: undefined, jump: [sshd.address] };
-  t.equal(await roundTrip(await dial(pool, 'a', inline)), 'hello');
-  t.equal(await roundTrip(await dial(poolFor(t, { username }), 'a', { username: undefined })), 'hello');
 });
 
 t.test('an empty or mistaken credential names its field, and reaches no host', async (t) => {

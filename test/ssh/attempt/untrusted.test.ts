@@ -177,9 +177,8 @@ t.test("an untrusted entry can narrow the pool's allowAddress, and cannot widen 
   await tunnelTo(t, sshd, { address: { host: address, ...yes }, ...no });
 });
 
-t.test("an untrusted entry never gets the process's user, keys or known_hosts", async (t) => {
+t.test("an untrusted entry never gets the process's keys or known_hosts", async (t) => {
   const { auth, hostKeys, username } = options;
-  await fails(t, openUntrusted({ auth, hostKeys }), { reason: 'config', option: 'username' });
   await fails(t, openUntrusted({ auth }), { reason: 'config', option: 'hostKeys' });
   await fails(t, openUntrusted({ auth, hostKeys: null }), { reason: 'config', option: 'hostKeys' });
   for (const empty of [undefined, null, '', {}, [], () => undefined])
