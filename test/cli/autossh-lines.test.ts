@@ -2,7 +2,7 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
-import { curl, echoThrough, shellLine } from '../fixtures/command.js';
+import { curl, echoThrough, shellLine, tunnelpool } from '../fixtures/command.js';
 import { freePort } from '../fixtures/listen.js';
 import { tempDir } from '../fixtures/processes.js';
 import { own } from '../fixtures/scene.js';
@@ -78,6 +78,15 @@ await Promise.all(runs);
 
 t.test('-o HashKnownHosts hashed the line that was added', async (t) => {
   t.match(readFileSync(join(dir, 'known_hosts'), 'utf8'), /^\|1\|\S+ ssh-ed25519 \S+\n$/);
+});
+
+t.test("with no ssh on the PATH, it hashes a jump host's line too", async (t) => {
+  const [file, gate] = [join(tempDir(), 'known_hosts'), await own(t, startSshd({ flavour: 'openssh' }))];
+  const line = `check -i ${sshd.userKey.path} -i ${gate.userKey.path} -oStrictHostKeyChecking=accept-new
+    -oHashKnownHosts=yes -oUserKnownHostsFile=${file} -oGlobalKnownHostsFile=/dev/null
+    -J ${gate.username}@${gate.address} ${sshd.username}@${sshd.address}`;
+  t.match(await tunnelpool(t, line.split(/\s+/), { PATH: tempDir() }).ended(), { exitCode: 0 });
+  t.match(readFileSync(file, 'utf8'), /^(\|1\|.*\n){2}$/);
 });
 
 t.test("the manual's systemd unit starts a tunnel", async (t) => {

@@ -38,7 +38,7 @@ const REPEATABLE = ['identityfile', 'certificatefile'];
 const RAW = ['proxycommand', 'proxyjump'];
 /** With no configuration file to say it in, these flags hold for jump hosts too. */
 const FOR_JUMPS =
-  /^(identit|certificatefile|\w+knownhostsfile|stricthostkeychecking|batchmode|connecttimeout|addressfamily|bindaddress)/;
+  /^(identit|certificatefile|\w+knownhosts|stricthostkeychecking|batchmode|connecttimeout|addressfamily|bindaddress)/;
 
 export function optionsForJumps(options: string[]): string[] {
   return options.filter((option) => FOR_JUMPS.test(option));
