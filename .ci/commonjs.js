@@ -1,6 +1,6 @@
 // The second step of the build. It adds dist/commonjs/, for loaders whose require() cannot load ESM, such as jest's.
-// Node and bundlers never load that code: by the conditions `module-sync` and `module` in package.json, they take
-// the ESM for require() too. So a process has one TunnelError, however its parts load the package.
+// By the conditions `module-sync` and `module` in package.json, Node and bundlers take the ESM for require() too. So a
+// process has one TunnelError, however its parts load the package, unless it runs with --no-experimental-require-module.
 import { mkdirSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { dirname, join, posix } from 'node:path';
 import { build } from 'esbuild';
