@@ -23,7 +23,7 @@ export function ignoredVariables(): string[] {
   );
 }
 
-/** Whether -f should go on trying after a refused first login. */
+/** Whether to go on trying after a refusal at the start: of the login under -f, or of a -R under ExitOnForwardFailure. */
 export function outlastsRefusal(): boolean {
   return process.env.AUTOSSH_GATETIME === '0';
 }

@@ -1,9 +1,10 @@
 // From the command line to hosts.
 import { existsSync } from 'node:fs';
+import { isIP } from 'node:net';
 import { homedir } from 'node:os';
 import { join } from 'node:path';
 import createDebug from 'debug';
-import type { HostOptions } from '../index.js';
+import type { HostOptions, TunnelPool } from '../index.js';
 import { resolveHost, sshSettings } from '../ssh-config/index.js';
 import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
 import { optionsFor, type Arguments } from './args/arguments.js';
@@ -111,4 +112,29 @@ export async function resolveDestinations(
     failed.abort(error);
     throw error;
   }
+}
+
+/**
+ * In `host myscript`, ssh sees a command where we see a second destination. So if a later word that nothing marks as
+ * a host cannot be found at its first attempt, this says how it was read. -q does not hush it.
+ */
+export function explainStrayWords(pool: TunnelPool, destinations: Destination[]): void {
+  const doubted = new Map(
+    destinations
+      .slice(1)
+      .filter(({ name, host }) => name.toLowerCase() === host.host.toLowerCase() && !isIP(name))
+      .map(({ name, host }) => [name, host]),
+  );
+  pool.on('state', ({ host: name, to, error }) => {
+    const host = doubted.get(name);
+    if (!host || to === 'connecting') return;
+    doubted.delete(name);
+    // Behind a proxy, a name that does not exist looks like any other failure to connect.
+    const isProxied = Boolean(host.jump ?? host.via);
+    if (error?.phase !== 'resolve' && !(isProxied && error?.reason === 'unreachable')) return;
+    report.alert(
+      `warning: "${name}" was taken as another destination, and cannot be reached. ` +
+        'tunnelpool runs no remote command: if it is one, leave it out',
+    );
+  });
 }

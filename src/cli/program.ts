@@ -1,7 +1,9 @@
-// What the command's process and its background process share: warnings, the last error and the exit code.
+// What the command's process and its background process share: warnings, SIGUSR1, the last error and the exit code.
 import { TunnelError } from '../index.js';
 import { UsageError } from './args/usage-error.js';
 import { messageOf, report } from './output/report.js';
+
+export const ignoreSignal = (name: NodeJS.Signals): void => report.info(`${name}: ignored`);
 
 /** Runs `main`, prints what it throws, and sets the exit code. It never rejects. */
 export async function runProgram(main: () => Promise<number>): Promise<void> {
@@ -13,6 +15,9 @@ export async function runProgram(main: () => Promise<number>): Promise<void> {
     // Such a warning repeats the error of a `listener` event, which has its own line.
     if (!(cause instanceof TunnelError)) report.info(`warning: ${message}`);
   });
+
+  // Scripts send this to make autossh reconnect. Node would open a debugger, to every local user.
+  process.on('SIGUSR1', ignoreSignal);
 
   try {
     process.exitCode = await main();

@@ -3,10 +3,10 @@ import { once, setMaxListeners } from 'node:events';
 import { isatty } from 'node:tty';
 import { createPool, type Listener, type TunnelPool } from '../index.js';
 import type { Arguments } from './args/arguments.js';
-import { writePidFile } from './autossh-environment.js';
+import { outlastsRefusal, writePidFile } from './autossh-environment.js';
 import { awaitFirstAttempts } from './background/first-attempts.js';
 import { bind } from './forwards/bind.js';
-import { resolveDestinations, type Destination } from './destinations.js';
+import { explainStrayWords, resolveDestinations, type Destination } from './destinations.js';
 import { planForwards } from './forwards/forward-plan.js';
 import type { Endpoint } from './args/forward-spec.js';
 import { openLocalForward } from './forwards/local-forward.js';
@@ -15,6 +15,7 @@ import { RemoteForward } from './forwards/remote-forward.js';
 import { formatMs, report } from './output/report.js';
 import { serveStatus, statusHandler } from './output/status-server.js';
 import type { Ask } from './output/terminal.js';
+import { ignoreSignal } from './program.js';
 
 const DRAIN_MS = 5000;
 /** For the last bytes of sockets that ended just as the drain did. */
@@ -44,12 +45,9 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
     process.once('exit', () => process.removeAllListeners(name).kill(process.pid, name));
     if (!signal.aborted) onSignal(name);
   };
-  const ignoreSignal = (name: NodeJS.Signals): void => report.info(`${name}: ignored`);
   process.on('SIGTERM', onSignal).on('SIGINT', onSignal);
   // Node undoes nohup, which shows only in that it takes stderr off the terminal.
   process.on('SIGHUP', isatty(2) ? onHangUp : ignoreSignal);
-  // Scripts send this to make autossh reconnect. Node would open a debugger, to every local user.
-  process.on('SIGUSR1', ignoreSignal);
 
   // The pool starts empty, so that a busy port is found before anything logs in.
   const running: Running = {
@@ -59,10 +57,13 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
   };
   try {
     const remote = await start(args, await resolveDestinations(args, ask, signal), running, signal);
+    // In the background nobody would hear of an exit, and nothing would start the command again.
+    let hasDetached = false;
+    const mayGiveUp = (): boolean => !hasDetached && !outlastsRefusal();
     // Rejects if the command should give up, which may be after something else has thrown.
     const ended = Promise.race([
       stopped,
-      Promise.all(remote.map((each) => each.open(signal))).then(() => stopped),
+      Promise.all(remote.map((each) => each.open(signal, mayGiveUp))).then(() => stopped),
     ]);
     ended.catch(() => undefined);
     if (detach) await Promise.race([ended, awaitFirstAttempts(running.pool, remote)]);
@@ -70,6 +71,7 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
     // Only now, so that a second copy which fails to start leaves the first one's file alone.
     writePidFile();
     detach?.();
+    hasDetached = detach !== undefined;
     await ended;
   } catch (error) {
     if (!signal.aborted) throw error;
@@ -113,6 +115,7 @@ async function start(
 
   signal.throwIfAborted();
   logPool(pool);
+  explainStrayWords(pool, destinations);
   pool.update(destinations.map(({ host }) => host));
   for (const { state, lastError } of pool.status()) {
     if (state === 'closed' && lastError) throw lastError;

@@ -38,6 +38,7 @@ async function scene() {
 
 t.test('returns once the forwards work, and the pid file names the process to kill', async (t) => {
   const { port, env, args, pid, log } = await scene();
+  writeFileSync(env.AUTOSSH_PIDFILE, '99999999\nleft by a process that was killed\n');
   const { exitCode, stderr } = await tunnelpool(
     t,
     ['-f', '-R', `0:${echo.address}`, ...args, 'node'],
@@ -106,6 +107,39 @@ t.test('keeps trying a host that is down, and with AUTOSSH_GATETIME=0 one that r
   const env = { ...refusing.env, AUTOSSH_GATETIME: '0' };
   t.match(await tunnelpool(t, ['-f', ...refusing.args, 'stranger'], env).ended(), outcome);
   t.ok(isRunning(refusing.pid()));
+});
+
+t.test('ExitOnForwardFailure ends nothing once in the background, or with AUTOSSH_GATETIME=0', async (t) => {
+  // As after a reboot, when sshd still holds the port for the connection from before.
+  const squatter = await own(t, startEcho({ port: await freePort() }));
+  const forward = ['-f', '-oExitOnForwardFailure=yes', '-R', `${squatter.address}:${echo.address}`];
+  const [late, patient, latePort] = [await scene(), await scene(), await freePort()];
+  const started = await tunnelpool(t, [...forward, ...late.args, `node:${latePort}`], late.env).ended();
+  t.equal(started.exitCode, 0);
+  await own(t, startSshd({ flavour: 'openssh', port: latePort }));
+  await until(() => late.log().includes('-R '));
+  t.match(late.log(), /will be asked for again/);
+  t.equal(await echoThrough(late.port), 'hello');
+
+  const env = { ...patient.env, AUTOSSH_GATETIME: '0' };
+  t.match(await tunnelpool(t, [...forward, ...patient.args, 'node'], env).ended(), {
+    exitCode: 0,
+    stderr: /will be asked for again/,
+  });
+});
+
+t.test('SIGUSR1, and SIGHUP off a terminal, are ignored during the start too', async (t) => {
+  const silent = await own(t, startStall('silence'));
+  const command = tunnelpool(t, ['-f', '-F', config, '-oConnectTimeout=600', `node:${silent.port}`]);
+  await command.waitFor(/: connecting/);
+  for (const signal of ['SIGHUP', 'SIGUSR1']) {
+    command.child.kill(signal);
+    await command.waitFor(new RegExp(`${signal}: ignored`));
+  }
+  await silent.close();
+  const { exitCode, stderr } = await command.ended();
+  t.equal(exitCode, 0);
+  t.notMatch(stderr, /Debugger/);
 });
 
 t.test('the background process ends with a command that is stopped during the start', async (t) => {

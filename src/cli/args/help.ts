@@ -41,7 +41,7 @@ Other:
 Environment:
   AUTOSSH_PIDFILE             a file to hold the process id
   AUTOSSH_LOGFILE             the same as -E
-  AUTOSSH_GATETIME=0          with -f, keep trying even if the first login is refused
+  AUTOSSH_GATETIME=0          keep trying even if the first login or a -R is refused
 
 Exits 0 after SIGTERM or a passed check, 1 on a failure, and 2 on wrong usage.
 `;

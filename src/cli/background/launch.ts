@@ -1,8 +1,10 @@
 // -f, in the process that the user started. Node cannot fork, so a second process does all the work, and this one
 // shows its log and its prompts until it has started or failed.
 import { fork } from 'node:child_process';
+import { isatty } from 'node:tty';
 import { report } from '../output/report.js';
 import { terminal } from '../output/terminal.js';
+import { ignoreSignal } from '../program.js';
 import { type Answer, ATTENDED, type DaemonMessage, UNATTENDED } from './messages.js';
 
 /** Gives the exit code. Unless that is 0, no process is left running. */
@@ -24,6 +26,8 @@ export function launch(argv: string[], logFile: number | undefined): Promise<num
       daemon.kill(name);
     });
   }
+  // As without -f, only a terminal's hangup stops the start.
+  if (!isatty(2)) process.on('SIGHUP', ignoreSignal);
 
   return new Promise<number>((resolve, reject) => {
     daemon.on('message', (message: DaemonMessage) => {

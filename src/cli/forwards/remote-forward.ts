@@ -29,6 +29,7 @@ export class RemoteForward {
   /** By destination, who waits for the end of its next request. */
   readonly #awaited = new Map<string, () => void>();
   #wasGranted = false;
+  #mayGiveUp = (): boolean => true;
 
   constructor(
     pool: TunnelPool,
@@ -55,8 +56,12 @@ export class RemoteForward {
     return this.#serving.size > 0;
   }
 
-  /** Resolves once every destination has granted it. Rejects after the signal, or if the command should give up. */
-  async open(signal: AbortSignal): Promise<void> {
+  /**
+   * Resolves once every destination has granted it. Rejects after the signal, or for ExitOnForwardFailure if
+   * `mayGiveUp` agrees.
+   */
+  async open(signal: AbortSignal, mayGiveUp: () => boolean): Promise<void> {
+    this.#mayGiveUp = mayGiveUp;
     await Promise.all(this.#forward.destinations.map((destination) => this.#openOn(destination, signal)));
   }
 
@@ -128,7 +133,7 @@ export class RemoteForward {
     const isNews = !this.#refused.has(destination.name);
     this.#refused.add(destination.name);
     const isRefusedByAll = !this.#wasGranted && this.#refused.size === destinations.length;
-    if (isRefusedByAll && isOn(destination, 'exitonforwardfailure')) {
+    if (isRefusedByAll && isOn(destination, 'exitonforwardfailure') && this.#mayGiveUp()) {
       throw new Error(`${label}: ${messageOf(error)}`, { cause: error });
     }
     // After a grant, a refusal is most likely sshd holding the port for a dead connection, which passes.

@@ -9,7 +9,7 @@ import { makeKey } from '../../fixtures/keys.js';
 import { freePort } from '../../fixtures/listen.js';
 import { tempDir } from '../../fixtures/processes.js';
 import { startRelay } from '../../fixtures/relay.js';
-import { hostBlock, loginBlock, sshConfig } from '../../fixtures/ssh-client.js';
+import { fileWith, hostBlock, loginBlock, sshConfig } from '../../fixtures/ssh-client.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startEcho } from '../../fixtures/targets.js';
 import { until } from '../../fixtures/waits.js';
@@ -100,6 +100,57 @@ t.test('under -q, a refused login, host key or remote port is printed once', asy
     /^locked: .*login as \S+ refused/,
     /^stranger: .*StrictHostKeyChecking=accept-new/,
   ]);
+});
+
+t.test('under -q, a login that has no usable key is a refusal too', async (t) => {
+  const config = sshConfig(
+    ...hostBlock('keyless', sshd),
+    ...hostBlock('encrypted', sshd, `IdentityFile ${makeKey({ passphrase: 'unknown' }).path}`),
+    ...hostBlock('agentless', sshd, 'IdentityAgent /no/such/agent'),
+  );
+  const { exitCode, stderr } = await tunnelpool(t, [
+    '-fq',
+    '-F',
+    config,
+    'keyless',
+    'encrypted',
+    'agentless',
+  ]).ended();
+  t.equal(exitCode, 1);
+  for (const name of ['keyless', 'encrypted', 'agentless']) t.match(stderr, `Z ${name}: backoff`);
+});
+
+t.test('says once, even under -q, that a word which may be a command was taken as a host', async (t) => {
+  // No query may leave this machine.
+  const noNames = fileWith(
+    `const dns = require('node:dns');
+    const { lookup } = dns;
+    dns.lookup = (name, ...rest) =>
+      require('node:net').isIP(name) ? lookup(name, ...rest) : rest.at(-1)(new Error('ENOTFOUND'));
+    require('node:module').syncBuiltinESMExports();`,
+    'no-names.cjs',
+  );
+  const config = sshConfig(
+    ...loginBlock('node', sshd),
+    ...['Host proxied', 'ProxyCommand false', 'Host alias', 'HostName gone.invalid'],
+  );
+  const status = await freePort();
+  const words = ['first', 'node', 'myscript', 'proxied', 'alias', 'ops@named'];
+  const command = tunnelpool(t, ['-q', '-F', config, '--status', `${status}`, ...words], {
+    NODE_OPTIONS: `--require "${noNames}"`,
+  });
+  await command.waitFor(/\n/, 2);
+  await until(async () => {
+    const metrics = await curl(`http://127.0.0.1:${status}/metrics`);
+    return Number(/attempts_total\{outcome="unreachable"\} (\d+)/.exec(metrics)[1]) >= 15;
+  }, 'about three failures of each');
+  const lines = (await command.stop()).stderr.trimEnd().split('\n');
+  t.same(
+    lines
+      .map((line) => /"(.*)" was taken as another destination.*runs no remote command/.exec(line)?.[1])
+      .sort(),
+    ['myscript', 'proxied'],
+  );
 });
 
 t.test('all that is ignored shares one warning', async (t) => {
