@@ -1,14 +1,26 @@
+import { readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import t from 'tap';
 import { checkout, copyOfSources, fetchPage, hasNativeBinding, install, run } from '../fixtures/consumer.js';
 import { need, needs, NO_BINDING } from '../fixtures/needs.js';
 
-// npm installs the development tools, builds, and compiles ssh2's binding twice on the way.
+// npm installs the build tools, builds, and compiles ssh2's binding twice on the way.
 t.setTimeout(900_000);
 // The optimiser would take much of that time, and speed is not what is tested.
 process.env.CFLAGS = process.env.CXXFLAGS = '-O0';
 
+/** Unpacking the tools of the tests and the linter would take most of the time, and `npm ci` has tried those. */
+function keepOnlyBuildTools(path) {
+  const manifest = JSON.parse(readFileSync(path, 'utf8'));
+  const tools = Object.entries(manifest.devDependencies).filter(([name]) =>
+    /^(typescript|esbuild|prom-client|@types\/.*)$/.test(name),
+  );
+  writeFileSync(path, JSON.stringify({ ...manifest, devDependencies: Object.fromEntries(tools) }));
+}
+
 async function installFromGit() {
   const repository = copyOfSources();
+  keepOnlyBuildTools(join(repository, 'package.json'));
   const git = (...args) =>
     run(repository, 'git', '-c', 'user.name=test', '-c', 'user.email=test@localhost', ...args);
   await git('init');
