@@ -10,6 +10,9 @@ import { freePort } from '../fixtures/listen.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { startHttp } from '../fixtures/targets.js';
 
+// It builds, installs and then runs each tool, which on a busy machine outlasts the usual limit.
+t.setTimeout(900_000);
+
 const { exports, devDependencies } = JSON.parse(readFileSync(join(checkout, 'package.json'), 'utf8'));
 const entryPoints = Object.keys(exports)
   .filter((path) => !path.endsWith('.json'))
