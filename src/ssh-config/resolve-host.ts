@@ -1,4 +1,5 @@
 import { lookup as systemLookup } from 'node:dns';
+import { isIP } from 'node:net';
 import { onAbort } from '../core/abort.js';
 import { checkHostname, checkPort, checkUsername } from '../core/address.js';
 import { runCallback } from '../core/callback.js';
@@ -6,9 +7,9 @@ import { checkFunction, checkObject, configError, MAX_TIMER_MS, optional } from 
 import { logger } from '../core/log.js';
 import { printable } from '../core/text.js';
 import type { HostOptions } from '../index.js';
+import { BIND_ADDRESS } from '../ssh/settings.js';
 import { algorithmsOf } from './algorithms.js';
 import { authOf } from './auth.js';
-import { dialerFrom } from './bind-address.js';
 import { parseSshDestination } from './destination.js';
 import { hostKeysOf } from './host-keys.js';
 import { checkSupport } from './keywords.js';
@@ -156,12 +157,20 @@ function lookupOf(settings: SshSettings): Pick<HostOptions, 'lookup'> {
   };
 }
 
+function bindAddressOf(name: string, source: string, family: number): { [BIND_ADDRESS]: string } {
+  const checked = checkHostname(`the BindAddress of ${name}`, source);
+  if (family !== 0 && ![0, family].includes(isIP(checked))) {
+    throw configError(`${name}: BindAddress ${checked} is no IPv${family} address, as AddressFamily demands`);
+  }
+  return { [BIND_ADDRESS]: checked };
+}
+
 async function routeOf(
   name: string,
   settings: SshSettings,
   context: Context,
   behind: string[],
-): Promise<Pick<HostOptions, 'jump' | 'via'>> {
+): Promise<Pick<HostOptions, 'jump' | 'via'> & { [BIND_ADDRESS]?: string }> {
   const source = valueOf(settings, 'bindaddress');
   const command = valueOf(settings, 'proxycommand');
   if (command !== undefined) {
@@ -173,8 +182,7 @@ async function routeOf(
   }
 
   const hops = valueOf(settings, 'proxyjump');
-  if (hops === undefined)
-    return source === undefined ? {} : { via: dialerFrom(name, source, familyOf(settings)) };
+  if (hops === undefined) return source === undefined ? {} : bindAddressOf(name, source, familyOf(settings));
   // ssh starts another ssh for the last hop, and passes it only the file and the hops before it.
   const [, earlier, last = ''] = /^(?:(.*),)?(.*)$/.exec(expandProxy('ProxyJump', hops, settings)) ?? [];
   const options = earlier === undefined ? [] : [`ProxyJump=${earlier}`];
@@ -182,7 +190,8 @@ async function routeOf(
   const hopName = last.replace(/\[([^:\]]*)\]/, '$1');
   const { jump = [], ...hop } = await resolveHop(hopName, options, context, [...behind, name]);
   // As in ssh, a jump host goes by its own settings.
-  if (source !== undefined && !((jump[0] as HostOptions | undefined) ?? hop).via) {
+  const first = (jump[0] as HostOptions | undefined) ?? hop;
+  if (source !== undefined && !(BIND_ADDRESS in first)) {
     context.onWarning(
       `${name}: BindAddress has no effect behind a jump host. Set it for the first jump host`,
     );

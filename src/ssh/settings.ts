@@ -50,6 +50,8 @@ export const TUNNEL_OPTIONS = [
   'onBanner',
 ] as const;
 const HOST_OPTIONS = ['host', 'name', 'serves', ...TUNNEL_OPTIONS] as const;
+/** The key under which `resolveHost` puts ssh's BindAddress in a host's entry. It is no public option. */
+export const BIND_ADDRESS = Symbol.for('tunnelpool.bindAddress');
 type GivenOptions = Partial<Record<(typeof TUNNEL_OPTIONS)[number], unknown>>;
 
 const DEADLINES = {
@@ -122,6 +124,8 @@ export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, Named
   /** What the paths of its options start with: nothing, or for a jump host such as `jump[0].`. */
   optionPrefix: string;
   serves: string[];
+  /** The name or address of this machine that the TCP connection leaves from. */
+  bindAddress: string | undefined;
   /** The last jump host, which has the one before it in turn. Only the first has a `via`. */
   jump: HostSettings | undefined;
 }
@@ -340,6 +344,7 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting, decrypt: Decry
     hostKeys,
     optionPrefix: nesting.optionPrefix,
     serves: checkArray('serves', given.serves ?? [], checkHostname).map(canonicalHost),
+    bindAddress: (given as { [BIND_ADDRESS]?: string })[BIND_ADDRESS],
     jump,
     unlockKeys,
     via: jump ? undefined : own.via,

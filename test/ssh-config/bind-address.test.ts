@@ -1,5 +1,3 @@
-import dns from 'node:dns/promises';
-import { syncBuiltinESMExports } from 'node:module';
 import t from 'tap';
 import { connect } from 'tunnelpool';
 import { resolveHost } from 'tunnelpool/ssh-config';
@@ -44,23 +42,32 @@ t.test('gets past an address that drops the connect, and one that hangs up', asy
     t,
     startTarget((socket) => socket.end(), { host: '127.0.0.6', port }),
   );
-  // No name on this machine has several loopback addresses of one family.
-  const names = { dropping: ['127.0.0.5', '127.0.0.1'], rude: ['127.0.0.6', '127.0.0.1'] };
-  const { lookup } = dns;
-  dns.lookup = async (name) => (names[name] ?? [name]).map((address) => ({ address, family: 4 }));
-  syncBuiltinESMExports();
-  t.teardown(() => {
-    dns.lookup = lookup;
-    syncBuiltinESMExports();
-  });
+  const names = { dropping: ['::1', '127.0.0.5', '127.0.0.1'], rude: ['127.0.0.6', '127.0.0.1'] };
+  const lookup = (name, _, done) =>
+    done(
+      null,
+      names[name].map((address) => ({ address })),
+    );
   const configFile = sshConfig(...loginBlock('*', host, 'HostName %h', 'BindAddress 127.0.0.2'));
-  await (await connect(await resolveHost('dropping', { configFile }))).close();
-  const rude = await resolveHost('rude', { configFile });
-  await t.rejects(connect(rude), { phase: 'version' });
-  await t.resolves(
-    connect(rude).then((tunnel) => tunnel.close()),
-    'the next attempt starts at the other',
+  for (const name of Object.keys(names)) {
+    await (await connect(await resolveHost(name, { configFile }), { lookup })).close();
+  }
+  await t.resolves(host.waitForLog(/(Accepted publickey for \S+ from 127\.0\.0\.2 [^]*){2}/));
+});
+
+t.test('allowAddress judges such a host, and such a jump host', async (t) => {
+  const configFile = sshConfig(
+    ...loginBlock('node', sshd, 'BindAddress 127.0.0.7'),
+    ...loginBlock('behind', sshd, 'ProxyJump node'),
   );
+  for (const name of ['node', 'behind']) {
+    const tunnel = connect(await resolveHost(name, { configFile }), { allowAddress: () => false });
+    await t.rejects(
+      tunnel.then((open) => open.close()),
+      { reason: 'config', message: /no address that is allowed/ },
+    );
+  }
+  t.notMatch(sshd.log(), '127.0.0.7');
 });
 
 t.test('says what is wrong, and keeps the deadline', async (t) => {
@@ -76,7 +83,7 @@ t.test('says what is wrong, and keeps the deadline', async (t) => {
     [['BindAddress 192.0.2.1'], { code: 'EADDRNOTAVAIL', retryable: true, message: /have that address\?/ }],
     [
       ['BindAddress 127.0.0.2', `Port ${await freePort()}`],
-      { code: 'ECONNREFUSED', message: /Is sshd running/ },
+      { code: 'ECONNREFUSED', message: /\): the TCP connect failed: .*Is sshd running/ },
     ],
     [
       ['BindAddress 127.0.0.2', `Port ${dropper.port}`, 'ConnectTimeout 1'],

@@ -234,8 +234,11 @@ class Attempt {
     if (jump ?? via) phases.enter('connect');
     if (jump) return reachThrough(phases, await this.#openJump(jump));
     if (via) return reachThrough(phases, via);
-    this.#fetched.addresses ??= new Addresses(await resolveHostname(phases), this.#options.failedAddresses);
-    const { socket, address } = await reachByTcp(phases, this.#fetched.addresses.untried);
+    const addresses = (this.#fetched.addresses ??= new Addresses(
+      await resolveHostname(phases),
+      this.#options.failedAddresses,
+    ));
+    const { socket, address } = await reachByTcp(phases, addresses.untried, addresses.sources);
     this.#address = address;
     return socket;
   }

@@ -1,6 +1,6 @@
 // The phases that get a byte stream to the host: by DNS and TCP, or through a dialer.
 import { isPromise } from 'node:util/types';
-import type { Socket } from 'node:net';
+import { isIP, type LookupFunction, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { ignore } from '../../core/callback.js';
 import { MAX_TIMER_MS } from '../../core/check.js';
@@ -13,7 +13,11 @@ import type { Phases } from './phases.js';
 import { connectTcp } from './tcp.js';
 
 function unreachable(phases: Phases, cause: unknown, withheld = false): never {
-  const cure = codeOf(cause) === 'ECONNREFUSED' ? '. Is sshd running, and on this port?' : '';
+  const { bindAddress } = phases.settings;
+  let cure = '';
+  if (codeOf(cause) === 'ECONNREFUSED') cure = '. Is sshd running, and on this port?';
+  if (codeOf(cause) === 'EADDRNOTAVAIL' && bindAddress)
+    cure = `. BindAddress is ${bindAddress}: does this machine have that address?`;
   throw phases.failure('unreachable', `${quoteThrown(cause, withheld)}${cure}`, cause);
 }
 
@@ -38,27 +42,47 @@ function allowedOf(phases: Phases, addresses: string[]): string[] {
   throw phases.error('config', `host has no address that is allowed${failure}`, { cause, option: 'host' });
 }
 
-/** Gives the IP addresses that may be connected to. Nothing resolves the name again. */
-export async function resolveHostname(phases: Phases): Promise<string[]> {
-  const { hostname, lookup, untrusted } = phases.settings;
-  phases.enter('resolve');
-  const addresses = await phases.wait(
-    resolveName(hostname, lookup, phases.signal).catch((cause: unknown) =>
+function addressesOf(phases: Phases, name: string, lookup?: LookupFunction): Promise<string[]> {
+  const { untrusted } = phases.settings;
+  return phases.wait(
+    resolveName(name, lookup, phases.signal).catch((cause: unknown) =>
       unreachable(phases, cause, untrusted && lookup !== undefined),
     ),
-    (time) => `could not resolve ${hostname}: no DNS answer within ${time}`,
+    (time) => `could not resolve ${name}: no DNS answer within ${time}`,
   );
+}
+
+/**
+ * Gives the IP addresses that may be connected to, and those of BindAddress to connect from. Nothing resolves a name
+ * again.
+ */
+export async function resolveHostname(phases: Phases): Promise<{ addresses: string[]; sources: string[] }> {
+  const { hostname, lookup, bindAddress } = phases.settings;
+  phases.enter('resolve');
+  const [addresses, sources] = await Promise.all([
+    addressesOf(phases, hostname, lookup),
+    bindAddress === undefined ? [] : addressesOf(phases, bindAddress),
+  ]);
   phases.complete(addresses.join(', '));
-  return allowedOf(phases, addresses);
+  const allowed = allowedOf(phases, addresses);
+  if (bindAddress === undefined) return { addresses: allowed, sources };
+  const families = sources.map(isIP);
+  const reachable = allowed.filter((address) => families.includes(isIP(address)));
+  if (reachable.length > 0) return { addresses: reachable, sources };
+  const message = `BindAddress ${bindAddress}: ${hostname} has no IPv${families[0]} address`;
+  throw phases.error('unreachable', message, {
+    cause: Object.assign(new Error(message), { code: 'EAFNOSUPPORT' }),
+  });
 }
 
 export async function reachByTcp(
   phases: Phases,
   addresses: readonly string[],
+  sources: readonly string[],
 ): Promise<{ socket: Socket; address: string }> {
   phases.enter('connect');
   const reached = await phases.wait(
-    connectTcp(addresses, phases.settings.port, phases.signal).catch((cause: unknown) =>
+    connectTcp(addresses, phases.settings.port, sources, phases.signal).catch((cause: unknown) =>
       unreachable(phases, cause),
     ),
     (time) =>

@@ -1,5 +1,5 @@
 // The TCP connect. The deadline is the attempt's: this ends when its signal aborts.
-import { connect, type Socket } from 'node:net';
+import { connect, isIP, type Socket } from 'node:net';
 import { onAbort } from '../../core/abort.js';
 import { ignore } from '../../core/callback.js';
 import { boundedWait } from '../../core/time/deadline.js';
@@ -10,10 +10,12 @@ const NEXT_ADDRESS_MS = 250;
 /**
  * Connects to the first address that answers. Node's own selection gives up on an address after 250 ms,
  * which on a long link can be the only one that works. The socket is paused, and destroyed when `signal` aborts.
+ * It leaves from the first of `sources` that has the address's family, if there is one.
  */
 export function connectTcp(
   addresses: readonly string[],
   port: number,
+  sources: readonly string[],
   signal: AbortSignal,
 ): Promise<{ socket: Socket; address: string }> {
   const untried = [...addresses];
@@ -28,7 +30,8 @@ export function connectTcp(
         clearTimeout(timer);
         const host = untried.shift();
         if (host === undefined) return;
-        const socket = connect({ host, port, noDelay: true }).pause();
+        const localAddress = sources.find((source) => isIP(source) === isIP(host));
+        const socket = connect({ host, port, localAddress, noDelay: true }).pause();
         racing.add(socket);
         if (untried.length > 0) timer = setTimeout(tryNext, NEXT_ADDRESS_MS);
         const failed = (error: Error): void => {
