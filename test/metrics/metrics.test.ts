@@ -177,3 +177,14 @@ t.test('a bad argument or a taken name changes nothing', async (t) => {
   });
   t.same(await scrape(registry), { races_total: 0 });
 });
+
+t.test('every outcome starts at 0, so that increase() sees a first failure', async (t) => {
+  const { registry } = registered(t, one.pool);
+  const before = await scrape(registry);
+  for (const outcome of ['ok', 'aborted', 'auth', 'timeout', 'no-host', 'target-unreachable'])
+    t.has(before, { [`attempts_total{outcome="${outcome}"}`]: 0, [`dials_total{outcome="${outcome}"}`]: 0 });
+  await rejection(dial(one, `127.0.0.1:${await freePort()}`));
+  const after = await scrape(registry);
+  t.equal(after['dials_total{outcome="target-unreachable"}'], 1);
+  t.strictSame(Object.keys(after), Object.keys(before), 'and a failure adds no series');
+});

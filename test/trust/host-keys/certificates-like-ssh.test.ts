@@ -64,9 +64,13 @@ function configFor(host, knownHosts, settings) {
 /** ssh asks for the login service only of a host that it trusts. */
 function sshTrusts(ssh, configFile) {
   const args = ['-vF', configFile, '-o', 'PreferredAuthentications=none', 'host', 'true'];
-  return new Promise((resolve) =>
-    execFile(ssh, args, (_error, _stdout, stderr) => resolve(stderr.includes('SERVICE_ACCEPT received'))),
-  );
+  return new Promise((resolve) => {
+    const child = execFile(ssh, args, (_error, _stdout, stderr) =>
+      resolve(stderr.includes('SERVICE_ACCEPT received')),
+    );
+    // A mock host lets anyone in, and may never answer the command.
+    child.stderr.on('data', (text) => text.includes('Authenticated to') && child.kill());
+  });
 }
 
 /** `refusal` is our reason and words. The machine's own ssh may be older than 10, and is not asked if `newest` is set. */
