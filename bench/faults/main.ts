@@ -3,7 +3,7 @@ import { spawnSync } from 'node:child_process';
 import { publish, versionOf } from '../report/publish.js';
 import { command } from '../rig/command.js';
 import { FAULT_NAMES } from './faults.js';
-import { runTrial, targetTable, TRIAL_NAMES } from './isolation/table.js';
+import { runTrial, targetTable, TRIAL_NAMES, trialTable } from './isolation/table.js';
 import { matrix, runFault } from './matrix.js';
 import { CLIENTS } from './outcome.js';
 import type { ClientName } from './outcome.js';
@@ -62,14 +62,17 @@ await command(USAGE, async (flags) => {
   const [cells, results] = await Promise.all([Promise.all(runningFaults), Promise.all(runningTrials)]);
 
   const autossh = spawnSync(setting.autossh, ['-V']).stdout.toString().trim();
+  const report = (secondTable: typeof trialTable): string =>
+    [
+      ...(cells.length ? [matrix(cells, faults, clients)] : []),
+      ...(results.length ? [secondTable(results, trials, trialClients)] : []),
+      `"Hung" and "never served" mean that the caller still waited after ${cutoffMs / 1000} s.`,
+    ].join('\n\n');
   await publish({
     script: 'bench:faults',
     programs: [versionOf('tunnel-ssh'), autossh, setting.server.version],
-    markdown: [
-      ...(cells.length ? [matrix(cells, faults, clients)] : []),
-      ...(results.length ? [targetTable(results, trials, trialClients)] : []),
-      `"Hung" and "never served" mean that the caller still waited after ${cutoffMs / 1000} s.`,
-    ].join('\n\n'),
+    markdown: report(trialTable),
+    judged: report(targetTable),
     data: [...cells, ...results],
     saveTo: flags.has('save') ? 'docs/faults.md' : undefined,
   });

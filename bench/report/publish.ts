@@ -47,16 +47,19 @@ export interface Report {
   script: string;
   /** Versions of the other programs that took part. */
   programs: string[];
+  /** For the page, which shows results only. */
   markdown: string;
+  /** The same with targets and verdicts, which the terminal shows in its place. */
+  judged?: string;
   data: unknown;
   /** The page whose generated section to rewrite, if any. */
   saveTo: string | undefined;
 }
 
 /** Prints a report, keeps its data as JSON, and puts it in the docs if asked. */
-export async function publish({ script, programs, markdown, data, saveTo }: Report): Promise<void> {
+export async function publish({ script, programs, markdown, judged, data, saveTo }: Report): Promise<void> {
   const measured = provenance(script, programs);
-  console.log(`\n${markdown}\n\n${measured}\n`);
+  console.log(`\n${judged ?? markdown}\n\n${measured}\n`);
   const json = JSON.stringify({ measured, date: new Date(), data }, null, 2);
   console.log(`Wrote ${writeResult(`${script.replace(':', '-')}.json`, json)}`);
   if (!saveTo) return;

@@ -17,6 +17,13 @@ export interface Verdict {
 export const resultOf = (met: boolean | undefined): string =>
   met === undefined ? '' : met ? 'met' : '**missed**';
 
+export function measuredTable(verdicts: Verdict[]): string {
+  return table(
+    ['what', 'measured'],
+    verdicts.map(({ what, measured }) => [what, measured]),
+  );
+}
+
 export function verdictTable(verdicts: Verdict[]): string {
   return table(
     ['what', 'measured', 'target', 'result'],

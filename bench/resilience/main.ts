@@ -1,7 +1,7 @@
 // npm run bench:resilience
 import { publish } from '../report/publish.js';
 import { duration } from '../report/statistics.js';
-import { verdictTable } from '../report/tables.js';
+import { measuredTable, verdictTable } from '../report/tables.js';
 import type { Verdict } from '../report/tables.js';
 import { command } from '../rig/command.js';
 import { startServer } from '../rig/server.js';
@@ -48,7 +48,8 @@ await command(USAGE, async (flags) => {
   await publish({
     script: 'bench:resilience',
     programs: [server.version],
-    markdown: verdictTable(verdicts),
+    markdown: measuredTable(verdicts),
+    judged: verdictTable(verdicts),
     data: verdicts,
     saveTo: flags.has('save') && failures === 0 ? 'docs/faults.md' : undefined,
   });

@@ -4,7 +4,7 @@ import { startRelay } from '../../test/fixtures/relay.js';
 import { startTarget } from '../../test/fixtures/targets.js';
 import { publish } from '../report/publish.js';
 import { duration, figure } from '../report/statistics.js';
-import { verdictTable } from '../report/tables.js';
+import { measuredTable, verdictTable } from '../report/tables.js';
 import type { Verdict } from '../report/tables.js';
 import { startChild } from '../rig/child.js';
 import { command } from '../rig/command.js';
@@ -144,10 +144,12 @@ await command(USAGE, async (flags) => {
   await worker.call('close');
   const verdicts = judge(tally, faults, rests, (await worker.call('usage')).descriptors - before.descriptors);
 
+  const note = `The load ran for ${minutes} min with seed ${seed}, and the pool's process did not crash.`;
   await publish({
     script: 'bench:soak',
     programs: [...new Set(servers.map(({ version }) => version))],
-    markdown: `${verdictTable(verdicts)}\n\nThe load ran for ${minutes} min with seed ${seed}, and the pool's process did not crash.`,
+    markdown: `${measuredTable(verdicts)}\n\n${note}`,
+    judged: `${verdictTable(verdicts)}\n\n${note}`,
     data: { minutes, seed, tally, faults, rests, verdicts },
     saveTo: flags.has('save') ? 'docs/faults.md' : undefined,
   });

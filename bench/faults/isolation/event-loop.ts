@@ -32,7 +32,7 @@ async function judge(stage: Stage, slowestEcho: Promise<number>): Promise<Result
     return { kind: 'hung', text: `**frozen for over ${FROZEN_MS / 1000} s**`, met: false };
   }
   const ms = await slowestEcho;
-  return { kind: 'ok', text: duration(ms), met: ms < LIMIT_MS };
+  return { kind: 'ok', text: `slowest healthy echo ${duration(ms)}`, met: ms < LIMIT_MS };
 }
 
 function besideHost(title: string, costlyHost: (stage: Stage) => Promise<Route>): Trial {

@@ -62,14 +62,27 @@ export async function runTrial(
   }
 }
 
+function rowOf(cells: TrialCell[], trial: TrialName, clients: ClientName[]): TrialCell[] {
+  return clients.flatMap((client) => cells.filter((cell) => cell.fault === trial && cell.client === client));
+}
+
+export function trialTable(cells: TrialCell[], trials: TrialName[], clients: ClientName[]): string {
+  const rows = trials.map((trial) => [
+    TRIALS[trial].title,
+    ...rowOf(cells, trial, clients).map(({ text }) => text),
+  ]);
+  return table(['fault', ...clients], rows);
+}
+
+/** As `trialTable`, with tunnelpool's targets and whether it met them. */
 export function targetTable(cells: TrialCell[], trials: TrialName[], clients: ClientName[]): string {
   const header = clients.flatMap((client) => (client === 'tunnelpool' ? [client, 'result'] : [client]));
   const rows = trials.map((trial) => [
     TRIALS[trial].title,
     TRIALS[trial].target,
-    ...clients
-      .flatMap((client) => cells.filter((cell) => cell.fault === trial && cell.client === client))
-      .flatMap(({ client, text, met }) => (client === 'tunnelpool' ? [text, resultOf(met)] : [text])),
+    ...rowOf(cells, trial, clients).flatMap(({ client, text, met }) =>
+      client === 'tunnelpool' ? [text, resultOf(met)] : [text],
+    ),
   ]);
   return table(['fault', 'target', ...header], rows);
 }
