@@ -45,7 +45,7 @@ export const quietAgent: Trial = {
 };
 
 export const busyAgent: Trial = {
-  title: `the same under ${(KEPT_SOCKETS * 1000) / BATCH_MS} requests a second`,
+  title: `the same under ${(KEPT_SOCKETS * 1000) / BATCH_MS} requests a second, counted from 1 s after the fault`,
   target: `each that starts 1 s or more after the fault is served in under ${AT_ONCE_MS} ms`,
   async run(stage) {
     const { relay, requests } = await warmAgent(stage);
