@@ -8,6 +8,8 @@ export function quantile(values: readonly number[], share: number): number {
 
 export const median = (values: readonly number[]): number => quantile(values, 0.5);
 
+export const whole = (count: number): string => count.toLocaleString('en-US');
+
 /** Three significant digits, or the whole number if that has more. */
 export function figure(value: number): string {
   const digits = Math.abs(value) >= 100 ? 0 : Math.abs(value) >= 10 ? 1 : 2;

@@ -10,6 +10,7 @@ import { pauses } from './pauses.js';
 import { leaks, manyDials, manyHosts } from './scale.js';
 import { behindStuckHosts, oneOfTwoSilent, onlyTunnelSilent } from './silence.js';
 import { Stage } from './stage.js';
+import { manyTenants } from './tenants.js';
 
 const SCENARIOS = {
   'one-silent': oneOfTwoSilent,
@@ -19,12 +20,16 @@ const SCENARIOS = {
   hosts: manyHosts,
   dials: manyDials,
   leaks,
+  tenants: manyTenants,
 };
 const NAMES = Object.keys(SCENARIOS) as (keyof typeof SCENARIOS)[];
 
+/** Ten thousand logins take minutes of CPU, here and in sshd. */
+const limitMsOf = (name: keyof typeof SCENARIOS): number => (name === 'tenants' ? 1_800_000 : 300_000);
+
 const USAGE = {
   'scenarios LIST': NAMES.join(','),
-  quick: 'a fiftieth of each count and short waits, which only shows that the scenarios run',
+  quick: 'small counts and short waits, which only shows that the scenarios run',
   save: 'put the table in docs/faults.md',
 };
 
@@ -37,7 +42,7 @@ await command(USAGE, async (flags) => {
     const stage = new Stage(server, flags.has('quick'));
     const startedAt = now();
     try {
-      verdicts.push(...(await within(300_000, name, SCENARIOS[name](stage))));
+      verdicts.push(...(await within(limitMsOf(name), name, SCENARIOS[name](stage))));
       console.error(`${name.padEnd(12)}ran for ${duration(now() - startedAt)}`);
     } catch (error) {
       failures++;

@@ -1,6 +1,6 @@
 // How time and memory grow with hosts and dials, and what is left afterwards.
 import { until } from '../../test/fixtures/waits.js';
-import { duration, figure, median } from '../report/statistics.js';
+import { duration, figure, median, whole } from '../report/statistics.js';
 import type { Verdict } from '../report/tables.js';
 import { sleep } from '../rig/time.js';
 import { MIB } from '../rig/usage.js';
@@ -13,7 +13,6 @@ interface Load {
   bytes: number;
 }
 
-const whole = (count: number): string => count.toLocaleString('en-US');
 const mib = (bytes: number): string => `${figure(bytes / MIB)} MiB`;
 
 function growth(

@@ -17,13 +17,13 @@ const HOST_ADDRESS = '127.0.0.3';
 export class Stage {
   /** Whether counts and waits are cut down, which only shows that the scenario runs. */
   readonly quick: boolean;
-  readonly #server: Server;
+  readonly server: Server;
   readonly #target = startChild<Target>('rig/target.ts');
-  readonly #workers: Child<Worker>[] = [];
+  readonly #workers: { stop(): Promise<void> }[] = [];
   readonly #listeners: { close(): Promise<void> }[] = [];
 
   constructor(server: Server, quick: boolean) {
-    this.#server = server;
+    this.server = server;
     this.quick = quick;
   }
 
@@ -31,16 +31,24 @@ export class Stage {
     return this.quick ? Math.ceil(full / 50) : full;
   }
 
+  child<Api extends Record<string, (...args: never[]) => unknown>>(
+    entry: string,
+    flags?: string[],
+  ): Child<Api> {
+    const child = startChild<Api>(entry, flags);
+    this.#workers.push(child);
+    return child;
+  }
+
   async worker(): Promise<Child<Worker>> {
-    const worker = startChild<Worker>('resilience/worker.ts');
-    this.#workers.push(worker);
+    const worker = this.child<Worker>('resilience/worker.ts');
     await worker.call('usage');
     return worker;
   }
 
   /** A host: a port of its own that leads to the real sshd. */
   async host(address: string = HOST_ADDRESS): Promise<Relay> {
-    const relay = await startRelay(this.#server.sshd, { host: address });
+    const relay = await startRelay(this.server.sshd, { host: address });
     this.#listeners.push(relay);
     return relay;
   }
@@ -60,8 +68,12 @@ export class Stage {
     return stalls.map(({ host, port }) => ({ host, port }));
   }
 
+  targetPort(): Promise<number> {
+    return this.#target.call('listen');
+  }
+
   async setup(hosts: Setup['hosts']): Promise<Setup> {
-    return { login: this.#server.login, targetPort: await this.#target.call('listen'), hosts };
+    return { login: this.server.login, targetPort: await this.targetPort(), hosts };
   }
 
   async close(): Promise<void> {
