@@ -1,6 +1,6 @@
 // The process of a service that reaches each of its tenants through one on-demand pool.
 import { monitorEventLoopDelay } from 'node:perf_hooks';
-import { queryObjects } from 'node:v8';
+import { getHeapCodeStatistics, queryObjects } from 'node:v8';
 import { createOnDemandPool, pinnedHostKeys, TunnelError } from 'tunnelpool';
 import type { OnDemandPool, OnDemandPoolOptions } from 'tunnelpool';
 import { dialAndRequest } from '../rig/requests.js';
@@ -108,6 +108,13 @@ const sampleTimer = setTimeout(ignore);
 /** Asks the heap, because Node's list of active resources leaves out a timer that does not keep the process alive. */
 const timers = (): number => queryObjects(sampleTimer.constructor, { format: 'count' });
 
+/** Leaves out compiled code, which V8 goes on adding long after a warm-up. */
+async function dataBytes(): Promise<number> {
+  const bytes = await heldBytes();
+  const code = getHeapCodeStatistics();
+  return bytes - code.code_and_metadata_size - code.bytecode_and_metadata_size;
+}
+
 const api = {
   serveTenants,
   timers,
@@ -115,7 +122,7 @@ const api = {
     pool = createOnDemandPool(options);
   },
   hosts: (): number => current().status().length,
-  usage: async () => ({ bytes: await heldBytes(), descriptors: descriptors() }),
+  usage: async () => ({ bytes: await dataBytes(), descriptors: descriptors() }),
 
   /** Closes the pool and lets go of it, so that the heap loses all that it held. */
   async discard(): Promise<void> {

@@ -170,7 +170,7 @@ export const manyTenants: Scenario = async (stage) => {
     ...judgeCalls(served),
     ...judgeLoad(served, maxHosts),
     {
-      what: 'heap at the start, and once all have idled out',
+      what: 'heap without code at the start, and once all have idled out',
       measured: `${figure(before.bytes / MIB)} to ${figure(after.bytes / MIB)} MiB`,
       target: 'grows under 3 MiB',
       met: after.bytes - before.bytes < 3 * MIB,
