@@ -1,7 +1,7 @@
 // npm run bench:resilience
 import { publish } from '../report/publish.js';
 import { duration } from '../report/statistics.js';
-import { verdictTable } from '../report/tables.js';
+import { measuredTable, verdictTable } from '../report/tables.js';
 import type { Verdict } from '../report/tables.js';
 import { command } from '../rig/command.js';
 import { startServer } from '../rig/server.js';
@@ -10,6 +10,7 @@ import { pauses } from './pauses.js';
 import { leaks, manyDials, manyHosts } from './scale.js';
 import { behindStuckHosts, oneOfTwoSilent, onlyTunnelSilent } from './silence.js';
 import { Stage } from './stage.js';
+import { manyTenants } from './tenants.js';
 
 const SCENARIOS = {
   'one-silent': oneOfTwoSilent,
@@ -19,12 +20,16 @@ const SCENARIOS = {
   hosts: manyHosts,
   dials: manyDials,
   leaks,
+  tenants: manyTenants,
 };
 const NAMES = Object.keys(SCENARIOS) as (keyof typeof SCENARIOS)[];
 
+/** Ten thousand logins take minutes of CPU, here and in sshd. */
+const limitMsOf = (name: keyof typeof SCENARIOS): number => (name === 'tenants' ? 1_800_000 : 300_000);
+
 const USAGE = {
   'scenarios LIST': NAMES.join(','),
-  quick: 'a fiftieth of each count and short waits, which only shows that the scenarios run',
+  quick: 'small counts and short waits, which only shows that the scenarios run',
   save: 'put the table in docs/faults.md',
 };
 
@@ -37,7 +42,7 @@ await command(USAGE, async (flags) => {
     const stage = new Stage(server, flags.has('quick'));
     const startedAt = now();
     try {
-      verdicts.push(...(await within(300_000, name, SCENARIOS[name](stage))));
+      verdicts.push(...(await within(limitMsOf(name), name, SCENARIOS[name](stage))));
       console.error(`${name.padEnd(12)}ran for ${duration(now() - startedAt)}`);
     } catch (error) {
       failures++;
@@ -48,7 +53,8 @@ await command(USAGE, async (flags) => {
   await publish({
     script: 'bench:resilience',
     programs: [server.version],
-    markdown: verdictTable(verdicts),
+    markdown: measuredTable(verdicts),
+    judged: verdictTable(verdicts),
     data: verdicts,
     saveTo: flags.has('save') && failures === 0 ? 'docs/faults.md' : undefined,
   });
