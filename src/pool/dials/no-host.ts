@@ -13,19 +13,20 @@ function errorOf(entry: Entry): TunnelError | undefined {
   return hostError(entry.settings, 'lost', message, { phase: 'channel', cause: entry.lastError });
 }
 
-/** The phase of its attempt, if that is known. */
-function phaseOf({ phasesMs }: Supervisor): Phase | undefined {
+/** What its attempt waits for, and the phase of that if it is known. */
+function progressOf({ decrypting, phasesMs }: Supervisor): { text: string; phase?: Phase } {
+  if (decrypting) return { text: 'still decrypting its private key', phase: 'auth' };
   const phases = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
   const done = phases.findLast((phase) => phasesMs[phase] !== undefined);
-  return done && phases[phases.indexOf(done) + 1];
+  const phase = done && phases[phases.indexOf(done) + 1];
+  return { text: `still connecting${phase ? `, in the ${phase} phase` : ''}`, phase };
 }
 
 function describe(entry: Entry): string {
   const error = errorOf(entry);
   if (error) return error.message;
   if (!(entry instanceof Supervisor) || entry.state !== 'connecting') return `${entry.name}: ${entry.state}`;
-  const phase = phaseOf(entry);
-  return `${entry.settings.label}: still connecting${phase ? `, in the ${phase} phase` : ''}`;
+  return `${entry.settings.label}: ${progressOf(entry).text}`;
 }
 
 /**
@@ -36,9 +37,8 @@ export function ownError(entry: Entry, earlier: TunnelError | undefined, ms: num
   if (!(entry instanceof Supervisor)) return entry.lastError;
   const error = errorOf(entry);
   if (error && (error !== earlier || entry.state !== 'connecting')) return error;
-  const phase = phaseOf(entry);
-  const message = `no tunnel within ${formatMs(ms)}: still connecting${phase ? `, in the ${phase} phase` : ''}`;
-  return hostError(entry.settings, 'timeout', message, { phase: phase ?? 'wait' });
+  const { text, phase = 'wait' } = progressOf(entry);
+  return hostError(entry.settings, 'timeout', `no tunnel within ${formatMs(ms)}: ${text}`, { phase });
 }
 
 function candidateOf(entry: Entry): Candidate {

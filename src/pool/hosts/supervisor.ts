@@ -61,6 +61,8 @@ export class Supervisor {
   readonly slots: Slots;
   /** Of the attempt in progress. */
   phasesMs: PhasesMs = {};
+  /** Whether that attempt waits for a private key to be decrypted. */
+  decrypting = false;
   lastError: TunnelError | undefined;
   readonly #context: SupervisorContext;
   readonly #life = new AbortController();
@@ -334,11 +336,14 @@ export class Supervisor {
     for (let settings; settings !== this.#settings;) {
       settings = this.#settings;
       try {
+        this.decrypting = settings.unlockKeys !== undefined;
         await settings.unlockKeys?.(signal);
       } catch (error) {
         if (!signal.aborted && error instanceof TunnelError && settings === this.#settings)
           this.#context.refuse(this, error);
         signal.throwIfAborted();
+      } finally {
+        this.decrypting = false;
       }
     }
   }

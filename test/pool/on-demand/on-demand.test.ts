@@ -17,6 +17,7 @@ import { startSshd } from '../../fixtures/sshd.js';
 import { startStall } from '../../fixtures/stalls.js';
 import { readText, roundTrip, startEcho, startHttp, startTarget } from '../../fixtures/targets.js';
 import { nextEvent, record, until } from '../../fixtures/waits.js';
+import { bcryptKey } from '../../trust/keys/costly-keys.js';
 
 const secondKey = makeKey();
 const sshd = await own(t, startSshd({ authorizedKeys: [secondKey.publicKey] }));
@@ -318,4 +319,15 @@ t.test('tenants that have left hold no memory and no timer', async (t) => {
     { code: 0, stdout: '0 0\n', stderr: '' },
     'the process ends with the pool open',
   );
+});
+
+t.test('a call that waits for its key to be decrypted says so, and delays no other key', async (t) => {
+  const pool = poolFor(t);
+  const auth = { privateKey: bcryptKey(1024), passphrase: 'any' };
+  await fails(t, pool.host('costly', { ...bastion, auth }).dial(echo.address, { timeoutMs: 100 }), {
+    reason: 'timeout',
+    phase: 'auth',
+    message: /still decrypting its private key/,
+  });
+  t.equal(await ask(pool.host('other', bastion)), 'hello');
 });
