@@ -10,6 +10,7 @@ import { type WindowLease } from './flow/window-budget.js';
 import { Liveness } from './liveness.js';
 import { type Opened, PendingOpens } from './channels/pending-opens.js';
 import { SessionQueue } from './channels/session-queue.js';
+import { isOpenSshBefore10, WindowNudge } from './flow/host-delay.js';
 import { SendScheduler } from './flow/send-scheduler.js';
 import type { HostSettings } from './settings.js';
 import type { PoolResources } from './resources.js';
@@ -100,10 +101,12 @@ export class SshTunnel {
     const scheduler = new SendScheduler(connection, liveness);
     const silence = (this.#silence = new SilenceDetector(liveness, scheduler));
     const busy = (): void => this.#watcher?.busy();
+    const hostDelays = isOpenSshBefore10(info.serverVersion) && !settings.hostNoDelay;
     this.#context = {
       settings,
       resources,
       scheduler,
+      nudge: hostDelays ? new WindowNudge(connection, liveness) : undefined,
       silence,
       tuner: new WindowTuner(liveness, scheduler, info.serverVersion),
       meter: new BulkMeter(liveness, { bulk: busy, transferEnded: () => this.#watcher?.transferEnded() }),

@@ -8,6 +8,7 @@ import { type WindowLease } from '../flow/window-budget.js';
 import type { HostSettings } from '../settings.js';
 import type { SilenceDetector } from '../silence.js';
 import type { PoolResources } from '../resources.js';
+import type { WindowNudge } from '../flow/host-delay.js';
 import { ReceiveBuffer, wipe } from '../flow/receive-buffer.js';
 import type { WindowTuner } from '../flow/window-tuner.js';
 import { ReceiveWindow } from '../flow/receive-window.js';
@@ -17,6 +18,8 @@ export interface ChannelContext {
   settings: HostSettings;
   resources: PoolResources;
   scheduler: SendScheduler;
+  /** Only for a host that delays small packets. */
+  nudge: WindowNudge | undefined;
   silence: SilenceDetector;
   tuner: WindowTuner;
   meter: BulkMeter;
@@ -158,8 +161,10 @@ export class Channel implements ByteStream, Upload {
     }
     write.rest = write.rest.subarray(taken);
     if (taken > 0) this.#sink.progress();
+    const { scheduler, nudge } = this.#context;
     // Otherwise the host's window is full, and `room` brings it back.
-    if (taken === offered.length) this.#context.scheduler.enqueue(this);
+    if (taken === offered.length) scheduler.enqueue(this);
+    else nudge?.blocked(scheduler.sentBytes);
   }
 
   end(done: () => void): void {
