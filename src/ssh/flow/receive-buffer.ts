@@ -54,12 +54,20 @@ export class ReceiveBuffer {
     if (last) this.#chunks.push(last);
     const maxDilution = last ? MAX_WAITING_DILUTION : MAX_DILUTION;
     const wasteful = this.#dilution > maxDilution && readBytes > chunk.length * maxDilution;
-    const shared = chunk.length <= Buffer.poolSize || (viewers.get(chunk.buffer) ?? this) !== this;
-    if (!wasteful && !shared) viewers.set(chunk.buffer, this);
-    this.#chunks.push(wasteful || shared ? takeOut(chunk) : chunk);
+    const viewed = !wasteful && chunk.length > Buffer.poolSize && this.#claim(chunk, readBytes);
+    this.#chunks.push(viewed ? chunk : takeOut(chunk));
   }
 
   shift(): Buffer | undefined {
     return this.#chunks.shift();
+  }
+
+  /** Whether this channel may hand out a view of the chunk's read. */
+  #claim(chunk: Buffer, readBytes: number): boolean {
+    // What else it holds is too small to be anybody's view.
+    if (readBytes - chunk.length <= Buffer.poolSize) return true;
+    const viewer = viewers.get(chunk.buffer);
+    if (!viewer) viewers.set(chunk.buffer, this);
+    return !viewer || viewer === this;
   }
 }

@@ -2,6 +2,8 @@ import type { WindowLease } from './window-budget.js';
 import { USUAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
 
 const MAX_STEP_BYTES = 256 * 1024;
+/** On a link this short, half a window lasts until the next grant arrives, and each grant costs a system call. */
+const LOCAL_MS = 2;
 /** A grown window is refilled at most this much faster than one window a round trip, bar one burst. */
 const PACE = 1.25;
 const BURST_BYTES = 1024 * 1024;
@@ -16,6 +18,7 @@ export class ReceiveWindow {
   /** Granted, and not yet received. */
   #creditBytes: number;
   #baseRttMs = 0;
+  #hasQueued = false;
   /** When all grants so far would have been made, at an even pace. */
   #pacedUntil = 0;
   #paceTimer: NodeJS.Timeout | undefined;
@@ -24,6 +27,10 @@ export class ReceiveWindow {
     this.#grant = grant;
     this.#lease = lease;
     this.#goalBytes = this.#sizeBytes = this.#creditBytes = lease.openingBytes;
+  }
+
+  get sizeBytes(): number {
+    return this.#sizeBytes;
   }
 
   /** False if the host has sent more than it was granted, beyond the tenth of the window that ssh forgives too. */
@@ -47,14 +54,17 @@ export class ReceiveWindow {
     this.#lease.cover(Math.max(this.#sizeBytes, this.#creditBytes + this.#lease.unreadBytes));
   }
 
-  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes'>, ceilingBytes: number): void {
+  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes' | 'hasQueued'>, ceilingBytes: number): void {
     this.#lease.use();
     this.#baseRttMs = sample.baseRttMs;
     const own = {
       windowBytes: this.#sizeBytes,
       unreadBytes: this.#lease.unreadBytes,
+      hasQueued: this.#hasQueued,
     };
     this.#goalBytes = nextWindow({ ...sample, ...own }, Math.min(ceilingBytes, this.#lease.budget.maxBytes));
+    // Nothing else takes a window below the usual size.
+    this.#hasQueued ||= this.#goalBytes < Math.min(this.#sizeBytes, USUAL_WINDOW_BYTES);
   }
 
   /** No more will come: it grants no more, and keeps only the budget of the bytes that are unread. */
@@ -71,7 +81,8 @@ export class ReceiveWindow {
 
   #refill(): void {
     const freeBytes = this.#sizeBytes - this.#creditBytes - this.#lease.unreadBytes;
-    if (freeBytes < Math.min(MAX_STEP_BYTES, this.#sizeBytes / 8)) return;
+    const local = this.#baseRttMs > 0 && this.#baseRttMs < LOCAL_MS;
+    if (freeBytes < (local ? this.#sizeBytes / 2 : Math.min(MAX_STEP_BYTES, this.#sizeBytes / 8))) return;
     const bytes = this.#sizeBytes > USUAL_WINDOW_BYTES ? this.#pace(freeBytes) : freeBytes;
     if (bytes === 0) return;
     this.#creditBytes += bytes;

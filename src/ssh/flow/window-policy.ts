@@ -1,4 +1,5 @@
 // How large a socket's receive window should be. Pure: window-tuner.ts measures, and receive-window.ts acts.
+import { isOpenSshBefore10 } from './host-delay.js';
 
 /** What ssh grants, and what a socket opens with while there are few. */
 export const USUAL_WINDOW_BYTES = 2 * 1024 * 1024;
@@ -17,13 +18,15 @@ const HEADROOM_BYTES = 1.5 * 1024 * 1024;
  * lands in that buffer, and the stall grows with the square of the window: seconds, at 16 MiB. 10.5 bears that.
  */
 export function windowCeiling(serverVersion: string): number {
-  return /^SSH-[\d.]+-OpenSSH_\d\./.test(serverVersion) ? 7.5 * 1024 * 1024 : Infinity;
+  return isOpenSshBefore10(serverVersion) ? 7.5 * 1024 * 1024 : Infinity;
 }
 
 /** What happened on one socket while a ping was in flight. */
 export interface Sample {
   windowBytes: number;
   receivedBytes: number;
+  /** Whether a queue on the link has ever shrunk it below the usual size. */
+  hasQueued: boolean;
   /** What its reader has not yet taken. */
   unreadBytes: number;
   rttMs: number;
@@ -61,6 +64,8 @@ function wanted(sample: Sample): number {
 
   const windowIsTheLimit = receivedBytes > windowBytes / 2 && unreadBytes < windowBytes / 4;
   const linkHasRoom = rttMs < baseRttMs + toleratedMs / 2;
-  const step = windowBytes < USUAL_WINDOW_BYTES ? 2 : 1.5;
+  // A window that fills its link would only build the same queue again if it doubled.
+  const smallStep = sample.hasQueued ? 1.25 : 2;
+  const step = windowBytes < USUAL_WINDOW_BYTES ? smallStep : 1.5;
   return windowIsTheLimit && linkHasRoom ? Math.min(usefulBytes, windowBytes * step) : windowBytes;
 }

@@ -6,7 +6,8 @@ import type { ReceiveWindow } from './receive-window.js';
 
 /** Less than this between two samples is not worth a ping. A window at its floor must still get its samples. */
 const BULK_BYTES = FLOOR_BYTES;
-const MIN_SAMPLE_GAP_MS = 10;
+/** On a short link, a ping for every round trip would cost more than its samples are worth. */
+const MIN_SAMPLE_GAP_MS = 40;
 
 /** While downloads run, keeps a ping in flight, and tunes each window by what it received meanwhile. */
 export class WindowTuner {
@@ -47,7 +48,7 @@ export class WindowTuner {
   /** Delay that stays when every window is at its floor would otherwise hold them there for good. */
   #baseFor(rttMs: number, sample: Map<ReceiveWindow, number>): number {
     const { baseRttMs } = this.#liveness;
-    const atFloor = [...sample.values()].every((bytes) => bytes <= 1.5 * FLOOR_BYTES);
+    const atFloor = [...sample].every(([window, bytes]) => Math.min(window.sizeBytes, bytes) <= FLOOR_BYTES);
     this.#samplesAtFloor = atFloor ? this.#samplesAtFloor + 1 : 0;
     if (this.#samplesAtFloor >= 4) this.#foreignMs = Math.min(rttMs, this.#last.rttMs) - baseRttMs;
     this.#foreignMs = Math.max(0, Math.min(this.#foreignMs, rttMs - baseRttMs));
@@ -64,7 +65,8 @@ export class WindowTuner {
       const { sentBytes } = this.#scheduler;
       const baseRttMs = this.#baseFor(rttMs, sample);
       const uploading = sentBytes - this.#last.sentBytes >= BULK_BYTES / 4;
-      const lagging = this.#busyMs() - busyBeforeMs > (rttMs - baseRttMs) / 2;
+      // Merely reading a slow link's small packets keeps the loop busy for a part of each round trip.
+      const lagging = this.#busyMs() - busyBeforeMs > Math.max((rttMs - baseRttMs) / 2, rttMs / 4);
       const link = {
         rttMs,
         previousRttMs: this.#last.rttMs,

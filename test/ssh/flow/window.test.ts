@@ -88,6 +88,11 @@ t.test('on a slow link it shrinks, keeps the link full, and leaves a short queue
   t.ok(pingMs < 90, `a ping took ${pingMs} ms, where 2 MiB make it 167`);
 });
 
+t.test('once it has met a queue, it does not build another by doubling', async (t) => {
+  const { mib, pingMs } = download({ rttMs: 50, mibPerSecond: 6 });
+  t.ok(mib > 5.5 && pingMs < 95, `${mib} MiB/s, and a ping took ${pingMs} ms`);
+});
+
 t.test('it does not grow for a reader that lags', async (t) => {
   t.equal(download({ rttMs: 50, mibPerSecond: 1000, readerMibPerSecond: 5 }).borrowedMib, 0);
 });
