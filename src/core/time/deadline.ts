@@ -62,14 +62,15 @@ export function boundedWait<T>(wait: Wait<T>): Promise<T> {
     };
 
     hold(onAbort(signal, () => fail(signal?.reason)));
-    const ms = timeoutMs ?? defaultMs;
-    const after = timeoutMs === undefined ? afterRunTime : afterWallTime;
-    if (late && ms !== undefined) hold(after(ms, () => fail(late(ms))));
     try {
       hold(wait.start(succeed, fail));
     } catch (error) {
       fail(error);
     }
+    // The timer comes last, so that a request is on its way while we set it.
+    const ms = timeoutMs ?? defaultMs;
+    const after = timeoutMs === undefined ? afterRunTime : afterWallTime;
+    if (late && ms !== undefined) hold(after(ms, () => fail(late(ms))));
   });
 }
 

@@ -1,8 +1,13 @@
+interface Place {
+  load: number;
+  index: number;
+}
+
 /** Finds an item with the least load at a cost that does not grow with their number. */
 export class LoadIndex<T> {
   /** The items of each load. */
   readonly #buckets: (T[] | undefined)[] = [];
-  readonly #places = new Map<T, { load: number; index: number }>();
+  readonly #places = new Map<T, Place>();
   /** No item has a lower load. */
   #lowest = 0;
   #turn = 0;
@@ -16,23 +21,20 @@ export class LoadIndex<T> {
   }
 
   set(item: T, load: number): void {
-    if (this.#places.get(item)?.load === load) return;
-    this.delete(item);
+    const place = this.#places.get(item);
+    if (place?.load === load) return;
+    // Each dial moves its host twice, and a small Map is rebuilt after every few deletions.
+    if (place) this.#vacate(item, place);
     const bucket = (this.#buckets[load] ??= []);
-    this.#lowest = this.#places.size === 0 ? load : Math.min(this.#lowest, load);
     this.#places.set(item, { load, index: bucket.push(item) - 1 });
+    this.#lowest = this.#places.size === 1 ? load : Math.min(this.#lowest, load);
   }
 
   delete(item: T): void {
     const place = this.#places.get(item);
     if (!place) return;
     this.#places.delete(item);
-    const bucket = this.#buckets[place.load] ?? [];
-    const last = bucket.pop();
-    if (bucket.length === 0) this.#buckets[place.load] = undefined;
-    if (last === undefined || last === item) return;
-    bucket[place.index] = last;
-    this.#places.set(last, place);
+    this.#vacate(item, place);
   }
 
   /** Among equals it varies its choice, so that short dials spread too. */
@@ -51,5 +53,14 @@ export class LoadIndex<T> {
       unseen -= bucket.length;
     }
     return undefined;
+  }
+
+  #vacate(item: T, place: Place): void {
+    const bucket = this.#buckets[place.load] ?? [];
+    const last = bucket.pop();
+    if (bucket.length === 0) this.#buckets[place.load] = undefined;
+    if (last === undefined || last === item) return;
+    bucket[place.index] = last;
+    this.#places.set(last, place);
   }
 }

@@ -153,7 +153,7 @@ export class Ssh2Connection implements Connection {
           this.#fail({ kind: 'hangup', message: `the host disconnected${said}`, description });
         },
       },
-      { algorithms, rekeys, flushed: () => writer.flushed },
+      { algorithms, rekeys, flushed: () => writer.flushed, hurry: () => writer.hurry() },
     );
     // ssh2 resumes its socket once its ciphers are loaded and its version line is written.
     this.#sock.once('resume', () => this.#reader.start());
@@ -181,7 +181,9 @@ export class Ssh2Connection implements Connection {
   }
 
   open(request: ChannelRequest, windowBytes: number, answered: (result: RawChannel | Refusal) => void): void {
-    if (this.#events) this.#internals.channels.open(request, windowBytes, this.#onAnswer(answered));
+    if (!this.#events) return;
+    this.#internals.channels.open(request, windowBytes, this.#onAnswer(answered));
+    this.#writer.hurry();
   }
 
   listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void {

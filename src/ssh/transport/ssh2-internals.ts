@@ -90,6 +90,8 @@ export interface InternalsContext {
   rekeys: RekeySchedule;
   /** Whether nothing refers to the packets that were written any more. */
   flushed: () => boolean;
+  /** What was just written may be a request, whose sender waits for the answer. */
+  hurry: () => void;
 }
 
 interface PrivateClient {
@@ -108,8 +110,10 @@ export class Ssh2Internals {
   readonly #protocol: Protocol;
   readonly #recycler = new PacketRecycler();
   readonly #flushed: () => boolean;
+  readonly #hurry: () => void;
 
-  constructor(client: Client, messages: Messages, { algorithms, rekeys, flushed }: InternalsContext) {
+  constructor(client: Client, messages: Messages, { algorithms, rekeys, flushed, hurry }: InternalsContext) {
+    this.#hurry = hurry;
     this.#flushed = flushed;
     checkContract(client);
     this.#client = client as unknown as PrivateClient;
@@ -213,6 +217,7 @@ export class Ssh2Internals {
   readonly #sendData = (id: number, data: Buffer): void => {
     if (data.length < PACKET_BYTES || this.exchangingKeys) {
       this.#protocol.channelData(id, data);
+      this.#hurry();
       return;
     }
     const cipher = this.#protocol._cipher;

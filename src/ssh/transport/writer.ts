@@ -14,6 +14,8 @@ const GOODBYE_MS = 250;
 const LULL_MS = 2;
 /** From this many packets in one turn on, an upload is timed. */
 const UNTIMED_PACKETS = 16;
+/** One caller at a time writes no more in a turn: the close of one socket, and the open of the next. */
+const LONE_PACKETS = 2;
 
 export interface WriterEvents {
   drained(): void;
@@ -30,6 +32,7 @@ export class TransportWriter {
   #batchBytes = 0;
   #turnEnd: NodeJS.Immediate | undefined;
   #turnPackets = 0;
+  #lastTurnPackets = 0;
   #sliceEnd: number | undefined;
   #owesAcknowledgement = false;
   #lull: NodeJS.Timeout | undefined;
@@ -61,6 +64,13 @@ export class TransportWriter {
     if (++this.#turnPackets === UNTIMED_PACKETS) this.#sliceEnd = this.#pacer.sliceEnd();
     if (this.#batchBytes >= BATCH_BYTES) this.#flush();
     this.#awaitTurnEnd();
+  }
+
+  /** Somebody awaits an answer to the last write. It leaves now, unless other writes are likely to join it. */
+  hurry(): void {
+    // Any other stream might bring the answer before its `write` returns.
+    if (!(this.#transport instanceof Socket)) return;
+    if (Math.max(this.#turnPackets, this.#lastTurnPackets) <= LONE_PACKETS) this.#flush();
   }
 
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
@@ -107,6 +117,7 @@ export class TransportWriter {
       if (this.#owesAcknowledgement && this.#batch.length === 0) this.#events.unacknowledged();
       const timed = this.#sliceEnd !== undefined;
       this.#turnEnd = this.#sliceEnd = undefined;
+      this.#lastTurnPackets = this.#turnPackets;
       this.#turnPackets = 0;
       this.#flush();
       if (timed) this.#events.drained();
