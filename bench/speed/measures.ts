@@ -57,6 +57,8 @@ const speed = (title: string): Row => higher('speed', title, 'MiB/s');
 const without = (...names: ClientName[]): ClientName[] =>
   CLIENT_NAMES.filter((name) => !names.includes(name));
 const brief = { seconds: 1, warmUpSeconds: 0.3, clients: CLIENT_NAMES };
+/** V8 compiles some code anew for each new connection, and on two cores that takes from the first second's rate. */
+const warmed = (warmUpSeconds: number): typeof brief => ({ ...brief, warmUpSeconds });
 // On a long link tunnel-ssh is ssh2 with one more hop, and the binding makes no difference.
 const far = { link: FAST, seconds: 3, warmUpSeconds: 1.5, clients: without('no-binding', 'tunnel-ssh') };
 const memory = { memory: true, seconds: 2, clients: without('no-binding', 'direct') };
@@ -173,12 +175,12 @@ const measures = {
   },
   serial: {
     workload: 'serial',
-    ...brief,
+    ...warmed(0.6),
     rows: [higher('rate', 'loopback: dial and request, one at a time', '1/s')],
   },
   parallel: {
     workload: 'parallel',
-    ...brief,
+    ...warmed(0.6),
     rows: [higher('rate', 'loopback: dial and request, 64 at once', '1/s')],
   },
   eof: {
@@ -190,12 +192,12 @@ const measures = {
   },
   download: {
     workload: 'download',
-    ...brief,
+    ...warmed(1.5),
     rows: [speed('loopback: download'), lower('cpu', 'its CPU', 's/GiB')],
   },
   upload: {
     workload: 'upload',
-    ...brief,
+    ...warmed(1.5),
     rows: [speed('loopback: upload'), lower('cpu', 'its CPU', 's/GiB')],
   },
   latency: {
