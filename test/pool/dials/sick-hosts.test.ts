@@ -211,10 +211,8 @@ t.test('refused dials that wait for a full host count against waitingDials', asy
   const before = refusals(strict);
   pool.dial(echo.address).catch(() => {});
   await until(() => refusals(strict) > before);
-  await pool
-    .host('strict')
-    .exec('true')
-    .catch(() => {});
+  // Its answer follows the refusal. A command would take the one place in the queue.
+  await rejection(pool.host('strict').listen('127.0.0.1:0', () => {}));
   await fails(t, pool.dial(echo.address), { reason: 'target-prohibited' });
 });
 

@@ -324,10 +324,7 @@ t.test('tenants that have left hold no memory and no timer', async (t) => {
 t.test('a call that waits for its key to be decrypted says so, and delays no other key', async (t) => {
   const pool = poolFor(t);
   const auth = { privateKey: bcryptKey(1024), passphrase: 'any' };
-  await fails(t, pool.host('costly', { ...bastion, auth }).dial(echo.address, { timeoutMs: 100 }), {
-    reason: 'timeout',
-    phase: 'auth',
-    message: /still decrypting its private key/,
-  });
+  const dialed = pool.host('costly', { ...bastion, auth }).dial(echo.address, { timeoutMs: 100 });
+  await fails(t, dialed, { reason: 'timeout', phase: 'auth' }, /still decrypting its private key/);
   t.equal(await ask(pool.host('other', bastion)), 'hello');
 });
