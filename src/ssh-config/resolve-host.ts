@@ -191,7 +191,7 @@ async function routeOf(
   const { jump = [], ...hop } = await resolveHop(hopName, options, context, [...behind, name]);
   // As in ssh, a jump host goes by its own settings.
   const first = (jump[0] as HostOptions | undefined) ?? hop;
-  if (source !== undefined && !(BIND_ADDRESS in first)) {
+  if (source !== undefined && !(BIND_ADDRESS in first) && !first.via) {
     context.onWarning(
       `${name}: BindAddress has no effect behind a jump host. Set it for the first jump host`,
     );

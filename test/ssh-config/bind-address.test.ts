@@ -31,6 +31,9 @@ t.test("as in ssh, only the first jump host's own counts", async (t) => {
   t.match(await logIn(['BindAddress 127.0.0.4', `ProxyCommand ${netcat} %h %p`]), [
     /no effect on a ProxyCommand/,
   ]);
+  const proxied = ['BindAddress 127.0.0.4', `ProxyCommand ${netcat} %h %p`];
+  const warnings = await logIn(['BindAddress 127.0.0.4', 'ProxyJump gate'], proxied);
+  t.notMatch(warnings.join(), /Set it for the first jump host/, 'it is set there');
   t.notMatch(sshd.log(), '127.0.0.4');
 });
 

@@ -82,7 +82,8 @@ export class ReceiveWindow {
   #refill(): void {
     const freeBytes = this.#sizeBytes - this.#creditBytes - this.#lease.unreadBytes;
     const local = this.#baseRttMs > 0 && this.#baseRttMs < LOCAL_MS;
-    if (freeBytes < (local ? this.#sizeBytes / 2 : Math.min(MAX_STEP_BYTES, this.#sizeBytes / 8))) return;
+    if (local && this.#creditBytes > this.#sizeBytes / 2) return;
+    if (freeBytes < Math.min(MAX_STEP_BYTES, this.#sizeBytes / 8)) return;
     const bytes = this.#sizeBytes > USUAL_WINDOW_BYTES ? this.#pace(freeBytes) : freeBytes;
     if (bytes === 0) return;
     this.#creditBytes += bytes;

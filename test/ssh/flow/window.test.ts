@@ -132,3 +132,22 @@ t.test('whatever the samples, credit and unread bytes are covered by the budget'
   });
   t.doesNotThrow(() => fc.assert(covered, { seed: 1, numRuns: 1000 }));
 });
+
+t.test('on a local link it grants seldom, but also while over half of it lies unread', async (t) => {
+  const grants = [];
+  const window = new ReceiveWindow((bytes) => grants.push(bytes / MIB), new WindowBudget(2 * MIB, 0).lease());
+  const link = { rttMs: 1, previousRttMs: 1, baseRttMs: 1, delayHasOtherCause: false };
+  window.tune({ ...link, receivedBytes: MIB }, Infinity);
+  const read = (mib) => {
+    for (let bytes = 0; bytes < mib * MIB; bytes += PACKET) {
+      window.received(PACKET);
+      window.consumed(PACKET);
+    }
+  };
+  read(2);
+  t.same(grants.splice(0), [1, 1]);
+  // As a command's paused stderr would, beside its stdout.
+  window.received(1.25 * MIB);
+  read(0.75);
+  t.same(grants, [0.25, 0.25, 0.25]);
+});
