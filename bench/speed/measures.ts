@@ -211,7 +211,11 @@ const measures = {
     ],
   },
   'socket-memory': { workload: 'socketMemory', ...memory, rows: [lower('kib', 'memory per socket', 'KiB')] },
-  'tunnel-memory': { workload: 'tunnelMemory', ...memory, rows: [lower('kib', 'memory per tunnel', 'KiB')] },
+  'tunnel-memory': {
+    workload: 'tunnelMemory',
+    ...memory,
+    rows: [lower('kib', 'memory per client of one host', 'KiB')],
+  },
   'idle-readers': {
     workload: 'idleReaders',
     ...memory,
