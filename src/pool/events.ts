@@ -26,6 +26,10 @@ export class Events {
     this.#drop(name, subscription);
   }
 
+  hasListener(name: keyof PoolEvents): boolean {
+    return this.#of(name).length > 0;
+  }
+
   emit<Name extends keyof PoolEvents>(name: Name, event: PoolEvents[Name]): void {
     queueMicrotask(() => {
       for (const subscription of this.#of(name)) {

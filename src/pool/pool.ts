@@ -138,7 +138,9 @@ export class Pool extends PoolEmitter implements TunnelPool {
     this.#group.closing.throwIfAborted();
     const route = name === undefined ? this.#routeTo(target, options) : pinnedRoute(this.#hosts, name);
     const limits = { signal, timeoutMs, defaultMs: this.#dialMs(name) };
-    return dialWith(this.#events, dial, (use) => this.#group.dispatcher.open(target, route, limits, use));
+    return await dialWith(this.#events, dial, (use) =>
+      this.#group.dispatcher.open(target, route, limits, use),
+    );
   }
 
   async #openSession<T>(name: string, limits: CallerLimits, use: (channel: Channel) => T): Promise<T> {

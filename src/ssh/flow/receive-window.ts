@@ -2,8 +2,6 @@ import type { WindowLease } from './window-budget.js';
 import { USUAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
 
 const MAX_STEP_BYTES = 256 * 1024;
-/** On a link this short, half a window lasts until the next grant arrives, and each grant costs a system call. */
-const LOCAL_MS = 2;
 /** A grown window is refilled at most this much faster than one window a round trip, bar one burst. */
 const PACE = 1.25;
 const BURST_BYTES = 1024 * 1024;
@@ -19,6 +17,8 @@ export class ReceiveWindow {
   #creditBytes: number;
   #baseRttMs = 0;
   #hasQueued = false;
+  #tunedAt = -Infinity;
+  #bytesSinceTuned = 0;
   /** When all grants so far would have been made, at an even pace. */
   #pacedUntil = 0;
   #paceTimer: NodeJS.Timeout | undefined;
@@ -37,6 +37,7 @@ export class ReceiveWindow {
   received(bytes: number): boolean {
     this.#creditBytes -= bytes;
     this.#lease.unreadBytes += bytes;
+    this.#bytesSinceTuned += bytes;
     return this.#creditBytes >= -this.#sizeBytes / 10;
   }
 
@@ -54,14 +55,21 @@ export class ReceiveWindow {
     this.#lease.cover(Math.max(this.#sizeBytes, this.#creditBytes + this.#lease.unreadBytes));
   }
 
-  tune(sample: Omit<Sample, 'windowBytes' | 'unreadBytes' | 'hasQueued'>, ceilingBytes: number): void {
+  tune(
+    sample: Omit<Sample, 'windowBytes' | 'unreadBytes' | 'bytesPerMs' | 'hasQueued'>,
+    ceilingBytes: number,
+  ): void {
+    const now = performance.now();
     this.#lease.use();
     this.#baseRttMs = sample.baseRttMs;
     const own = {
       windowBytes: this.#sizeBytes,
       unreadBytes: this.#lease.unreadBytes,
+      bytesPerMs: this.#bytesSinceTuned / Math.max(1, now - this.#tunedAt),
       hasQueued: this.#hasQueued,
     };
+    this.#tunedAt = now;
+    this.#bytesSinceTuned = 0;
     this.#goalBytes = nextWindow({ ...sample, ...own }, Math.min(ceilingBytes, this.#lease.budget.maxBytes));
     // Nothing else takes a window below the usual size.
     this.#hasQueued ||= this.#goalBytes < Math.min(this.#sizeBytes, USUAL_WINDOW_BYTES);
@@ -81,8 +89,6 @@ export class ReceiveWindow {
 
   #refill(): void {
     const freeBytes = this.#sizeBytes - this.#creditBytes - this.#lease.unreadBytes;
-    const local = this.#baseRttMs > 0 && this.#baseRttMs < LOCAL_MS;
-    if (local && this.#creditBytes > this.#sizeBytes / 2) return;
     if (freeBytes < Math.min(MAX_STEP_BYTES, this.#sizeBytes / 8)) return;
     const bytes = this.#sizeBytes > USUAL_WINDOW_BYTES ? this.#pace(freeBytes) : freeBytes;
     if (bytes === 0) return;

@@ -13,6 +13,10 @@ export const FLOOR_BYTES = 256 * 1024;
  */
 const HEADROOM_BYTES = 1.5 * 1024 * 1024;
 
+/** V8 stops a process that takes in hundreds of megabytes a second for about this long, many times a second. */
+const PAUSE_MS = 20;
+const MAX_PAUSE_BYTES = 4 * 1024 * 1024;
+
 /**
  * The largest window that a server bears. Whenever TCP holds OpenSSH 9.2 up for a moment, the credit in flight
  * lands in that buffer, and the stall grows with the square of the window: seconds, at 16 MiB. 10.5 bears that.
@@ -25,6 +29,8 @@ export function windowCeiling(serverVersion: string): number {
 export interface Sample {
   windowBytes: number;
   receivedBytes: number;
+  /** Its rate since the sample before. */
+  bytesPerMs: number;
   /** Whether a queue on the link has ever shrunk it below the usual size. */
   hasQueued: boolean;
   /** What its reader has not yet taken. */
@@ -38,10 +44,16 @@ export interface Sample {
 }
 
 export function nextWindow(sample: Sample, maxBytes: number): number {
-  return Math.floor(Math.min(maxBytes, wanted(sample)));
+  return Math.floor(Math.min(maxBytes, Math.max(forLink(sample), forPauses(sample))));
 }
 
-function wanted(sample: Sample): number {
+/** Where this process is the limit, the host needs credit to work ahead while it pauses. */
+function forPauses({ windowBytes, unreadBytes, bytesPerMs, delayHasOtherCause }: Sample): number {
+  const readerKeepsUp = unreadBytes < windowBytes / 4;
+  return delayHasOtherCause && readerKeepsUp ? Math.min(MAX_PAUSE_BYTES, bytesPerMs * PAUSE_MS) : 0;
+}
+
+function forLink(sample: Sample): number {
   const { windowBytes, receivedBytes, unreadBytes, rttMs, previousRttMs, baseRttMs } = sample;
   const toleratedMs = Math.max(10, baseRttMs / 3);
   const shrunk = (bytes: number, floorBytes: number): number =>

@@ -42,6 +42,7 @@ export interface MultiplexerContext {
   /** The host has sent something that gets no answer. Some packet of ours follows all the same. */
   received(): void;
   windowAdjusted(): void;
+  sentClose(): void;
   /** Whether what we send now waits for the end of a rekey. */
   exchangingKeys(): boolean;
   /** The host has sent data that our window allowed, or granted window for data that we sent. */
@@ -136,8 +137,10 @@ class Ssh2Channel implements RawChannel {
   }
 
   close(): void {
-    this.#protocol?.channelClose(this.#hostId);
+    if (this.#sent === 'close') return;
+    this.#context.protocol.channelClose(this.#hostId);
     this.stopSending();
+    this.#context.sentClose();
   }
 
   stopSending(): void {

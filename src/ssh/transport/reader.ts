@@ -5,6 +5,8 @@ import type { Pacer } from '../../core/time/pacer.js';
 
 /** A read this large is part of a download. */
 const BULK_READ_BYTES = 16 * 1024;
+/** A small read seldom holds more, and timing it would cost as much as a packet does. */
+const UNTIMED_PACKETS = 2;
 /** No login takes more packets. A host that sends more must not crowd out the handshakes of others. */
 const LOGIN_PACKETS = 64;
 /**
@@ -81,14 +83,17 @@ export class TransportReader {
 
   /** Handles `first`, which has had its wait, and then as much as this turn has time for. */
   #work(first?: Input): void {
-    const sliceEnd = this.#pacer.sliceEnd();
+    let sliceEnd = this.bulk ? this.#pacer.sliceEnd() : undefined;
+    const untimedPackets = this.bulk ? 1 : UNTIMED_PACKETS;
     let packets = 0;
     let waits = false;
     this.#idle = false;
     try {
       for (let input = first ?? this.#next(); input; input = this.#next()) {
         const isStep = this.#isStep(input);
-        const mayRun = isStep ? this.#pacer.mayStep() : packets === 0 || performance.now() <= sliceEnd;
+        const mayRun = isStep
+          ? this.#pacer.mayStep()
+          : packets < untimedPackets || performance.now() <= (sliceEnd ??= this.#pacer.sliceEnd());
         if (!mayRun && input !== first) {
           waits = true;
           const goOn = this.#work.bind(this, input);

@@ -16,6 +16,8 @@ const LULL_MS = 2;
 const UNTIMED_PACKETS = 16;
 /** One caller at a time writes no more in a turn: the close of one socket, and the open of the next. */
 const LONE_PACKETS = 2;
+/** A socket that closes this soon after a request has had its answer from a host next door. */
+const LOCAL_MS = 1;
 
 export interface WriterEvents {
   drained(): void;
@@ -33,6 +35,7 @@ export class TransportWriter {
   #turnEnd: NodeJS.Immediate | undefined;
   #turnPackets = 0;
   #lastTurnPackets = 0;
+  #hurriedAt = -Infinity;
   #sliceEnd: number | undefined;
   #owesAcknowledgement = false;
   #lull: NodeJS.Timeout | undefined;
@@ -70,7 +73,17 @@ export class TransportWriter {
   hurry(): void {
     // Any other stream might bring the answer before its `write` returns.
     if (!(this.#transport instanceof Socket)) return;
-    if (Math.max(this.#turnPackets, this.#lastTurnPackets) <= LONE_PACKETS) this.#flush();
+    if (Math.max(this.#turnPackets, this.#lastTurnPackets) > LONE_PACKETS) return;
+    this.#flush();
+    this.#hurriedAt = performance.now();
+  }
+
+  /**
+   * The last write closes a channel. A local host can work on that while we prepare the next open. To a far one both
+   * go together, or Nagle's algorithm would hold its second answer for a round trip.
+   */
+  hurryClose(): void {
+    if (performance.now() - this.#hurriedAt < LOCAL_MS) this.hurry();
   }
 
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
@@ -135,6 +148,11 @@ export class TransportWriter {
     if (!last || !transport.writable) return;
     if (transport.writableLength > MAX_BACKLOG_BYTES) {
       transport.destroy(new Error('the host keeps asking for replies and reads none'));
+      return;
+    }
+    // One small write to an empty stream holds nobody up, so nobody has to hear of its end.
+    if (chunks.length === 0 && last.length < JOIN_BYTES && transport.writableLength === 0) {
+      transport.write(last);
       return;
     }
     transport.cork();
