@@ -109,6 +109,15 @@ t.test("a busy event loop's lag does not shrink it below its first size", async 
   t.ok(mib > 11 && pingMs > 140, `${pingMs} ms of data stay in flight`);
 });
 
+t.test('on a local link it grows to 4 MiB, only if this process is the limit', async (t) => {
+  const link = { rttMs: 2, mibPerSecond: 300, busy: true };
+  t.equal(download(link).borrowedMib, 2);
+  t.ok(download({ ...link, busy: false }).borrowedMib < 0.5);
+  t.equal(download({ ...link, mibPerSecond: 50 }).borrowedMib, 0);
+  t.equal(download({ ...link, readerMibPerSecond: 50 }).borrowedMib, 0);
+  t.equal(download({ ...link, budget: new WindowBudget(3 * MIB, 256 * MIB) }).borrowedMib, 1);
+});
+
 t.test('whatever the samples, credit and unread bytes are covered by the budget', async (t) => {
   const step = fc.record({ received: fc.nat(3 * MIB), read: fc.nat(3 * MIB), rttMs: fc.nat(40) });
   const covered = fc.property(fc.array(step, { size: 'medium' }), (steps) => {
@@ -133,21 +142,14 @@ t.test('whatever the samples, credit and unread bytes are covered by the budget'
   t.doesNotThrow(() => fc.assert(covered, { seed: 1, numRuns: 1000 }));
 });
 
-t.test('on a local link it grants seldom, but also while over half of it lies unread', async (t) => {
+t.test('it grants what is read also while over half of it lies unread', async (t) => {
   const grants = [];
   const window = new ReceiveWindow((bytes) => grants.push(bytes / MIB), new WindowBudget(2 * MIB, 0).lease());
-  const link = { rttMs: 1, previousRttMs: 1, baseRttMs: 1, delayHasOtherCause: false };
-  window.tune({ ...link, receivedBytes: MIB }, Infinity);
-  const read = (mib) => {
-    for (let bytes = 0; bytes < mib * MIB; bytes += PACKET) {
-      window.received(PACKET);
-      window.consumed(PACKET);
-    }
-  };
-  read(2);
-  t.same(grants.splice(0), [1, 1]);
   // As a command's paused stderr would, beside its stdout.
   window.received(1.25 * MIB);
-  read(0.75);
+  for (let bytes = 0; bytes < 0.75 * MIB; bytes += PACKET) {
+    window.received(PACKET);
+    window.consumed(PACKET);
+  }
   t.same(grants, [0.25, 0.25, 0.25]);
 });
