@@ -14,7 +14,7 @@ export async function dialWith(
 ): Promise<TunnelSocket> {
   const startedAt = performance.now();
   const report = (host: string | undefined, error?: Error): void => {
-    if (!events.hasListener('dial')) return;
+    if (!error && !events.hasListener('dial')) return;
     const ms = performance.now() - startedAt;
     const details = { ...(host !== undefined && { host }), ...(error && { error }) };
     events.emit('dial', { target: formatAddress(target), ms, ...details });

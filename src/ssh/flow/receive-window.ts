@@ -1,5 +1,5 @@
 import type { WindowLease } from './window-budget.js';
-import { USUAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
+import { PAUSE_MS, USUAL_WINDOW_BYTES, nextWindow, type Sample } from './window-policy.js';
 
 const MAX_STEP_BYTES = 256 * 1024;
 /** A grown window is refilled at most this much faster than one window a round trip, bar one burst. */
@@ -65,7 +65,8 @@ export class ReceiveWindow {
     const own = {
       windowBytes: this.#sizeBytes,
       unreadBytes: this.#lease.unreadBytes,
-      bytesPerMs: this.#bytesSinceTuned / Math.max(1, now - this.#tunedAt),
+      // A backlog that is read in a moment says nothing of the rate.
+      bytesPerMs: this.#bytesSinceTuned / Math.max(PAUSE_MS, now - this.#tunedAt),
       hasQueued: this.#hasQueued,
     };
     this.#tunedAt = now;

@@ -14,7 +14,7 @@ export const FLOOR_BYTES = 256 * 1024;
 const HEADROOM_BYTES = 1.5 * 1024 * 1024;
 
 /** V8 stops a process that takes in hundreds of megabytes a second for about this long, many times a second. */
-const PAUSE_MS = 20;
+export const PAUSE_MS = 20;
 const MAX_PAUSE_BYTES = 4 * 1024 * 1024;
 
 /**
@@ -39,8 +39,10 @@ export interface Sample {
   previousRttMs: number;
   /** The round trip with nothing queued. */
   baseRttMs: number;
-  /** Whether uploads, or a busy event loop here, may explain a late reply. */
-  delayHasOtherCause: boolean;
+  /** Whether the tunnel carried an upload, which may explain a late reply. */
+  uploading: boolean;
+  /** Whether the event loop here was busy, which may too. */
+  lagging: boolean;
 }
 
 export function nextWindow(sample: Sample, maxBytes: number): number {
@@ -48,9 +50,9 @@ export function nextWindow(sample: Sample, maxBytes: number): number {
 }
 
 /** Where this process is the limit, the host needs credit to work ahead while it pauses. */
-function forPauses({ windowBytes, unreadBytes, bytesPerMs, delayHasOtherCause }: Sample): number {
+function forPauses({ windowBytes, unreadBytes, bytesPerMs, lagging }: Sample): number {
   const readerKeepsUp = unreadBytes < windowBytes / 4;
-  return delayHasOtherCause && readerKeepsUp ? Math.min(MAX_PAUSE_BYTES, bytesPerMs * PAUSE_MS) : 0;
+  return lagging && readerKeepsUp ? Math.min(MAX_PAUSE_BYTES, bytesPerMs * PAUSE_MS) : 0;
 }
 
 function forLink(sample: Sample): number {
@@ -66,7 +68,7 @@ function forLink(sample: Sample): number {
     const fitting =
       Math.min(windowBytes, Math.max(receivedBytes, windowBytes / 2)) *
       ((baseRttMs + toleratedMs) / swollenMs);
-    return shrunk(fitting, sample.delayHasOtherCause ? USUAL_WINDOW_BYTES : FLOOR_BYTES);
+    return shrunk(fitting, sample.uploading || sample.lagging ? USUAL_WINDOW_BYTES : FLOOR_BYTES);
   }
 
   // The reader, the target or sshd is the limit: give the budget back.

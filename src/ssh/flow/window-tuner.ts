@@ -67,12 +67,7 @@ export class WindowTuner {
       const uploading = sentBytes - this.#last.sentBytes >= BULK_BYTES / 4;
       // Merely reading a slow link's small packets keeps the loop busy for a part of each round trip.
       const lagging = this.#busyMs() - busyBeforeMs > Math.max((rttMs - baseRttMs) / 2, rttMs / 4);
-      const link = {
-        rttMs,
-        previousRttMs: this.#last.rttMs,
-        baseRttMs,
-        delayHasOtherCause: uploading || lagging,
-      };
+      const link = { rttMs, previousRttMs: this.#last.rttMs, baseRttMs, uploading, lagging };
       this.#last = { startedAt, rttMs, sentBytes };
       this.#sample = undefined;
       for (const [window, receivedBytes] of sample)

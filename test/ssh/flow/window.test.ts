@@ -118,6 +118,30 @@ t.test('on a local link it grows to 4 MiB, only if this process is the limit', a
   t.equal(download({ ...link, budget: new WindowBudget(3 * MIB, 256 * MIB) }).borrowedMib, 1);
 });
 
+t.test('neither an upload nor a backlog read at once passes for that', async (t) => {
+  const clock = FakeTimers.install({ toFake: ['performance'] });
+  t.teardown(() => clock.uninstall());
+  const sizeAfter = (bytes, ms, cause) => {
+    const window = new ReceiveWindow(() => {}, new WindowBudget(16 * MIB, 256 * MIB).lease());
+    const sample = { receivedBytes: 0, rttMs: 2, previousRttMs: 2, baseRttMs: 2, ...cause };
+    const read = (total) => {
+      for (let at = 0; at < total; at += PACKET) {
+        window.received(PACKET);
+        window.consumed(PACKET);
+      }
+    };
+    window.tune(sample, Infinity);
+    read(bytes);
+    clock.tick(ms);
+    window.tune(sample, Infinity);
+    read(4 * MIB);
+    return window.sizeBytes / MIB;
+  };
+  t.equal(sizeAfter(16 * MIB, 40, { lagging: true }), 4);
+  t.equal(sizeAfter(16 * MIB, 40, { uploading: true }), 2);
+  t.equal(sizeAfter(MIB, 1, { lagging: true }), 2);
+});
+
 t.test('whatever the samples, credit and unread bytes are covered by the budget', async (t) => {
   const step = fc.record({ received: fc.nat(3 * MIB), read: fc.nat(3 * MIB), rttMs: fc.nat(40) });
   const covered = fc.property(fc.array(step, { size: 'medium' }), (steps) => {
@@ -131,7 +155,14 @@ t.test('whatever the samples, credit and unread bytes are covered by the budget'
       [credit, unread] = [credit - arrived, unread + arrived - taken];
       window.consumed(taken);
       window.tune(
-        { receivedBytes: arrived, rttMs, previousRttMs: rttMs, baseRttMs: 20, delayHasOtherCause: false },
+        {
+          receivedBytes: arrived,
+          rttMs,
+          previousRttMs: rttMs,
+          baseRttMs: 20,
+          uploading: false,
+          lagging: false,
+        },
         Infinity,
       );
       return budget.spareBytes >= 0 && credit + unread <= 5 * MIB - budget.spareBytes;
