@@ -1,6 +1,7 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { Pacer } from '../../core/time/pacer.js';
+import { NagleHold } from './nagle-hold.js';
 
 /** A batch this large is written at once, so that the peer can work on it meanwhile. */
 const BATCH_BYTES = 128 * 1024;
@@ -16,7 +17,7 @@ const LULL_MS = 2;
 const UNTIMED_PACKETS = 16;
 /** One caller at a time writes no more in a turn: the close of one socket, and the open of the next. */
 const LONE_PACKETS = 2;
-/** A socket that closes this soon after a request has had its answer from a host next door. */
+/** A host that has answered a request this soon is next door. */
 const LOCAL_MS = 1;
 
 export interface WriterEvents {
@@ -30,12 +31,17 @@ export class TransportWriter {
   readonly #transport: Duplex;
   readonly #pacer: Pacer;
   readonly #events: WriterEvents;
+  /** Only a socket has one. */
+  readonly #hold: NagleHold | undefined;
   #batch: Buffer[] = [];
   #batchBytes = 0;
   #turnEnd: NodeJS.Immediate | undefined;
   #turnPackets = 0;
   #lastTurnPackets = 0;
   #hurriedAt = -Infinity;
+  #heardSinceHurry = false;
+  /** Whether the last write was a close, hurried in this turn. */
+  #closing = false;
   #sliceEnd: number | undefined;
   #owesAcknowledgement = false;
   #lull: NodeJS.Timeout | undefined;
@@ -46,6 +52,8 @@ export class TransportWriter {
     this.#pacer = pacer;
     this.#transport = transport;
     this.#events = events;
+    if (transport instanceof Socket)
+      this.#hold = new NagleHold(transport, () => this.#settleAcknowledgement());
   }
 
   /** A host that reads as fast as we encrypt never fills the transport, so the turn's time counts too. */
@@ -71,28 +79,32 @@ export class TransportWriter {
 
   /** Somebody awaits an answer to the last write. It leaves now, unless other writes are likely to join it. */
   hurry(): void {
-    // Any other stream might bring the answer before its `write` returns.
-    if (!(this.#transport instanceof Socket)) return;
-    if (Math.max(this.#turnPackets, this.#lastTurnPackets) > LONE_PACKETS) return;
-    this.#flush();
+    if (!this.#mayHurry()) return;
+    this.#flush(this.#closing);
     this.#hurriedAt = performance.now();
+    this.#heardSinceHurry = false;
   }
 
   /**
-   * The last write closes a channel. A local host can work on that while we prepare the next open. To a far one both
-   * go together, or Nagle's algorithm would hold its second answer for a round trip.
+   * The last write closes a channel. A local host can work on that while we prepare the next open, which then waits
+   * in the kernel for its answer. To a far host both go together, or the open would lose a round trip.
    */
   hurryClose(): void {
-    if (performance.now() - this.#hurriedAt < LOCAL_MS) this.hurry();
+    if (!this.#heardSinceHurry || performance.now() - this.#hurriedAt >= LOCAL_MS || !this.#mayHurry())
+      return;
+    this.#flush();
+    this.#closing = true;
   }
 
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
   acknowledge(bulk: boolean): void {
-    this.#owesAcknowledgement = true;
+    this.#owesAcknowledgement = this.#heardSinceHurry = true;
     this.#downloading ||= bulk;
+    // The held write has carried it, unless a bare ACK let that go first. The hold's expiry sees to that case.
+    if (this.#hold?.end()) return;
     // In a download more is sure to follow, or a grant to leave, unless this was its end.
     if (bulk && !this.#lull) this.#awaitLull();
-    if (!this.#lull) this.#awaitTurnEnd();
+    this.#settleAcknowledgement();
   }
 
   /** Sends what is left, and gives the peer a moment to hang up. Closing at once could reset that away. */
@@ -113,7 +125,18 @@ export class TransportWriter {
   destroy(): void {
     this.#batch = [];
     clearTimeout(this.#lull);
+    this.#hold?.destroy();
     this.#transport.destroy();
+  }
+
+  #mayHurry(): boolean {
+    // Any other stream might bring the answer before its `write` returns.
+    if (!(this.#transport instanceof Socket)) return false;
+    return Math.max(this.#turnPackets, this.#lastTurnPackets) <= LONE_PACKETS;
+  }
+
+  #settleAcknowledgement(): void {
+    if (this.#owesAcknowledgement && !this.#lull) this.#awaitTurnEnd();
   }
 
   #awaitLull(): void {
@@ -121,7 +144,7 @@ export class TransportWriter {
     this.#lull = setTimeout(() => {
       this.#lull = undefined;
       if (this.#downloading) this.#awaitLull();
-      else if (this.#owesAcknowledgement) this.#awaitTurnEnd();
+      else this.#settleAcknowledgement();
     }, LULL_MS);
   }
 
@@ -137,19 +160,21 @@ export class TransportWriter {
     });
   }
 
-  #flush(): void {
+  #flush(held = false): void {
     const transport = this.#transport;
     const join = this.#batch.length > 1 && this.#batchBytes < JOIN_BYTES;
     const chunks = join ? [Buffer.concat(this.#batch, this.#batchBytes)] : this.#batch;
     this.#batch = [];
     this.#batchBytes = 0;
-    this.#owesAcknowledgement = false;
+    this.#owesAcknowledgement = this.#closing = false;
     const last = chunks.pop();
     if (!last || !transport.writable) return;
     if (transport.writableLength > MAX_BACKLOG_BYTES) {
       transport.destroy(new Error('the host keeps asking for replies and reads none'));
       return;
     }
+    if (held) this.#hold?.begin();
+    else this.#hold?.end();
     // One small write to an empty stream holds nobody up, so nobody has to hear of its end.
     if (chunks.length === 0 && last.length < JOIN_BYTES && transport.writableLength === 0) {
       transport.write(last);
