@@ -7,6 +7,8 @@ import { TrafficInFlight } from './kex/traffic-in-flight.js';
 export const PACKET_BYTES = 32 * 1024;
 /** A host may ask for packets of a single byte. The connection's `congested` is asked only between writes. */
 const PACKETS_PER_WRITE = 64;
+/** A host that opens a channel this soon is next door. To any other, a close and the next open go best together. */
+const LOCAL_MS = 1;
 const MAX_ID = 2 ** 32 - 1;
 const STDERR = 1;
 /** Dropbear's MAX_CMD_LEN. It ends the whole connection for a longer command. */
@@ -42,7 +44,8 @@ export interface MultiplexerContext {
   /** The host has sent something that gets no answer. Some packet of ours follows all the same. */
   received(): void;
   windowAdjusted(): void;
-  sentClose(): void;
+  /** The last packet is a close that the host will answer within a moment. */
+  sentQuickClose(): void;
   /** Whether what we send now waits for the end of a rekey. */
   exchangingKeys(): boolean;
   /** The host has sent data that our window allowed, or granted window for data that we sent. */
@@ -69,6 +72,8 @@ interface PendingOpen {
 }
 
 class Ssh2Channel implements RawChannel {
+  /** Whether our close would be a lone packet that the host answers within a moment. */
+  closesQuickly = false;
   events: ChannelEvents | undefined;
   readonly inbound = new TrafficInFlight();
   readonly outbound = new TrafficInFlight();
@@ -134,13 +139,14 @@ class Ssh2Channel implements RawChannel {
     if (this.#sent !== 'data') return;
     this.#protocol?.channelEOF(this.#hostId);
     this.#sent = 'eof';
+    this.closesQuickly = false;
   }
 
   close(): void {
     if (this.#sent === 'close') return;
     this.#context.protocol.channelClose(this.#hostId);
     this.stopSending();
-    this.#context.sentClose();
+    if (this.closesQuickly) this.#context.sentQuickClose();
   }
 
   stopSending(): void {
@@ -191,7 +197,9 @@ class Ssh2Channel implements RawChannel {
   }
 
   hostClosed(): void {
-    this.hostEnded();
+    this.closesQuickly = false;
+    if (this.#gotEof) this.#context.received();
+    else this.hostEnded();
     this.close();
     this.events?.close();
   }
@@ -254,8 +262,14 @@ export class Multiplexer {
   open(request: ChannelRequest, windowBytes: number, answered: Answered): void {
     const { protocol } = this.#context;
     const id = this.#freeId();
+    const sentAt = performance.now();
     this.#opening.set(id, {
-      confirmed: (side) => answered(this.#add(id, side, windowBytes, false)),
+      confirmed: (side) => {
+        const channel = this.#add(id, side, windowBytes, false);
+        // A session's close is answered only when its command has ended.
+        channel.closesQuickly = request !== 'session' && performance.now() - sentAt < LOCAL_MS;
+        answered(channel);
+      },
       refused: answered,
     });
     if (this.#opening.size + this.#channels.size > this.#mostOpened) this.#mostOpened++;

@@ -1,4 +1,5 @@
-import type { Socket } from 'node:net';
+import { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
 import { detached } from '../../core/context.js';
 
 /** A timer of 1 ms may fire at once. */
@@ -15,8 +16,14 @@ export class NagleHold {
   #timer: NodeJS.Timeout | undefined;
 
   /** `expired` is called a moment after the last hold began, however it ended. */
-  constructor(socket: Socket, expired: () => void) {
-    this.#socket = socket;
+  static of(transport: Duplex, expired: () => void): NagleHold | undefined {
+    // Other kernels may keep a held write after the algorithm is turned off.
+    const possible = process.platform === 'linux' && transport instanceof Socket;
+    return possible ? new NagleHold(transport, expired) : undefined;
+  }
+
+  private constructor(socket: Socket, expired: () => void) {
+    this.#socket = socket.setNoDelay(true);
     this.#expired = expired;
   }
 

@@ -146,7 +146,7 @@ export class Ssh2Connection implements Connection {
         incoming: (at, from, accept) => this.#events?.incoming(at, from, accept),
         received: this.#acknowledge,
         windowAdjusted: () => this.#events?.acknowledged(),
-        sentClose: () => writer.hurryClose(),
+        sentQuickClose: () => writer.hurryClose(),
         hostVersion: () => handshake.versionLine,
         notice: this.#acknowledge,
         disconnect: (description) => {

@@ -61,7 +61,7 @@ export type LoginReply =
 
 export interface Messages extends Pick<
   MultiplexerContext,
-  'incoming' | 'received' | 'windowAdjusted' | 'sentClose' | 'hostVersion'
+  'incoming' | 'received' | 'windowAdjusted' | 'sentQuickClose' | 'hostVersion'
 > {
   /** Once at least, before the first reply to a login. Empty if the host named none. */
   signatureAlgorithms(names: string[]): void;

@@ -17,8 +17,6 @@ const LULL_MS = 2;
 const UNTIMED_PACKETS = 16;
 /** One caller at a time writes no more in a turn: the close of one socket, and the open of the next. */
 const LONE_PACKETS = 2;
-/** A host that has answered a request this soon is next door. */
-const LOCAL_MS = 1;
 
 export interface WriterEvents {
   drained(): void;
@@ -31,16 +29,13 @@ export class TransportWriter {
   readonly #transport: Duplex;
   readonly #pacer: Pacer;
   readonly #events: WriterEvents;
-  /** Only a socket has one. */
   readonly #hold: NagleHold | undefined;
   #batch: Buffer[] = [];
   #batchBytes = 0;
   #turnEnd: NodeJS.Immediate | undefined;
   #turnPackets = 0;
   #lastTurnPackets = 0;
-  #hurriedAt = -Infinity;
-  #heardSinceHurry = false;
-  /** Whether the last write was a close, hurried in this turn. */
+  /** Whether the last write was a close, hurried in this turn, and nothing has come since. */
   #closing = false;
   #sliceEnd: number | undefined;
   #owesAcknowledgement = false;
@@ -52,8 +47,7 @@ export class TransportWriter {
     this.#pacer = pacer;
     this.#transport = transport;
     this.#events = events;
-    if (transport instanceof Socket)
-      this.#hold = new NagleHold(transport, () => this.#settleAcknowledgement());
+    this.#hold = NagleHold.of(transport, () => this.#settleAcknowledgement());
   }
 
   /** A host that reads as fast as we encrypt never fills the transport, so the turn's time counts too. */
@@ -79,26 +73,20 @@ export class TransportWriter {
 
   /** Somebody awaits an answer to the last write. It leaves now, unless other writes are likely to join it. */
   hurry(): void {
-    if (!this.#mayHurry()) return;
-    this.#flush(this.#closing);
-    this.#hurriedAt = performance.now();
-    this.#heardSinceHurry = false;
+    if (this.#mayHurry()) this.#flush(this.#closing);
   }
 
-  /**
-   * The last write closes a channel. A local host can work on that while we prepare the next open, which then waits
-   * in the kernel for its answer. To a far host both go together, or the open would lose a round trip.
-   */
+  /** The last write is a close that the host will answer at once. It can do so while we prepare the next open. */
   hurryClose(): void {
-    if (!this.#heardSinceHurry || performance.now() - this.#hurriedAt >= LOCAL_MS || !this.#mayHurry())
-      return;
+    if (!this.#mayHurry()) return;
     this.#flush();
     this.#closing = true;
   }
 
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
   acknowledge(bulk: boolean): void {
-    this.#owesAcknowledgement = this.#heardSinceHurry = true;
+    this.#owesAcknowledgement = true;
+    this.#closing = false;
     this.#downloading ||= bulk;
     // The held write has carried it, unless a bare ACK let that go first. The hold's expiry sees to that case.
     if (this.#hold?.end()) return;

@@ -16,10 +16,10 @@ async function connected(t) {
   const [[peer]] = await Promise.all([once(server, 'connection'), once(socket, 'connect')]);
   const clock = FakeTimers.install({ toFake: ['performance', 'setTimeout', 'clearTimeout'] });
   const log = [];
-  const setNoDelay = socket.setNoDelay.bind(socket);
-  socket.setNoDelay = (on) => log.push(on ? 'let go' : 'hold') && setNoDelay(on);
   const events = { drained() {}, unacknowledged: () => log.push('acknowledge') };
   const writer = new TransportWriter(socket, { sliceEnd: () => Infinity }, events);
+  const setNoDelay = socket.setNoDelay.bind(socket);
+  socket.setNoDelay = (on) => log.push(on ? 'let go' : 'hold') && setNoDelay(on);
   t.teardown(() => {
     clock.uninstall();
     writer.destroy();
@@ -29,33 +29,22 @@ async function connected(t) {
   return { writer, socket, peer, clock, events, log };
 }
 
-/** Makes a request, and closes its channel `ms` later. */
-async function close(t, { ms = 0.3, answered = true, otherPackets = 0 } = {}) {
+async function close(t, otherPackets = 0) {
   const rig = await connected(t);
-  const { writer, clock } = rig;
-  writer.write(PACKET);
-  writer.hurry();
-  await nextTurn();
-  clock.tick(ms);
-  if (answered) writer.acknowledge(false);
-  for (let count = 0; count <= otherPackets; count++) writer.write(PACKET);
-  writer.hurryClose();
-  return { ...rig, packets: () => rig.socket.bytesWritten / PACKET.length };
+  for (let count = 0; count <= otherPackets; count++) rig.writer.write(PACKET);
+  rig.writer.hurryClose();
+  return rig;
 }
 
-for (const [title, how, expected] of [
-  ["a lone caller's close leaves at once for a local host", {}, [2, 2]],
-  ['for a far host it waits for the rest of its turn', { ms: 50 }, [1, 2]],
-  ['so it does after a last word that got no answer', { answered: false }, [1, 2]],
-  ['among other packets it leaves with them', { otherPackets: 5 }, [1, 7]],
-]) {
-  t.test(title, async (t) => {
-    const { packets } = await close(t, how);
-    const atOnce = packets();
+t.test("a lone caller's quick close leaves at once, and one among other packets with them", async (t) => {
+  await t.test('alone', async (t) => t.equal((await close(t)).socket.bytesWritten, PACKET.length));
+  await t.test('among others', async (t) => {
+    const { socket } = await close(t, 5);
+    t.equal(socket.bytesWritten, 0);
     await nextTurn();
-    t.same([atOnce, packets()], expected);
+    t.equal(socket.bytesWritten, 6 * PACKET.length);
   });
-}
+});
 
 /** Each step is the whole of a turn. */
 const STEPS = {
@@ -87,13 +76,18 @@ for (const [title, steps, expected] of [
   });
 }
 
-t.test('an open in a later turn is not held', async (t) => {
-  const { writer, log } = await close(t);
-  await nextTurn();
-  writer.write(PACKET);
-  writer.hurry();
-  t.same(log, []);
-});
+for (const [title, between] of [
+  ['an open in a later turn is not held', nextTurn],
+  ['nor one after the answer has come', STEPS.answer],
+]) {
+  t.test(title, async (t) => {
+    const rig = await close(t);
+    await between(rig);
+    rig.writer.write(PACKET);
+    rig.writer.hurry();
+    t.same(rig.log, []);
+  });
+}
 
 t.test('small writes that fill the socket are told when it has drained', async (t) => {
   const { writer, socket, peer, events } = await connected(t);
