@@ -16,14 +16,15 @@ export type { SocketConnectOptions };
 
 type Callback = (error?: Error | null) => void;
 
-/** Adds a listener as on a `Duplex`, whose `close` has no argument. */
-export interface AddSocketListener<This> {
-  (event: 'close', listener: (hadError: boolean) => void): This;
-  (event: 'error', listener: (error: Error) => void): This;
-  (event: 'pipe' | 'unpipe', listener: (source: Readable) => void): This;
+/** Adds a listener as on a `Duplex`, whose `close` has no argument. As a method, a program's own type may narrow it. */
+export type AddSocketListener<This> = {
+  add(event: 'close', listener: (hadError: boolean) => void): This;
+  add(event: 'drain' | 'end' | 'finish' | 'pause' | 'readable' | 'resume', listener: () => void): This;
+  add(event: 'error', listener: (error: Error) => void): This;
+  add(event: 'pipe' | 'unpipe', listener: (source: Readable) => void): This;
   // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Node's types say the same.
-  (event: string | symbol, listener: (...args: any[]) => void): This;
-}
+  add(event: string | symbol, listener: (...args: any[]) => void): This;
+}['add'];
 
 /**
  * What an HTTP client changes about its socket.

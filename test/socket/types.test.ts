@@ -26,6 +26,8 @@ const viaOf = (either: net.Socket | TunnelSocket) => (either instanceof net.Sock
 socket.on('data', (chunk) => chunk.any).once('error', (error) => error.message).on('close', (e?: Error) => e).via;
 // @ts-expect-error An error is typed.
 socket.on('error', (error) => error.any);
+socket.on('end', (...none) => void (none satisfies []));
+interface WithOwnEvents extends TunnelSocket { on(event: string, listener: (...args: any[]) => void): this }
 socket.setKeepAlive.call(socket, true, 1);
 socket.bytesRead = socket.bytesWritten = 0;
 socket.remoteAddress = socket.remotePort = socket.timeout = undefined;
