@@ -138,6 +138,7 @@ export class Pool extends PoolEmitter implements TunnelPool {
     this.#group.closing.throwIfAborted();
     const route = name === undefined ? this.#routeTo(target, options) : pinnedRoute(this.#hosts, name);
     const limits = { signal, timeoutMs, defaultMs: this.#dialMs(name) };
+    // Returning the promise itself would take two more microtasks to settle.
     return await dialWith(this.#events, dial, (use) =>
       this.#group.dispatcher.open(target, route, limits, use),
     );

@@ -1,4 +1,4 @@
-// A real host cannot be made to answer within a millisecond, so its messages are played to the multiplexer.
+// A real host cannot be relied on to answer within a millisecond, so its messages are played to the multiplexer.
 import FakeTimers from '@sinonjs/fake-timers';
 import t from 'tap';
 import { Multiplexer } from '../../../dist/ssh/transport/multiplexer.js';
