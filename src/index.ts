@@ -20,12 +20,7 @@ export type {
   TunnelPool,
 } from './pool/types.js';
 export { connect } from './ssh/connect.js';
-export {
-  type AddSocketListener,
-  createSocket,
-  type SocketConnectOptions,
-  TunnelSocket,
-} from './socket/tunnel-socket.js';
+export { createSocket, type SocketConnectOptions, TunnelSocket } from './socket/tunnel-socket.js';
 export type {
   ConnectOptions,
   ExecOptions,

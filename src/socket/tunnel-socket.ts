@@ -1,5 +1,5 @@
 import { type AddressInfo, isIP, type SocketReadyState } from 'node:net';
-import { Duplex, type Readable } from 'node:stream';
+import { Duplex } from 'node:stream';
 import { onAbort } from '../core/abort.js';
 import type { Endpoint } from '../core/address.js';
 import { ignore } from '../core/callback.js';
@@ -15,16 +15,6 @@ import { droppedWriteError, streamError, writeAfterEofError } from './socket-err
 export type { SocketConnectOptions };
 
 type Callback = (error?: Error | null) => void;
-
-/** Adds a listener as on a `Duplex`, whose `close` has no argument. As a method, a program's own type may narrow it. */
-export type AddSocketListener<This> = {
-  add(event: 'close', listener: (hadError: boolean) => void): This;
-  add(event: 'drain' | 'end' | 'finish' | 'pause' | 'readable' | 'resume', listener: () => void): This;
-  add(event: 'error', listener: (error: Error) => void): This;
-  add(event: 'pipe' | 'unpipe', listener: (source: Readable) => void): This;
-  // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Node's types say the same.
-  add(event: string | symbol, listener: (...args: any[]) => void): This;
-}['add'];
 
 /**
  * What an HTTP client changes about its socket.
@@ -61,11 +51,6 @@ export class TunnelSocket extends Duplex {
   bytesRead = 0;
   /** What `setTimeout` set. */
   timeout: number | undefined;
-  declare on: AddSocketListener<this>;
-  declare once: AddSocketListener<this>;
-  declare addListener: AddSocketListener<this>;
-  declare prependListener: AddSocketListener<this>;
-  declare prependOnceListener: AddSocketListener<this>;
   readonly #owner: SocketOwner | undefined;
   #state: State;
   /** Its events run in the AsyncLocalStorage context of whoever dialed it. */

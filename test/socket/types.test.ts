@@ -14,7 +14,7 @@ const socketFactory: (args: { host: string; port: number; onConnect: () => void 
   ({ host, port, onConnect }) => createSocket(pool).connect(port, host, onConnect);
 
 const socket = createSocket(pool);
-socket.on('close', (hadError) => hadError && socket.resetAndDestroy());
+socket.on('close', (hadError: boolean) => hadError && socket.resetAndDestroy());
 const ports: (number | undefined)[] = [socket.address().port, socket.localPort];
 
 // What version 0.1.0 allowed.
@@ -27,6 +27,8 @@ socket.on('data', (chunk) => chunk.any).once('error', (error) => error.message).
 // @ts-expect-error An error is typed.
 socket.on('error', (error) => error.any);
 socket.on('end', (...none) => void (none satisfies []));
+socket.on('close', (...none) => void (none satisfies []));
+interface Both extends TunnelSocket, Duplex {}
 interface WithOwnEvents extends TunnelSocket { on(event: string, listener: (...args: any[]) => void): this }
 socket.setKeepAlive.call(socket, true, 1);
 socket.bytesRead = socket.bytesWritten = 0;
