@@ -23,7 +23,7 @@ export class LoadIndex<T> {
   set(item: T, load: number): void {
     const place = this.#places.get(item);
     if (place?.load === load) return;
-    // Each dial moves its host twice, and a small Map is rebuilt after every few deletions.
+    // Each dial moves its host twice. Deleting and adding one key again and again takes longer, the larger the Map.
     if (place) this.#vacate(item, place);
     const bucket = (this.#buckets[load] ??= []);
     this.#places.set(item, { load, index: bucket.push(item) - 1 });

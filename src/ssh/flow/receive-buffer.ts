@@ -54,7 +54,7 @@ export class ReceiveBuffer {
     if (last) this.#chunks.push(last);
     const maxDilution = last ? MAX_WAITING_DILUTION : MAX_DILUTION;
     const wasteful = this.#dilution > maxDilution && readBytes > chunk.length * maxDilution;
-    const viewed = !wasteful && chunk.length > Buffer.poolSize && this.#claim(chunk, readBytes);
+    const viewed = !wasteful && chunk.length > Buffer.poolSize && this.#claim(chunk);
     this.#chunks.push(viewed ? chunk : takeOut(chunk));
   }
 
@@ -63,9 +63,7 @@ export class ReceiveBuffer {
   }
 
   /** Whether this channel may hand out a view of the chunk's read. */
-  #claim(chunk: Buffer, readBytes: number): boolean {
-    // What else it holds is too small to be anybody's view.
-    if (readBytes - chunk.length <= Buffer.poolSize) return true;
+  #claim(chunk: Buffer): boolean {
     const viewer = viewers.get(chunk.buffer);
     if (!viewer) viewers.set(chunk.buffer, this);
     return !viewer || viewer === this;
