@@ -37,7 +37,8 @@ export function afterRunTime(ms: number, fire: () => void): Cancel {
   wait(fullSliceMs);
 
   return () => {
-    clearTimeout(timer);
+    // Node keeps its list for this duration only after a timer that is unref'd. Each dial would build it anew.
+    clearTimeout(timer?.unref());
     if (immediate) clearImmediate(immediate);
   };
 }

@@ -1,11 +1,28 @@
 // The TCP connect. The deadline is the attempt's: this ends when its signal aborts.
-import { connect, isIP, type Socket } from 'node:net';
+import { connect, isIP, type Socket, type TcpNetConnectOpts } from 'node:net';
 import { onAbort } from '../../core/abort.js';
 import { ignore } from '../../core/callback.js';
 import { boundedWait } from '../../core/time/deadline.js';
 
 /** How long one address has before the next is tried beside it (RFC 8305). */
 const NEXT_ADDRESS_MS = 250;
+/** Every connection reads into this. Node would allocate as much for each read, however small, and then shrink it. */
+const landing = Buffer.allocUnsafeSlow(64 * 1024);
+
+/**
+ * A paused socket that reads nothing until it is resumed, and then gives its bytes only as `data` events. Each chunk is
+ * memory of its own, since ssh2 decrypts in place and sockets get views of it.
+ */
+function connectTo(options: TcpNetConnectOpts): Socket {
+  const callback = (bytes: number): boolean => {
+    const chunk = Buffer.allocUnsafeSlow(bytes);
+    landing.copy(chunk, 0, 0, bytes);
+    socket.emit('data', chunk);
+    return !socket.isPaused();
+  };
+  const socket = connect({ ...options, noDelay: true, onread: { buffer: landing, callback } });
+  return socket.pause();
+}
 
 /**
  * Connects to the first address that answers. Node's own selection gives up on an address after 250 ms,
@@ -31,7 +48,7 @@ export function connectTcp(
         const host = untried.shift();
         if (host === undefined) return;
         const localAddress = sources.find((source) => isIP(source) === isIP(host));
-        const socket = connect({ host, port, localAddress, noDelay: true }).pause();
+        const socket = connectTo({ host, port, localAddress });
         racing.add(socket);
         if (untried.length > 0) timer = setTimeout(tryNext, NEXT_ADDRESS_MS);
         const failed = (error: Error): void => {
