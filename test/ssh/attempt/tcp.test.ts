@@ -54,14 +54,14 @@ t.test('a chunk shares its memory with no other read, on any connection', async 
 });
 
 for (const [name, pause] of [
-  ['a pause', (socket) => socket.once('data', () => socket.pause()).resume()],
+  ['a pause', (socket) => once(socket.once('data', () => socket.pause()).resume(), 'data')],
   ['a pause in the tick of a resume', (socket) => socket.resume().pause()],
 ]) {
   t.test(`${name} stops the reads, and loses nothing`, async (t) => {
     const socket = await sending(t, Buffer.alloc(4 * MiB));
     const early = [];
     socket.on('data', (chunk) => early.push(chunk.length));
-    pause(socket);
+    await pause(socket);
     for (let count = 0; count < 3; count++) await otherTraffic(t);
     t.ok(early.length <= 1, `${early.length} reads`);
     const earlyBytes = early.reduce((sum, bytes) => sum + bytes, 0);
