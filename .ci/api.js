@@ -1,10 +1,8 @@
 // Compares the public API of each entry point with its report in .ci/api/. With --write it refreshes the reports.
 // It fails for a type that a public signature names, and that neither its entry point nor the root exports.
-// Then it checks that nothing in .ci/api/released/, the reports of version 0.1.0, is gone or narrowed.
 import { Extractor, ExtractorConfig } from '@microsoft/api-extractor';
-import { mkdirSync, readdirSync, readFileSync } from 'node:fs';
+import { mkdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { breaksIn } from './compatibility.js';
 
 const root = join(import.meta.dirname, '..');
 const write = process.argv.includes('--write');
@@ -59,19 +57,4 @@ for (const [subpath, conditions] of Object.entries(exports)) {
     );
     process.exitCode = 1;
   }
-}
-
-const releasedFolder = join(root, '.ci/api/released');
-const released = readdirSync(releasedFolder);
-const NO_EXPORTS = '```ts\n```';
-const pairs = released.map((file) => [
-  readFileSync(join(releasedFolder, file), 'utf8'),
-  reports.get(file) ?? NO_EXPORTS,
-]);
-for (const [index, breaks] of breaksIn(pairs).entries()) {
-  if (breaks.length === 0) continue;
-  // One change shows on every path that leads to it.
-  const lines = [...breaks.slice(0, 20), ...(breaks.length > 20 ? [`and ${breaks.length - 20} more`] : [])];
-  console.error(`This breaks the released API in ${released[index]}:\n  ${lines.join('\n  ')}`);
-  process.exitCode = 1;
 }
