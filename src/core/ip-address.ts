@@ -1,6 +1,6 @@
-// Which IP addresses belong to the public internet, by IANA's special-purpose address registries.
+// Which addresses belong to the public internet, by IANA's special-purpose registries, and which to one machine.
 import { BlockList, isIP, isIPv4 } from 'node:net';
-import { canonicalHost } from './address.js';
+import { canonicalHost, type Endpoint } from './address.js';
 
 type Subnet = readonly [network: string, prefix: number];
 
@@ -62,4 +62,21 @@ export function isPublicAddress(address: string): boolean {
   const canonical = canonicalAddress(address);
   if (isIPv4(canonical)) return !NOT_PUBLIC_IPV4.check(canonical, 'ipv4');
   return GLOBAL_IPV6.check(canonical, 'ipv6') && !NOT_PUBLIC_IPV6.check(canonical, 'ipv6');
+}
+
+const LOOPBACK_NAME =
+  /^(?:(?:.+\.)?localhost|localhost[46]?(?:\.localdomain[46]?)?|ip6-(?:localhost|loopback))$/;
+
+/**
+ * Whether each machine takes this target to mean itself: a unix socket, `localhost`, a loopback address, or the
+ * unspecified address, to which a connection also stays on the machine.
+ */
+export function isHostLocal(target: Endpoint): boolean {
+  if ('path' in target) return true;
+  const host = canonicalAddress(target.host);
+  if (host.includes(':')) return host === '::1' || host === '::';
+  // A host's resolver reads "127.1" and "0x7f000001" as IPv4 addresses, and so does URL.
+  const isNumeric = /^\d[\da-fx.]*$/.test(host) && URL.canParse(`http://${host}`);
+  const name = isNumeric ? new URL(`http://${host}`).hostname : host;
+  return isIPv4(name) ? name.startsWith('127.') || name === '0.0.0.0' : LOOPBACK_NAME.test(name);
 }

@@ -1,6 +1,7 @@
 // The predicate alone. Nothing here opens a socket.
 import t from 'tap';
 import { isPublicAddress } from 'tunnelpool';
+import { isHostLocal } from '../../dist/core/ip-address.js';
 
 const words = (text) => text.trim().split(/\s+/);
 const hexOf = (ipv4) => Buffer.from(ipv4.split('.').map(Number)).toString('hex').replace(/^.{4}/, '$&:');
@@ -59,4 +60,17 @@ t.test('what is no IP address is not public', async (t) => {
     11.0.0.1%eth0 11.0.0.256 [2a00::1] example.com localhost`);
   const others = ['', ' 11.0.0.1', '11.0.0.1\n', undefined, null, 184549377, ['11.0.0.1'], {}];
   t.strictSame([...texts, ...others].filter(isPublicAddress), []);
+});
+
+t.test('a host-local target, however it is spelled', async (t) => {
+  const isLocal = (host) => isHostLocal({ host, port: 80 });
+  const local = words(`
+    localhost LOCALHOST. db.localhost localhost.localdomain localhost6 ip6-localhost 127.0.0.1 127.9.9.9 127.1
+    0x7f000001 2130706433 0177.0.0.1 0 0.0.0.0 ::1 0:0:0:0:0:0:0:1 ::1%lo :: ::ffff:127.0.0.1 ::ffff:7f00:1`);
+  t.strictSame(local.filter(isLocal), local);
+  t.ok(isHostLocal({ path: '/run/docker.sock' }));
+  const others = words(
+    'db localhost.example.com notlocalhost 127.example.com 128.0.0.1 10.0.0.1 1abc 999.1.1.1 ::2',
+  );
+  t.strictSame(others.filter(isLocal), []);
 });
