@@ -2,7 +2,7 @@ import { ignore } from '../../core/callback.js';
 import { TunnelError } from '../../core/errors.js';
 import { execOn } from '../commands/exec.js';
 import { checkExec } from '../commands/options.js';
-import { isOpenSshBefore10 } from '../flow/host-delay.js';
+import { isOpenSshBefore10 } from '../quirks.js';
 import type { SshTunnel } from '../tunnel.js';
 
 /** A forced command runs in its place, and may print much or never end. */

@@ -20,11 +20,6 @@ export class DropbearStarts {
   readonly #young = new Set<Cancel>();
   #longInARow = 0;
 
-  /** The releases of 2022 to 2024, and any that hides its version. */
-  static neededFor(serverVersion: string): boolean {
-    return /^SSH-[\d.]+-dropbear(?:$|_202[234]\.)/i.test(serverVersion);
-  }
-
   constructor(liveness: Liveness, changed: () => void) {
     this.#liveness = liveness;
     this.#changed = changed;

@@ -4,6 +4,7 @@ import { afterWallTime, type Cancel } from '../../core/time/clock.js';
 import type { Liveness } from '../liveness.js';
 import type { HostSettings } from '../settings.js';
 import type { Channel } from './channel.js';
+import { closesWaitingSessions } from '../quirks.js';
 import { DropbearStarts } from './dropbear-starts.js';
 import type { Opened, PendingOpens } from './pending-opens.js';
 
@@ -49,7 +50,7 @@ export class SessionQueue {
 
   constructor(context: SessionQueueContext) {
     this.#context = context;
-    if (DropbearStarts.neededFor(context.serverVersion))
+    if (closesWaitingSessions(context.serverVersion))
       this.#dropbear = new DropbearStarts(context.liveness, () => this.advance());
   }
 

@@ -9,10 +9,6 @@ const PINGS_PER_SEGMENT = 53;
 /** The pings then add under 1% to an upload. */
 const BYTES_PER_NUDGE = 512 * 1024;
 
-export function isOpenSshBefore10(serverVersion: string): boolean {
-  return /^SSH-[\d.]+-OpenSSH_(for_Windows_)?\d\./.test(serverVersion);
-}
-
 /**
  * Frees the window adjustments that such a host holds back, which would halve an upload. Nagle's algorithm never delays
  * a full segment, so we ask for enough replies to fill one.

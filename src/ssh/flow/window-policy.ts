@@ -1,5 +1,5 @@
 // How large a socket's receive window should be. Pure: window-tuner.ts measures, and receive-window.ts acts.
-import { isOpenSshBefore10 } from './host-delay.js';
+import { isOpenSshBefore10 } from '../quirks.js';
 
 /** What ssh grants, and what a socket opens with while there are few. */
 export const USUAL_WINDOW_BYTES = 2 * 1024 * 1024;

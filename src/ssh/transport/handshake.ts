@@ -5,6 +5,7 @@ import type { HostKey } from '../../trust/host-keys/policy.js';
 import { hostKeyOf, keyTypeOf } from '../../trust/keys/public-key.js';
 import { type Algorithms, describeMismatch } from './algorithms.js';
 import type { Failure } from '../connection.js';
+import { isOpenSsh } from '../quirks.js';
 import { LoginMessages } from './login-messages.js';
 import { lineForSsh2, VersionLineReader } from './version-line.js';
 
@@ -84,7 +85,7 @@ export class Handshake {
   }
 
   get isOpenSsh(): boolean {
-    return /^SSH-[\d.]+-OpenSSH_/.test(this.#versionLine);
+    return isOpenSsh(this.#versionLine);
   }
 
   /** Empty if the host names none. One that may name them again does so before its first reply to a login. */

@@ -2,6 +2,7 @@
 // with 2 MiB of window, cost two streams each, and report their end a tick late, by when a cut looks like an EOF.
 import type { Endpoint } from '../../core/address.js';
 import type { ChannelEvents, ChannelRequest, ConnectionEvents, RawChannel, Refusal } from '../connection.js';
+import { maxCommandBytes } from '../quirks.js';
 import { TrafficInFlight } from './kex/traffic-in-flight.js';
 
 export const PACKET_BYTES = 32 * 1024;
@@ -11,8 +12,6 @@ const PACKETS_PER_WRITE = 64;
 const LOCAL_MS = 1;
 const MAX_ID = 2 ** 32 - 1;
 const STDERR = 1;
-/** Dropbear's MAX_CMD_LEN. It ends the whole connection for a longer command. */
-const DROPBEAR_COMMAND_BYTES = 9000;
 const REFUSED = { connectFailed: 2, unknownType: 3 };
 
 type Opening = [id: number, windowBytes: number, packetBytes: number];
@@ -119,7 +118,7 @@ class Ssh2Channel implements RawChannel {
   }
 
   get maxCommandBytes(): number {
-    return /^SSH-[\d.]+-dropbear/i.test(this.#context.hostVersion()) ? DROPBEAR_COMMAND_BYTES : Infinity;
+    return maxCommandBytes(this.#context.hostVersion());
   }
 
   exec(command: string, answered: (refused: boolean) => void): void {

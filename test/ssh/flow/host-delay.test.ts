@@ -1,6 +1,7 @@
 // When an upload asks an old OpenSSH for a segment's worth of replies. What that gains is shown in bench/.
 import t from 'tap';
-import { isOpenSshBefore10, WindowNudge } from '../../../dist/ssh/flow/host-delay.js';
+import { WindowNudge } from '../../../dist/ssh/flow/host-delay.js';
+import { isOpenSshBefore10 } from '../../../dist/ssh/quirks.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { MiB, own, tunnelTo } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
