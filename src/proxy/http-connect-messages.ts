@@ -1,12 +1,11 @@
 // The bytes of an HTTP CONNECT request (RFC 9110, 9.3.6) and of its answers.
 import { parseAddress } from '../core/address.js';
 import { messageOf } from '../core/errors.js';
-import { clip, printable } from '../core/text.js';
+import { printable } from '../core/text.js';
 import type { Target } from './access.js';
 import { Refusal, type Message } from './greeting.js';
 
 export const MAX_HEAD_BYTES = 16 * 1024;
-const MAX_REASON_LENGTH = 1000;
 
 export type Status = 400 | 403 | 407 | 502 | 503 | 504;
 
@@ -21,7 +20,7 @@ export const ESTABLISHED = Buffer.from('HTTP/1.1 200 Connection established\r\n\
 
 /** The cause goes in the reason phrase, which is all that kubectl shows. Only visible ASCII gets there. */
 export function refusalReply(status: Status, cause: string): Buffer {
-  const reason = clip(printable(cause).replace(/[^ -~]/gu, '?'), MAX_REASON_LENGTH);
+  const reason = printable(cause).replace(/[^ -~]/gu, '?');
   const lines = [
     `HTTP/1.1 ${status} ${reason}`,
     ...(status === 407 ? ['Proxy-Authenticate: Basic realm="tunnelpool", charset="UTF-8"'] : []),

@@ -1,8 +1,8 @@
 import type { TlsOptions } from 'node:tls';
-import type { Address, BoundAddress } from '../core/address.js';
+import { type Address, type BoundAddress, formatAddress } from '../core/address.js';
 import { checkObject, optionError, optional, wrongValue } from '../core/check.js';
 import { checkDialer, type BoundListener, type Dialer } from '../core/dialer.js';
-import { codeOf, messageOf } from '../core/errors.js';
+import type { Reason } from '../core/errors.js';
 import { checkAccess, PROXY_OPTIONS, type Credentials, type ProxyOptions } from './access.js';
 import { Refusal } from './greeting.js';
 import { connectRequest, ESTABLISHED, refusalReply, type Status } from './http-connect-messages.js';
@@ -22,6 +22,17 @@ const STATUS_OF_ERROR: Partial<Record<string, Status>> = {
   ETIMEDOUT: 504,
 };
 
+/** Each is followed by the target. */
+const PHRASES: Partial<Record<Reason, string>> = {
+  'target-prohibited': 'not allowed to connect to',
+  'target-unreachable': 'could not connect to',
+  'no-host': 'no tunnel is up for',
+  overloaded: 'too busy to connect to',
+  closed: 'shutting down, and not connecting to',
+  timeout: 'timed out connecting to',
+  config: 'not set up to connect to',
+};
+
 const httpConnect: Protocol = {
   async greet(greeting, admits) {
     const { to, login } = await greeting.read(connectRequest);
@@ -30,7 +41,11 @@ const httpConnect: Protocol = {
     throw new Refusal(cause, refusalReply(407, cause), 'auth');
   },
   accepted: ESTABLISHED,
-  failed: (error) => refusalReply(STATUS_OF_ERROR[codeOf(error) ?? ''] ?? 502, messageOf(error)),
+  failed: ({ reason, code }, to) =>
+    refusalReply(
+      STATUS_OF_ERROR[code] ?? 502,
+      `${PHRASES[reason] ?? 'the tunnel failed on the way to'} ${formatAddress(to)}`,
+    ),
 };
 
 function checkCredentials({ username }: Credentials): void {

@@ -6,6 +6,7 @@ import { afterWallTime } from '../core/time/clock.js';
 import { messageOf, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import type { Access, Target } from './access.js';
+import { dialFailure } from './client-errors.js';
 import { Greeting, Refusal } from './greeting.js';
 import type { Client } from './listener.js';
 
@@ -18,8 +19,8 @@ export interface Protocol {
   /** Rejects with a Refusal. */
   greet(greeting: Greeting, admits: Access['admits']): Promise<Target>;
   accepted: Buffer;
-  /** The answer to a dial that failed. */
-  failed(error: unknown): Buffer;
+  /** The answer to a dial that failed. It is not given the error's text, which may hold a secret. */
+  failed(failure: Pick<TunnelError, 'reason' | 'code'>, to: Target): Buffer;
 }
 
 function refuse(socket: Socket, reply: Buffer): void {
@@ -33,9 +34,11 @@ function refuse(socket: Socket, reply: Buffer): void {
 }
 
 export async function serveClient(client: Client, protocol: Protocol, access: Access): Promise<void> {
-  const greeting = new Greeting(client.socket, client.signal);
+  const { socket } = client;
+  const greeting = new Greeting(socket, client.signal);
+  let to: Target | undefined;
   try {
-    const to = await protocol.greet(greeting, access.admits).finally(() => greeting.end());
+    to = await protocol.greet(greeting, access.admits).finally(() => greeting.end());
     if (!access.allows(to)) {
       const error = new TunnelError('target-prohibited', `this proxy does not allow ${formatAddress(to)}`);
       client.report(error);
@@ -44,11 +47,12 @@ export async function serveClient(client: Client, protocol: Protocol, access: Ac
     await client.connectTo(to, protocol.accepted);
   } catch (error) {
     log(`refused a client: ${messageOf(error)}`);
+    if (to) return refuse(socket, protocol.failed(dialFailure(to, error), to));
+    if (!(error instanceof Refusal)) throw error;
     // A check that the port is open connects, and leaves without a word.
-    const { bytesRead, readable } = client.socket;
-    if (error instanceof Refusal && (bytesRead > 0 || readable)) {
+    if (socket.bytesRead > 0 || socket.readable) {
       client.report(new TunnelError(error.reason, `refused a client: ${error.message}`));
     }
-    refuse(client.socket, error instanceof Refusal ? error.reply : protocol.failed(error));
+    refuse(socket, error.reply);
   }
 }

@@ -1,7 +1,6 @@
 import type { Address, BoundAddress } from '../core/address.js';
 import { checkObject, optionError } from '../core/check.js';
 import { checkDialer, type BoundListener, type Dialer } from '../core/dialer.js';
-import { codeOf } from '../core/errors.js';
 import { checkAccess, PROXY_OPTIONS, type Credentials, type ProxyOptions } from './access.js';
 import { Refusal } from './greeting.js';
 import { listenLocally } from './listener.js';
@@ -44,7 +43,7 @@ const socks5: Protocol = {
     return greeting.read(request);
   },
   accepted: requestReply(CODE.succeeded),
-  failed: (error) => requestReply(CODE_OF_ERROR[codeOf(error) ?? ''] ?? CODE.failure),
+  failed: ({ code }) => requestReply(CODE_OF_ERROR[code] ?? CODE.failure),
 };
 
 function checkCredentials(credentials: Credentials): void {

@@ -26,35 +26,43 @@ async function start(t, dialer, options = {}) {
 const statusLine = (reply) => String(reply).split('\r\n')[0];
 const socksReply = (code) => Buffer.of(5, 0, 5, code, 0, 1, 0, 0, 0, 0, 0, 0);
 
-t.test('each failure of a dial has its status and its SOCKS code', async (t) => {
+t.test('each failure of a dial has its status, phrase and SOCKS code, and none shows its text', async (t) => {
   const cases = [
-    [new TunnelError('target-prohibited', 'the cause'), 403, 2],
-    [new TunnelError('target-unreachable', 'the cause'), 502, 5],
-    [new TunnelError('lost', 'the cause'), 502, 1],
-    [new TunnelError('no-host', 'the cause'), 503, 4],
-    [new TunnelError('overloaded', 'the cause'), 503, 1],
-    [new TunnelError('closed', 'the cause'), 503, 1],
-    [new TunnelError('timeout', 'the cause'), 504, 6],
-    [Object.assign(new Error('the cause'), { code: 'ENETUNREACH' }), 502, 3],
-    ['the cause', 502, 1],
+    [new TunnelError('target-prohibited', 'a secret'), '403 not allowed to connect to', 2],
+    [new TunnelError('target-unreachable', 'a secret'), '502 could not connect to', 5],
+    [new TunnelError('lost', 'a secret'), '502 the tunnel failed on the way to', 1],
+    [new TunnelError('auth', 'a secret'), '502 the tunnel failed on the way to', 1],
+    [new TunnelError('config', 'a secret'), '502 not set up to connect to', 1],
+    [new TunnelError('no-host', 'a secret'), '503 no tunnel is up for', 4],
+    [new TunnelError('overloaded', 'a secret'), '503 too busy to connect to', 1],
+    [new TunnelError('closed', 'a secret'), '503 shutting down, and not connecting to', 1],
+    [new TunnelError('timeout', 'a secret'), '504 timed out connecting to', 6],
+    [Object.assign(new Error('a secret'), { code: 'ENETUNREACH' }), '502 could not connect to', 3],
+    ['a secret', '502 could not connect to', 5],
   ];
   for (const [error, status, code] of cases) {
     const { socks, http } = await start(t, failingDialer(error));
-    t.equal(statusLine(await ask(http, connectRequest('localhost:80'))), `HTTP/1.1 ${status} the cause`);
+    t.equal(
+      String(await ask(http, connectRequest('localhost:80'))),
+      `HTTP/1.1 ${status} localhost:80\r\nContent-Length: 0\r\nConnection: close\r\n\r\n`,
+    );
     t.same(await ask(socks, socksRequest('localhost', 80)), socksReply(code));
   }
 });
 
-t.test('a dialer that throws is answered too, and its words stay on one line', async (t) => {
-  const { http } = await start(t, {
+t.test('a dialer that throws is answered too, and only onError hears what it threw', async (t) => {
+  const [thrown, heard] = [new Error('a secret'), []];
+  const dialer = {
     dial() {
-      throw new Error('no\r\nSet-Cookie: a\x1b[2J');
+      throw thrown;
     },
-  });
+  };
+  const { http } = await start(t, dialer, { onError: (error) => heard.push(error.cause) });
   t.equal(
-    String(await ask(http, connectRequest('localhost:80'))),
-    'HTTP/1.1 502 no\\x0d\\x0aSet-Cookie: a\\x1b[2J\r\nContent-Length: 0\r\nConnection: close\r\n\r\n',
+    statusLine(await ask(http, connectRequest('bücher:80'))),
+    'HTTP/1.1 502 could not connect to b?cher:80',
   );
+  t.strictSame(heard, [thrown]);
 });
 
 t.test('CONNECT goes by the request line, and the 200 comes with nothing else', async (t) => {
@@ -135,7 +143,7 @@ t.test('allow sees one spelling of a target, and only true lets it through', asy
   t.same(seen, ['localhost', '::1']);
   for (const port of [2, 3, 4, 5]) {
     const line = statusLine(await ask(http, connectRequest(`localhost:${port}`)));
-    t.equal(line, `HTTP/1.1 403 this proxy does not allow localhost:${port}`);
+    t.equal(line, `HTTP/1.1 403 not allowed to connect to localhost:${port}`);
     t.same(await ask(socks, socksRequest('localhost', port)), socksReply(2));
   }
   t.match(warnings(), [{ args: [/^allow threw/] }, { args: [/^allow threw/] }]);
@@ -178,7 +186,7 @@ t.test('a request that still waits at the end of a drain is answered', async (t)
   const reply = ask(http, connectRequest('localhost:80'), { end: false });
   await until(() => dialer.dials[0]);
   await http.close({ drainMs: 10 });
-  t.equal(statusLine(await reply), 'HTTP/1.1 503 the listener was closed');
+  t.equal(statusLine(await reply), 'HTTP/1.1 503 shutting down, and not connecting to localhost:80');
 });
 
 t.test('a dripped greeting is cut off after 10 s, and an open stream is not', async (t) => {

@@ -1,6 +1,7 @@
 import { once } from 'node:events';
 import { join } from 'node:path';
 import t from 'tap';
+import { createPool } from 'tunnelpool';
 import { forwardLocal, serveHttpConnect, serveSocks5 } from 'tunnelpool/proxy';
 import { startBastion } from '../fixtures/bastion.js';
 import { makeCertificates } from '../fixtures/certificates.js';
@@ -110,7 +111,7 @@ t.test('curl fails when a download of unknown length is cut', async (t) => {
   t.match(await download, { code: 56, stderr: /reset by peer/ });
 });
 
-t.test("a real host's refusals reach the reason phrase", async (t) => {
+t.test("a real host's refusals choose the reason phrase, which does not name the host", async (t) => {
   const closed = `127.0.0.1:${await freePort()}`;
   const strict = await startBastion(
     { deadlines: { dialMs: 2000 } },
@@ -118,9 +119,25 @@ t.test("a real host's refusals reach the reason phrase", async (t) => {
   );
   const listener = await serveHttpConnect(strict.pool, { listen: 0 });
   t.teardown(() => Promise.all([listener.close(), strict.close()]));
-  const answer = async (target) => String(await ask(listener, connectRequest(target)));
-  t.match(await answer(web.address), /^HTTP\/1\.1 403 bastion/);
-  t.match(await answer(closed), /^HTTP\/1\.1 502 bastion.*refused/i);
+  const answer = async (target) => String(await ask(listener, connectRequest(target))).split('\r\n')[0];
+  t.equal(await answer(web.address), `HTTP/1.1 403 not allowed to connect to ${web.address}`);
+  t.equal(await answer(closed), `HTTP/1.1 502 could not connect to ${closed}`);
   await strict.sshd.stop();
-  t.match(await answer(closed), /^HTTP\/1\.1 503 .*bastion/);
+  t.equal(await answer(closed), `HTTP/1.1 503 no tunnel is up for ${closed}`);
+});
+
+t.test("what a pool's auth function throws does not reach a client", async (t) => {
+  const auth = () => Promise.reject(new Error('the vault refused the token s3cret'));
+  const pool = createPool({
+    ...bastion.sshd.options,
+    hosts: [bastion.sshd.address],
+    auth,
+    deadlines: { dialMs: 2000 },
+  });
+  const listener = await serveHttpConnect(pool, { listen: 0 });
+  t.teardown(() => Promise.all([listener.close(), pool.close()]));
+  t.equal(
+    String(await ask(listener, connectRequest(web.address))),
+    `HTTP/1.1 503 no tunnel is up for ${web.address}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n`,
+  );
 });

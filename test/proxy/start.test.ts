@@ -107,7 +107,7 @@ t.test('a unix socket that a killed process left is replaced, but no live one an
   await killTree(child);
 
   const listener = await serveHttpConnect(dialer, { listen: path });
-  t.match(String(await ask(listener, connectRequest('localhost:1'))), /502 goes nowhere/);
+  t.match(String(await ask(listener, connectRequest('localhost:1'))), /502 could not connect/);
   await listener.close();
   t.notOk(existsSync(path), 'close removes it');
 

@@ -48,7 +48,10 @@ export async function statusHandler(
   };
   return (request, response) => {
     void answer(request.method, request.url?.split('?')[0])
-      .catch((error: unknown): Answer => ({ status: 500, body: `${messageOf(error)}\n` }))
+      .catch((error: unknown): Answer => {
+        report.warn(`--status: ${messageOf(error)}`);
+        return { status: 500, body: 'failed. See the log\n' };
+      })
       .then(({ status, body, type = 'text/plain; charset=utf-8' }) => {
         response.writeHead(status, { 'content-type': type, allow: 'GET, HEAD' }).end(body);
       });
