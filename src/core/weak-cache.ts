@@ -4,15 +4,19 @@ export class WeakCache<Value extends object> {
   readonly #recent = new Set<Value>();
   readonly #recentLimit: number;
   readonly #collected = new FinalizationRegistry<string>((key) => {
-    if (!this.#known.get(key)?.deref()) this.#known.delete(key);
+    if (!this.find(key)) this.#known.delete(key);
   });
 
   constructor(recentLimit: number) {
     this.#recentLimit = recentLimit;
   }
 
+  find(key: string): Value | undefined {
+    return this.#known.get(key)?.deref();
+  }
+
   get(key: string, make: () => Value): Value {
-    let value = this.#known.get(key)?.deref();
+    let value = this.find(key);
     if (!value) {
       value = make();
       this.#known.set(key, new WeakRef(value));

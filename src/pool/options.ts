@@ -110,7 +110,7 @@ export function checkOnDemandOptions(options: unknown): OnDemandSettings {
     route: undefined,
     maxHosts: checkInteger('maxHosts', maxHosts, 1),
     idleMs: checkMs('idleMs', idleMs),
-    defaults: checkDefaults(given, 'now', 'untrusted'),
+    defaults: checkDefaults(given, 'untrusted'),
     authFunction: typeof auth === 'function' ? checkFunction('auth', auth) : undefined,
   };
 }

@@ -15,7 +15,7 @@ export async function connect(host: Host, options?: ConnectOptions): Promise<Tun
   const given = checkObject('the options of connect', options, [...TUNNEL_OPTIONS, 'signal', 'limits']);
   const signal = optional('signal', given.signal, checkSignal);
   const resources = createResources(checkObject('limits', given.limits, WINDOW_LIMITS));
-  const settings = hostSettings(host, checkDefaults(given, 'later'));
+  const settings = hostSettings(host, checkDefaults(given));
   if (settings.unlockKeys) await settings.unlockKeys(signal ?? new AbortController().signal);
   const tunnel = await openTunnel(settings, { resources, signal, phasesMs: {} });
   return {

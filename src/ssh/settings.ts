@@ -75,9 +75,6 @@ interface Nesting {
 }
 const OUTERMOST: Nesting = { depth: 0, optionPrefix: '' };
 
-/** When fixed keys are decrypted: `now` blocks the event loop, and `later` leaves it to `unlockKeys`. */
-type Decrypt = 'now' | 'later';
-
 /** Who writes the hosts' entries: the program's own team, or somebody else, such as its customers. */
 type Entries = 'trusted' | 'untrusted';
 
@@ -157,15 +154,9 @@ function refuseEmptyPassword(auth: unknown): unknown {
 }
 
 /** Checks an `auth` option with the keyring of `base`. Without one, it gives what `base` has. */
-export function loginsOf(
-  base: Defaults,
-  given: unknown,
-  decrypt: Decrypt,
-): Pick<Defaults, 'logins' | 'unlockKeys'> {
+export function loginsOf(base: Defaults, given: unknown): Pick<Defaults, 'logins' | 'unlockKeys'> {
   if (given === undefined) return { logins: base.logins, unlockKeys: base.unlockKeys };
-  const auth = base.untrusted ? refuseEmptyPassword(given) : given;
-  if (decrypt === 'now') return { logins: base.keyring.source('auth', auth), unlockKeys: undefined };
-  return { unlockKeys: undefined, ...base.keyring.lazySource('auth', auth) };
+  return base.keyring.source(base.untrusted ? refuseEmptyPassword(given) : given);
 }
 
 function addressRulesOf(base: Defaults, allowAddress: unknown): Defaults['addressRules'] {
@@ -173,13 +164,13 @@ function addressRulesOf(base: Defaults, allowAddress: unknown): Defaults['addres
   return [...(base.untrusted ? base.addressRules : []), checkFunction('allowAddress', allowAddress)];
 }
 
-function override(base: Defaults, given: GivenOptions, decrypt: Decrypt): Defaults {
+function override(base: Defaults, given: GivenOptions): Defaults {
   return {
     untrusted: base.untrusted,
     keyring: base.keyring,
     port: optional('port', given.port, checkPort) ?? base.port,
     username: optional('username', given.username, checkUsername) ?? base.username,
-    ...loginsOf(base, given.auth, decrypt),
+    ...loginsOf(base, given.auth),
     authDigest: given.auth === undefined ? base.authDigest : digestOfAuth(given.auth),
     hostKeys: optional('hostKeys', given.hostKeys, checkPolicy) ?? base.hostKeys,
     jumps: given.jump === undefined ? base.jumps : checkArray('jump', given.jump, (_, entry) => entry),
@@ -196,11 +187,7 @@ function override(base: Defaults, given: GivenOptions, decrypt: Decrypt): Defaul
 }
 
 /** Checks the options that all hosts of a pool share. */
-export function checkDefaults(
-  given: GivenOptions,
-  decrypt: Decrypt = 'now',
-  entries: Entries = 'trusted',
-): Defaults {
+export function checkDefaults(given: GivenOptions, entries: Entries = 'trusted'): Defaults {
   const untrusted = entries === 'untrusted';
   // Such hosts come and go by the thousand, and one that has gone must cost no memory.
   const keyring = untrusted ? new Keyring(0) : new Keyring();
@@ -209,7 +196,7 @@ export function checkDefaults(
     keyring,
     port: 22,
     username: undefined,
-    logins: untrusted ? undefined : keyring.source('auth', undefined),
+    logins: untrusted ? undefined : keyring.source(undefined).logins,
     unlockKeys: undefined,
     authDigest: '',
     hostKeys: untrusted ? undefined : knownHosts(),
@@ -224,14 +211,14 @@ export function checkDefaults(
     hostNoDelay: false,
     onBanner: undefined,
   };
-  const defaults = override(builtIn, given, decrypt);
+  const defaults = override(builtIn, given);
   // A bad jump host would fail every host, so it is the pool's error. Each host may still bring these three.
   const {
     username = 'unset',
     logins = () => Promise.resolve([]),
     hostKeys = { verify: () => false },
   } = defaults;
-  chainJumps({ ...defaults, username, logins, hostKeys }, OUTERMOST, decrypt);
+  chainJumps({ ...defaults, username, logins, hostKeys }, OUTERMOST);
   return defaults;
 }
 
@@ -257,7 +244,6 @@ function throwForJump(index: number, error: unknown): never {
 function chainJumps(
   host: Defaults & Pick<HostSettings, 'logins' | 'hostKeys'>,
   { depth, optionPrefix }: Nesting,
-  decrypt: Decrypt,
 ): Pick<HostSettings, 'jump' | 'unlockKeys'> {
   if (depth + host.jumps.length > MAX_JUMPS)
     throw optionError('jump', `leads through over ${MAX_JUMPS} hosts`);
@@ -275,7 +261,7 @@ function chainJumps(
   for (const [index, entry] of host.jumps.entries()) {
     try {
       const nesting = { depth: depth + 1, optionPrefix: `${optionPrefix}jump[${index}].` };
-      const hop = settle(entry, last ? { ...inherited, via: undefined } : inherited, nesting, decrypt);
+      const hop = settle(entry, last ? { ...inherited, via: undefined } : inherited, nesting);
       if (last && (hop.jump ?? hop.via)) {
         throw configError(
           'only the first jump host may have a jump or via',
@@ -299,7 +285,7 @@ function chainJumps(
   return { jump: last, unlockKeys: unlockAll(unlocks) };
 }
 
-function settle(entry: unknown, base: Defaults, nesting: Nesting, decrypt: Decrypt): HostSettings {
+function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings {
   if (typeof entry !== 'string' && (typeof entry !== 'object' || entry === null)) {
     throw wrongValue('a host', '"[user@]host[:port]" or { host }', entry);
   }
@@ -310,15 +296,11 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting, decrypt: Decry
       throw configError(`host and ${key} each give a ${key}, and the two differ`, undefined, key);
     }
   }
-  const { keyring, jumps, ...own } = override(
-    base,
-    {
-      ...given,
-      port: inline.port ?? given.port,
-      username: inline.username ?? given.username,
-    },
-    decrypt,
-  );
+  const { keyring, jumps, ...own } = override(base, {
+    ...given,
+    port: inline.port ?? given.port,
+    username: inline.username ?? given.username,
+  });
   const { logins, hostKeys } = own;
   if (!logins)
     throw optionError('auth', 'is needed, such as { privateKey } or { password }. It has no default here');
@@ -328,11 +310,7 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting, decrypt: Decry
   const address = formatAddress({ host: hostname, port: own.port });
   const name = typeof entry === 'string' ? entry : (optional('name', given.name, checkString) ?? address);
   const shown = name.trim();
-  const { jump, unlockKeys } = chainJumps(
-    { ...own, keyring, jumps, username, logins, hostKeys },
-    nesting,
-    decrypt,
-  );
+  const { jump, unlockKeys } = chainJumps({ ...own, keyring, jumps, username, logins, hostKeys }, nesting);
   return {
     ...own,
     name,
@@ -353,7 +331,7 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting, decrypt: Decry
 
 /** Throws a `config` error for a bad entry. What only decrypting can show is left to `unlockKeys`. */
 export function hostSettings(entry: unknown, defaults: Defaults): HostSettings {
-  return settle(entry, defaults, OUTERMOST, 'later');
+  return settle(entry, defaults, OUTERMOST);
 }
 
 /** A rekey may wait in silence behind an upload on a slow link, so it gets no less time than keepalive gives silence. */

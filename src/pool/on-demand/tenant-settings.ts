@@ -1,14 +1,13 @@
 import { type Defaults, loginsOf } from '../../ssh/settings.js';
-import { Keyring } from '../../trust/credentials/keyring.js';
 import type { OnDemandSettings } from '../options.js';
 
 /** The pool's defaults with a keyring of the tenant's own, so that its keys leave the pool when it does. */
 export function defaultsFor(key: string, { defaults, authFunction }: OnDemandSettings): Defaults {
-  const own = { ...defaults, keyring: new Keyring() };
+  const own = { ...defaults, keyring: defaults.keyring.forTenant() };
   if (!authFunction) return own;
   // Also for a jump host, whose name a customer chooses, and could make another tenant's key.
   const auth = (context: object): unknown => authFunction({ ...context, host: key });
-  return { ...own, ...loginsOf(own, auth, 'later') };
+  return { ...own, ...loginsOf(own, auth) };
 }
 
 /** Copies a host's entry, and names it by its key. What is no entry is left for `hostSettings` to refuse. */

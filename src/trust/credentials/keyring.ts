@@ -48,8 +48,6 @@ export function noteKeyIn(contents: Buffer, reading: KeyReading): void {
 
 /** The keys that turn up in one `auth` option while it is checked. */
 interface FoundKeys {
-  /** Whether to decrypt each on the spot, which blocks the event loop. */
-  atOnce: boolean;
   readings: KeyReading[];
   /** One for each that is still to be decrypted. */
   unlocks: UnlockKeys[];
@@ -99,33 +97,32 @@ export class Keyring {
   /** Holds the keys that an `auth` function last gave for each host in the cache, and lets rotated ones go. */
   readonly #latest = new Map<string, KeyReading[]>();
   readonly #rememberedHosts: number;
+  #parent: Keyring | undefined;
 
   /** `rememberedHosts` is for how many hosts it holds the keys that an `auth` function gave. */
   constructor(rememberedHosts: number = MAX_REMEMBERED_HOSTS) {
     this.#rememberedHosts = rememberedHosts;
   }
 
-  /**
-   * `name` is what errors call the option. Throws a `config` error if it, or a key in it, is bad. To know that,
-   * it blocks until the keys are decrypted. Those that a function gives are decrypted in the background.
-   */
-  source(name: string, auth: unknown): LoginSource {
-    return this.#source(name, auth, true).logins;
+  /** A keyring whose keys are forgotten with it. It shares those that this one has read, such as a common jump host's. */
+  forTenant(): Keyring {
+    const keyring = new Keyring();
+    keyring.#parent = this;
+    return keyring;
   }
 
-  /** As `source`, but it never blocks. What only decrypting can show, both of its results reject with. */
-  lazySource(name: string, auth: unknown): { logins: LoginSource; unlockKeys?: UnlockKeys } {
-    return this.#source(name, auth, false);
-  }
-
-  #source(name: string, auth: unknown, atOnce: boolean): { logins: LoginSource; unlockKeys?: UnlockKeys } {
-    if (auth === undefined) return { logins: () => defaultLogins((contents) => this.#read(contents, '')) };
-    if (typeof auth === 'function')
-      return { logins: this.#sourceOfFunction(name, checkFunction(name, auth)) };
+  /** Throws a `config` error if the option is bad. What only decrypting can show, both of its results reject with. */
+  source(auth: unknown): { logins: LoginSource; unlockKeys: UnlockKeys | undefined } {
+    if (auth === undefined || typeof auth === 'function') {
+      const logins: LoginSource = auth
+        ? this.#sourceOfFunction(checkFunction('auth', auth))
+        : () => defaultLogins((contents) => this.#read(contents, ''));
+      return { logins, unlockKeys: undefined };
+    }
     // A function may have nothing to give: some hosts let a user in with no credential.
-    if (Array.isArray(auth) && auth.length === 0) throw wrongValue(name, 'at least one credential', auth);
-    const keys: FoundKeys = { atOnce, readings: [], unlocks: [] };
-    const logins = this.#logins(name, auth, keys);
+    if (Array.isArray(auth) && auth.length === 0) throw wrongValue('auth', 'at least one credential', auth);
+    const keys: FoundKeys = { readings: [], unlocks: [] };
+    const logins = this.#logins('auth', auth, keys);
     return {
       unlockKeys: unlockAll(keys.unlocks),
       async logins({ signal }) {
@@ -136,12 +133,12 @@ export class Keyring {
     };
   }
 
-  #sourceOfFunction(name: string, provide: (context: unknown) => unknown): LoginSource {
+  #sourceOfFunction(provide: (context: unknown) => unknown): LoginSource {
     return async ({ host, signal }) => {
       const given = await provide({ host, signal });
       signal.throwIfAborted();
-      const keys: FoundKeys = { atOnce: false, readings: [], unlocks: [] };
-      const logins = this.#logins(`${name}()`, given, keys);
+      const keys: FoundKeys = { readings: [], unlocks: [] };
+      const logins = this.#logins('auth()', given, keys);
       this.#latest.delete(host);
       this.#latest.set(host, keys.readings);
       dropOldest(this.#latest, this.#rememberedHosts);
@@ -231,8 +228,7 @@ export class Keyring {
       alreadyRead.get(privateKey as object) ??
       named(keyName, () => this.#read(checkContents(keyName, privateKey), passphrase));
     keys.readings.push(reading);
-    const outcome = keys.atOnce ? reading.finishNow() : reading.outcome;
-    const pair = outcome && pairOrThrow(name, outcome);
+    const pair = reading.outcome && pairOrThrow(name, reading.outcome);
     const certificate = optional(certificateName, given.certificate, (_, value) =>
       named(certificateName, () =>
         readCertificate(checkContents(certificateName, value), reading.publicBlob),
@@ -253,6 +249,7 @@ export class Keyring {
   #read(contents: string | Buffer, passphrase: string): KeyReading {
     checkSize(contents);
     const id = createHash('sha256').update(encode(passphrase)).update(contents).digest('base64');
-    return this.#keys.get(id, () => new KeyReading(contents, passphrase));
+    const shared = this.#parent && this.#parent.#keys.find(id);
+    return shared ?? this.#keys.get(id, () => new KeyReading(contents, passphrase));
   }
 }

@@ -33,7 +33,7 @@ const lookupOf =
     );
 
 async function openUntrusted(entry, shared = {}) {
-  const settings = hostSettings({ host: address, ...entry }, checkDefaults(shared, 'later', 'untrusted'));
+  const settings = hostSettings({ host: address, ...entry }, checkDefaults(shared, 'untrusted'));
   const tunnel = await openTunnel(settings, { resources: createResources({}), phasesMs: {} });
   await tunnel.close(0);
 }

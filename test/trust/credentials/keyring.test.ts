@@ -2,7 +2,6 @@ import { generateKeyPairSync } from 'node:crypto';
 import { inspect } from 'node:util';
 import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
-import bcrypt from 'bcrypt-pbkdf';
 import t from 'tap';
 import { Keyring } from '../../../dist/trust/credentials/keyring.js';
 import { WeakCache } from '../../../dist/core/weak-cache.js';
@@ -15,21 +14,25 @@ const gc = runInNewContext('gc');
 const collect = () => new Promise((resolve) => setImmediate(() => resolve(gc())));
 const { signal } = new AbortController();
 const key = makeKey();
-const privateKey = rewrite(key, PASSPHRASE);
+const privateKey = rewrite(key, PASSPHRASE, '-a', '4');
+const sourceOf = (keyring, auth) => keyring.source(auth).logins;
+// With one key at a time, each decryption starts the thread anew.
+const threads = [];
+process.on('worker', (worker) => threads.push(worker));
+const decryptions = () => threads.splice(0);
 const freshKey = () => generateKeyPairSync('ed25519').privateKey.export({ format: 'pem', type: 'pkcs8' });
 
 t.test('decrypts a key once, for all hosts, attempts and options that give it', async (t) => {
-  const decryptions = t.capture(bcrypt, 'pbkdf', bcrypt.pbkdf);
   const keyring = new Keyring();
   const sources = [
-    keyring.source('auth', { privateKey, passphrase: PASSPHRASE }),
-    keyring.source('auth', [{ privateKey: Buffer.from(privateKey), passphrase: PASSPHRASE }]),
-    keyring.source('auth', () => ({ privateKey, passphrase: PASSPHRASE })),
+    sourceOf(keyring, { privateKey, passphrase: PASSPHRASE }),
+    sourceOf(keyring, [{ privateKey: Buffer.from(privateKey), passphrase: PASSPHRASE }]),
+    sourceOf(keyring, () => ({ privateKey, passphrase: PASSPHRASE })),
   ];
   for (const source of sources) for (const host of ['a', 'a', 'b']) await source({ host, signal });
   t.equal(decryptions().length, 1);
 
-  const wrong = keyring.source('auth', () => ({ privateKey, passphrase: 'wrong' }));
+  const wrong = sourceOf(keyring, () => ({ privateKey, passphrase: 'wrong' }));
   for (const host of ['a', 'b']) {
     await t.rejects(wrong({ host, signal }), { reason: 'config', message: /^auth\(\).privateKey.*is wrong/ });
   }
@@ -37,11 +40,10 @@ t.test('decrypts a key once, for all hosts, attempts and options that give it', 
 });
 
 t.test('keeps the key of each of 5,000 hosts, and lets a rotated key go', async (t) => {
-  const decryptions = t.capture(bcrypt, 'pbkdf', bcrypt.pbkdf);
   const keyring = new Keyring();
   const other = freshKey();
   let first = { privateKey, passphrase: PASSPHRASE };
-  const source = keyring.source('auth', ({ host }) =>
+  const source = sourceOf(keyring, ({ host }) =>
     host === 'first' ? first : { privateKey: `${host}\n${other}` },
   );
   const attempt = async (host) => void (await source({ host, signal }));
@@ -56,7 +58,7 @@ t.test('keeps the key of each of 5,000 hosts, and lets a rotated key go', async 
     await attempt('first');
   }
   await collect();
-  keyring.source('auth', { privateKey, passphrase: PASSPHRASE });
+  await sourceOf(keyring, { privateKey, passphrase: PASSPHRASE })({ host: 'a', signal });
   t.equal(decryptions().length, 1, 'the old key had to be decrypted anew');
 });
 
@@ -74,7 +76,7 @@ t.test('the cache holds on to its last few values only', async (t) => {
 
 t.test("passes on an auth function's own error", async (t) => {
   const error = new Error('the vault is sealed');
-  const source = new Keyring().source('auth', () => {
+  const source = sourceOf(new Keyring(), () => {
     throw error;
   });
   t.equal(await source({ host: 'a', signal }).catch((thrown) => thrown), error);
@@ -82,7 +84,7 @@ t.test("passes on an auth function's own error", async (t) => {
 
 t.test('shows no secret to inspect', async (t) => {
   const keyring = new Keyring();
-  const source = keyring.source('auth', [{ privateKey, passphrase: PASSPHRASE }, { password: 'hunter2' }]);
+  const source = sourceOf(keyring, [{ privateKey, passphrase: PASSPHRASE }, { password: 'hunter2' }]);
   const logins = await source({ host: 'a', signal });
   const shown = inspect([keyring, source, logins, await logins[0].signers(signal)], {
     depth: 9,

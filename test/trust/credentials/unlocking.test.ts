@@ -10,7 +10,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import t from 'tap';
-import { connect, createPool, TunnelError } from 'tunnelpool';
+import { connect, createOnDemandPool, createPool, TunnelError } from 'tunnelpool';
 import { resolveHost } from 'tunnelpool/ssh-config';
 import { checkDefaults, hostSettings } from '../../../dist/ssh/settings.js';
 import { PASSPHRASE, rewrite } from '../../fixtures/key-forms.js';
@@ -109,20 +109,47 @@ t.test("a function's key that outlasts authMs is ready for a later attempt", asy
   t.equal(threads.length, 1);
 });
 
-t.test('unlockKeys rejects with what reading at once throws', async (t) => {
-  const cases = [
-    { auth: wrong },
-    { auth: [{ password: 'a' }, auth, wrong] },
-    { auth: wrong, jump: ['b'] },
-    { jump: ['b', { host: 'c', auth: wrong }] },
-    { jump: [{ host: 'b', jump: [{ host: 'c', auth: wrong }] }, 'd'] },
-  ];
-  await Promise.all(
-    cases.map(async (options) => {
-      const { message } = await rejection(settingsOf(options).unlockKeys(signal));
-      t.throws(() => createPool({ ...options, hosts: [] }), { reason: 'config', message }, message);
-    }),
-  );
+t.test(
+  "a wrong passphrase in a pool's own options fails its hosts for good, and is tried once",
+  async (t) => {
+    const cases = [
+      ['auth.passphrase', { auth: wrong }],
+      ['auth[2].passphrase', { auth: [{ password: 'a' }, sshd.options.auth, wrong] }],
+      ['auth.passphrase', { auth: wrong, jump: ['b'] }],
+      ['jump[1].auth.passphrase', { jump: ['b', { host: 'c', auth: wrong }] }],
+      ['jump[0].jump[0].auth.passphrase', { jump: [{ host: 'b', jump: [{ host: 'c', auth: wrong }] }, 'd'] }],
+    ];
+    for (const [option, options] of cases) {
+      const hosts = ['a', 'b', 'c'].map((name) => ({ name, host: sshd.address }));
+      const pool = createPool({ ...sshd.options, ...options, hosts });
+      t.teardown(() => pool.close());
+      const message = /the passphrase is wrong/;
+      t.match(await rejection(pool.ready()), { retryable: false, message });
+      t.match(await rejection(pool.dial(sshd.address)), { retryable: false, message });
+      for (const { lastError } of pool.status()) t.match(lastError, { reason: 'config', option, message });
+      await threadsEnded();
+      t.equal(threads.splice(0).length, 1, option);
+    }
+  },
+);
+
+t.test("a costly key in a pool's own options leaves the event loop free", async (t) => {
+  const options = { ...sshd.options, auth: endless[2] };
+  const pools = [createPool({ ...options, hosts: [sshd.address] }), createOnDemandPool(options)];
+  await logIn(sshd, { auth });
+  t.equal(pools[0].status()[0].state, 'connecting');
+  await Promise.all(pools.map((pool) => pool.close()));
+  await t.resolves(threadsEnded());
+});
+
+t.test("tenants share one decryption of their pool's key, and of its jump host's", async (t) => {
+  for (const own of [{ auth }, { jump: [{ host: sshd.address, auth }] }]) {
+    const pool = createOnDemandPool({ ...sshd.options, allowAddress: () => true, ...own });
+    t.teardown(() => pool.close());
+    for (const key of ['a', 'b', 'c']) (await pool.host(key, sshd.address).dial(sshd.address)).destroy();
+    await threadsEnded();
+    t.equal(threads.splice(0).length, 1);
+  }
 });
 
 t.test('what shows without decrypting is still thrown at once', async (t) => {
@@ -134,7 +161,6 @@ t.test('what shows without decrypting is still thrown at once', async (t) => {
   await nextTurn();
   for (const [auth, message] of cases) t.throws(() => settingsOf({ auth }), { reason: 'config', message });
   t.equal(settingsOf({ auth: sshd.options.auth }).unlockKeys, undefined);
-  t.equal(settingsOf({}, checkDefaults({ auth, jump: [{ host: 'b', auth }] })).unlockKeys, undefined);
 });
 
 t.test("hosts share one decryption, which one waiter's abort does not end", async (t) => {

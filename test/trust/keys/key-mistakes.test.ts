@@ -12,10 +12,10 @@ const key = makeKey();
 const rsa = makeKey({ type: 'rsa', format: 'PEM' });
 const authority = makeKey();
 
-function refuses(t, auth, message) {
+async function refuses(t, auth, message) {
   let error;
   try {
-    new Keyring().source('auth', auth);
+    await new Keyring().source(auth).unlockKeys?.(new AbortController().signal);
   } catch (thrown) {
     error = thrown;
   }
@@ -57,34 +57,42 @@ t.test('names what was given in place of a private key', async (t) => {
     [key.privateKey + ' '.repeat(128 * 1024), /larger than 128 KiB/],
     [undefined, /auth.privateKey must be the file's contents.*not undefined/],
   ];
-  for (const [privateKey, message] of cases) refuses(t, { privateKey }, message);
+  for (const [privateKey, message] of cases) await refuses(t, { privateKey }, message);
 });
 
 t.test('names a missing or wrong passphrase, and a key cut short, in every form', async (t) => {
   for (const { text, passphrase } of keyForms('ecdsa-256')) {
     const lines = text.trimEnd().split('\n');
-    refuses(t, { privateKey: text.slice(0, -70), passphrase }, /cut short/);
-    refuses(t, { privateKey: lines[0], passphrase }, /cut short/);
-    refuses(t, { privateKey: lines.toSpliced(-2, 1).join('\n'), passphrase }, /cut short|damaged|is wrong/);
+    await refuses(t, { privateKey: text.slice(0, -70), passphrase }, /cut short/);
+    await refuses(t, { privateKey: lines[0], passphrase }, /cut short/);
+    await refuses(
+      t,
+      { privateKey: lines.toSpliced(-2, 1).join('\n'), passphrase },
+      /cut short|damaged|is wrong/,
+    );
     if (!passphrase) continue;
-    refuses(t, { privateKey: text }, /encrypted, and no passphrase/);
-    refuses(t, { privateKey: text, passphrase: 'hunter2' }, /passphrase is wrong$/);
-    refuses(t, { privateKey: text, passphrase: `${passphrase}\n` }, /is wrong.*line break/);
+    await refuses(t, { privateKey: text }, /encrypted, and no passphrase/);
+    await refuses(t, { privateKey: text, passphrase: 'hunter2' }, /passphrase is wrong$/);
+    await refuses(t, { privateKey: text, passphrase: `${passphrase}\n` }, /is wrong.*line break/);
   }
-  refuses(t, { privateKey: key.privateKey.replace(/^.*\n/, '') }, /BEGIN line is missing/);
+  await refuses(t, { privateKey: key.privateKey.replace(/^.*\n/, '') }, /BEGIN line is missing/);
 });
 
 t.test('names a form that is out of reach, and the command that helps', async (t) => {
-  refuses(t, { privateKey: toPutty(key, 3, PASSPHRASE), passphrase: PASSPHRASE }, /Argon2.*puttygen/);
+  await refuses(t, { privateKey: toPutty(key, 3, PASSPHRASE), passphrase: PASSPHRASE }, /Argon2.*puttygen/);
   const magic = Buffer.from('openssh-key-v1\0');
   const hardware = encode('none', 'none', '', 1, encode('sk-ssh-ed25519@openssh.com', 'x', 'ssh:'), 'handle');
-  refuses(t, { privateKey: armour(Buffer.concat([magic, hardware])) }, /hardware.*ssh-add/);
+  await refuses(t, { privateKey: armour(Buffer.concat([magic, hardware])) }, /hardware.*ssh-add/);
   const slow = Buffer.from(rewrite(key, PASSPHRASE).replace(/^-.*$/gm, ''), 'base64');
   slow.writeUInt32BE(5000, slow.indexOf('bcrypt') + 'bcrypt'.length + 4 + 4 + 16);
-  refuses(t, { privateKey: armour(slow), passphrase: PASSPHRASE }, /5000 rounds.*ssh-keygen -p/);
-  refuses(t, { privateKey: openssl(['genpkey', '-algorithm', 'ed448']) }, /ED448.*ssh-keygen -t ed25519/);
-  refuses(t, { privateKey: openssl(['ecparam', '-genkey', '-name', 'secp256k1']) }, /SECP256K1/);
-  refuses(t, { privateKey: openssl(['genrsa', '512']) }, /512 bits/);
+  await refuses(t, { privateKey: armour(slow), passphrase: PASSPHRASE }, /5000 rounds.*ssh-keygen -p/);
+  await refuses(
+    t,
+    { privateKey: openssl(['genpkey', '-algorithm', 'ed448']) },
+    /ED448.*ssh-keygen -t ed25519/,
+  );
+  await refuses(t, { privateKey: openssl(['ecparam', '-genkey', '-name', 'secp256k1']) }, /SECP256K1/);
+  await refuses(t, { privateKey: openssl(['genrsa', '512']) }, /512 bits/);
   const legacy = [
     '-v1',
     'PBE-MD5-DES',
@@ -96,7 +104,7 @@ t.test('names a form that is out of reach, and the command that helps', async (t
     'pass:hunter2',
   ];
   const retired = openssl(['pkcs8', '-topk8', '-in', rsa.path, ...legacy]);
-  refuses(t, { privateKey: retired, passphrase: 'hunter2' }, /retired.*openssl pkey/);
+  await refuses(t, { privateKey: retired, passphrase: 'hunter2' }, /retired.*openssl pkey/);
 });
 
 t.test('names a certificate that cannot work', async (t) => {
@@ -108,7 +116,7 @@ t.test('names a certificate that cannot work', async (t) => {
     [readFileSync(`${key.path}.pub`), /not an OpenSSH certificate/],
     [`${key.path}-cert.pub`, /a path/],
   ];
-  for (const [certificate, message] of cases) refuses(t, { privateKey, certificate }, message);
+  for (const [certificate, message] of cases) await refuses(t, { privateKey, certificate }, message);
 });
 
 t.test('names a credential of the wrong shape', async (t) => {
@@ -128,7 +136,7 @@ t.test('names a credential of the wrong shape', async (t) => {
     [{ agent: '/a', publicKeys: ['ssh-rsa AAAA'] }, /publicKeys\[0\] is not the whole line/],
     [{ keyboardInteractive: true }, /must be a function/],
   ];
-  for (const [auth, message] of cases) refuses(t, auth, message);
+  for (const [auth, message] of cases) await refuses(t, auth, message);
 });
 
 t.test('an encrypted key that is too small is told so, and not that its passphrase is wrong', async (t) => {
@@ -136,7 +144,7 @@ t.test('an encrypted key that is too small is told so, and not that its passphra
   const pem = (encryption) => privateKey.export({ type: 'pkcs1', format: 'pem', ...encryption });
   const putty = toPutty({ path: fileWith(pem()) }, 2, PASSPHRASE);
   for (const form of [putty, pem({ cipher: 'aes-128-cbc', passphrase: PASSPHRASE })]) {
-    refuses(t, { privateKey: form, passphrase: PASSPHRASE }, /RSA key of 1023 bits/);
-    refuses(t, { privateKey: form, passphrase: 'hunter2' }, /passphrase is wrong/);
+    await refuses(t, { privateKey: form, passphrase: PASSPHRASE }, /RSA key of 1023 bits/);
+    await refuses(t, { privateKey: form, passphrase: 'hunter2' }, /passphrase is wrong/);
   }
 });

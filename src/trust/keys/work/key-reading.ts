@@ -50,11 +50,6 @@ export class KeyReading {
     return typeof state === 'function' || state instanceof KeyProblem ? undefined : state.publicBlob;
   }
 
-  /** Blocks for as long as it takes. */
-  finishNow(): Outcome {
-    return this.#open();
-  }
-
   /** Rejects only with the signal's reason. The work stops when its last waiter gives up. */
   finish(signal: AbortSignal | undefined): Promise<Outcome> {
     const { outcome } = this;
