@@ -29,6 +29,7 @@ export interface GroupContext {
 export class HostGroup {
   readonly hosts = new HostSet();
   readonly waiters = new StateWaiters();
+  readonly listeners = new Set<RemoteListener>();
   readonly dispatcher: Dispatcher;
   readonly #closing = new AbortController();
   readonly #context: SupervisorContext;
@@ -88,8 +89,8 @@ export class HostGroup {
 
   listen(name: string, at: unknown, onSocket: unknown, withinMs: number): Promise<BoundListener> {
     const { settings, events } = this.#context;
-    const { hosts, waiters, closing } = this;
-    return new RemoteListener({ settings, events, hosts, waiters, closing }, name, onSocket).start(
+    const { hosts, waiters, closing, listeners } = this;
+    return new RemoteListener({ settings, events, hosts, waiters, closing, listeners }, name, onSocket).start(
       at,
       withinMs,
     );

@@ -1,3 +1,4 @@
+import pTimeout from 'p-timeout';
 import { onAbort } from '../core/abort.js';
 import { type Endpoint, formatAddress, parseListenAddress } from '../core/address.js';
 import { delayAfter } from '../core/time/backoff.js';
@@ -5,7 +6,7 @@ import { ignore, warn } from '../core/callback.js';
 import { detached } from '../core/context.js';
 import { afterRunTime, type Cancel } from '../core/time/clock.js';
 import { boundListener, type BoundListener, drainMsOf } from '../core/dialer.js';
-import { TunnelError } from '../core/errors.js';
+import { hostError, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
 import { sleep } from '../core/time/deadline.js';
@@ -31,6 +32,8 @@ export interface ListenerContext {
   waiters: StateWaiters;
   events: Events;
   closing: AbortSignal;
+  /** All that have been granted and are not closed, oldest first. */
+  listeners: Set<RemoteListener>;
 }
 
 interface Carrier {
@@ -41,6 +44,9 @@ interface Carrier {
 /**
  * A listener on the host of some name. It stays on its tunnel for as long as that answers, even if another has taken
  * over the dials: moving would drop clients, and sshd never frees the path of a unix socket.
+ *
+ * sshd may grant one path to several listeners, and serves only the last. So a grant makes the others at that address
+ * let go, and only the newest of them asks again.
  */
 export class RemoteListener {
   readonly #context: ListenerContext;
@@ -48,6 +54,10 @@ export class RemoteListener {
   readonly #sockets: AcceptedSockets;
   readonly #life = new AbortController();
   #held: { tunnel: SshTunnel; forward: Forward; unwatch: Cancel } | undefined;
+  /** What the host granted first, as text. */
+  #address: string | undefined;
+  /** How many of the tunnels that it has asked are closing, and may still hold the address. */
+  #releasing = 0;
   /** The caller's copy of the address. Each event carries this very object, which tells whose event it is. */
   #shownAddress!: Endpoint;
   /** As the latest event had it. */
@@ -72,8 +82,6 @@ export class RemoteListener {
     const cancelDeadline = afterRunTime(dialMs, () => this.#life.abort(this.#explainLate(wanted, dialMs)));
     try {
       const address = await this.#listenFirst(wanted);
-      this.#shownAddress = { ...address };
-      this.#report();
       detached(() => Promise.all([this.#renew(address), this.#watchForRecovery()])).catch(ignore);
       return boundListener({ address: this.#shownAddress, close: (options) => this.#close(options) });
     } catch (error) {
@@ -112,11 +120,10 @@ export class RemoteListener {
     const backoff = { ...settings.backoff, maxMs: Math.min(MAX_RETRY_MS, settings.backoff.maxMs) };
     for (;;) {
       const carrier = await waiters.until({ signal }, () =>
-        this.#isReachable ? undefined : this.#carrier(),
+        this.#isReachable || this.#rivals.at(-1) !== this ? undefined : this.#carrier(),
       );
       try {
         await this.#request(carrier, address);
-        this.#report();
       } catch (error) {
         signal.throwIfAborted();
         // If its own tunnel has spoken again meanwhile, the refusal only shows that the address is still ours.
@@ -141,6 +148,12 @@ export class RemoteListener {
     return this.#held !== undefined && !this.#held.tunnel.silent;
   }
 
+  /** The listeners at its address, itself included, oldest first. */
+  get #rivals(): RemoteListener[] {
+    const { listeners } = this.#context;
+    return [...listeners].filter((each) => each.#name === this.#name && each.#address === this.#address);
+  }
+
   #noteFailure(host: Supervisor, error: TunnelError): void {
     host.lastError = error;
     this.#report(error);
@@ -157,17 +170,52 @@ export class RemoteListener {
       host.carry(channel, host.slots.take());
       this.#sockets.add(channel, from);
     };
-    const forward = await tunnel.forwards.request(at, onIncoming, signal);
+    let forward: Forward;
+    try {
+      forward = await tunnel.forwards.request(at, onIncoming, signal);
+      if (tunnel.stopped) throw tunnel.stopped;
+    } catch (error) {
+      if (tunnel.stopped) void this.#awaitRelease(tunnel);
+      throw error;
+    }
     if (signal.aborted) void forward.cancel();
     signal.throwIfAborted();
     const unwatch = tunnel.onStop((error) => {
-      this.#held = undefined;
-      if (this.#listening) this.#report(error);
-      this.#context.waiters.notify();
+      void this.#awaitRelease(tunnel);
+      this.#lose(error);
     });
     void this.#letGo();
     this.#held = { tunnel, forward, unwatch };
+    if (this.#address === undefined) {
+      this.#address = formatAddress(forward.address);
+      this.#shownAddress = { ...forward.address };
+      this.#context.listeners.add(this);
+    }
+    for (const rival of this.#rivals) {
+      if (rival === this) continue;
+      const message = `another listener has taken over ${this.#address}`;
+      rival.#lose(hostError(tunnel.settings, 'target-prohibited', message, { phase: 'channel' }));
+    }
+    this.#report();
     return forward.address;
+  }
+
+  /**
+   * Each tunnel has its own sshd process, so a request on a new one could overtake the cancel on one that is closing.
+   * The host's answer or its hang-up shows that the address is free. Without either, this waits as long as for a retry.
+   */
+  async #awaitRelease(tunnel: SshTunnel): Promise<void> {
+    this.#releasing++;
+    const released = Promise.race([tunnel.forwards.answered(), tunnel.closed]);
+    await pTimeout(released, { milliseconds: MAX_RETRY_MS, message: false });
+    this.#releasing--;
+    this.#context.waiters.notify();
+  }
+
+  #lose(error: TunnelError): void {
+    void this.#letGo();
+    if (this.#listening) this.#report(error);
+    this.#context.waiters.notify();
   }
 
   async #letGo(): Promise<void> {
@@ -192,6 +240,7 @@ export class RemoteListener {
 
   /** Never a silent tunnel: the host might grant the address on it unheard, and then refuse it on the next. */
   #carrier(): Carrier | undefined {
+    if (this.#releasing > 0) return undefined;
     const host = this.#context.hosts.named(this.#name);
     if (!(host instanceof Supervisor) || !host.tunnel || host.tunnel.silent) return undefined;
     return { host, tunnel: host.tunnel };
@@ -210,6 +259,12 @@ export class RemoteListener {
   async #close(options: unknown): Promise<void> {
     const drainMs = drainMsOf(options, this.#context.settings.drainMs);
     this.#life.abort();
-    await Promise.all([this.#letGo(), this.#sockets.drain(drainMs)]);
+    await Promise.all([this.#leave(), this.#sockets.drain(drainMs)]);
+  }
+
+  async #leave(): Promise<void> {
+    await this.#letGo();
+    this.#context.listeners.delete(this);
+    this.#context.waiters.notify();
   }
 }

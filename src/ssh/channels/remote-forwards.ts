@@ -1,5 +1,5 @@
+import pTimeout from 'p-timeout';
 import { type Endpoint, formatAddress } from '../../core/address.js';
-import { ignore } from '../../core/callback.js';
 import type { Cancel } from '../../core/time/clock.js';
 import { boundedWait } from '../../core/time/deadline.js';
 import { hostError, type TunnelError } from '../../core/errors.js';
@@ -33,17 +33,39 @@ export interface Forward {
   cancel(): Promise<void>;
 }
 
+/**
+ * All that wants one address. With `StreamLocalBindUnlink`, sshd grants a path again while it still listens there, and
+ * a cancel then ends either of the two. So no grant is cancelled while a listener or a request remains.
+ */
+interface Binding {
+  address: Endpoint;
+  /** Oldest first. The newest gets the connections. */
+  listeners: { onIncoming: OnIncoming }[];
+  unanswered: number;
+  grants: number;
+}
+
 /** The addresses at which a tunnel's host listens for us. */
 export class RemoteForwards {
   readonly #context: RemoteForwardsContext;
-  readonly #routes = new Map<string, OnIncoming>();
+  readonly #bindings = new Map<string, Binding>();
+  /** The answer to the latest request or cancel. A host answers in order. */
+  #lastAnswer: Promise<void> | undefined;
 
   constructor(context: RemoteForwardsContext) {
     this.#context = context;
   }
 
+  /** How many listeners it has. */
   get count(): number {
-    return this.#routes.size;
+    let count = 0;
+    for (const { listeners } of this.#bindings.values()) count += listeners.length;
+    return count;
+  }
+
+  /** Resolves once the host has answered every request and cancel, which it never does if the tunnel ends first. */
+  async answered(): Promise<void> {
+    for (let awaited; awaited !== this.#lastAnswer;) await (awaited = this.#lastAnswer);
   }
 
   incoming(at: Endpoint, from: Endpoint, accept: (windowBytes: number) => RawChannel): void {
@@ -56,11 +78,11 @@ export class RemoteForwards {
         throw error;
       }
     };
-    this.#routes.get(formatAddress(at))?.(adopt, from);
+    this.#bindings.get(formatAddress(at))?.listeners.at(-1)?.onIncoming(adopt, from);
   }
 
   request(at: Endpoint, onIncoming: OnIncoming, signal?: AbortSignal): Promise<Forward> {
-    const { connection, settings, silence } = this.#context;
+    const { settings, silence } = this.#context;
     const error = (reason: 'timeout' | 'target-prohibited', message: string): TunnelError =>
       hostError(settings, reason, message, { phase: 'channel' });
     const address = formatAddress(at);
@@ -74,14 +96,12 @@ export class RemoteForwards {
         const unwatch = this.#context.onStop(reject);
         let wanted = true;
         const expectation = silence.expect();
-        connection.listen(at, (bound) => {
+        this.#listen(at, (binding) => {
           expectation.met();
-          if (bound && wanted) resolve(this.#route(bound, onIncoming));
-          else if (bound) connection.unlisten(bound, ignore);
-          else {
+          if (!binding) {
             const causes = 'The address is in use, or sshd forbids it: it does not say which';
             reject(error('target-prohibited', `it refused to listen at ${address}. ${causes}`));
-          }
+          } else if (wanted) resolve(this.#route(binding, onIncoming));
         });
         return () => {
           wanted = false;
@@ -92,29 +112,56 @@ export class RemoteForwards {
     });
   }
 
-  #route(address: Endpoint, onIncoming: OnIncoming): Forward {
-    const { connection } = this.#context;
-    const key = formatAddress(address);
-    this.#routes.set(key, onIncoming);
-    let active = true;
-    const drop = (confirmed: () => void): void => {
-      active = false;
+  /** A grant that `answered` does not route is given back. */
+  #listen(at: Endpoint, answered: (granted: Binding | undefined) => void): void {
+    const asked = this.#bindingOf(at);
+    asked.unanswered++;
+    this.#lastAnswer = new Promise((resolve) =>
+      this.#context.connection.listen(at, (bound) => {
+        asked.unanswered--;
+        // The two differ for port 0.
+        const granted = bound && this.#bindingOf(bound);
+        if (granted) granted.grants++;
+        answered(granted);
+        this.#releaseIfUnused(asked);
+        if (granted) this.#releaseIfUnused(granted);
+        resolve();
+      }),
+    );
+  }
+
+  #route(binding: Binding, onIncoming: OnIncoming): Forward {
+    const listener = { onIncoming };
+    binding.listeners.push(listener);
+    const drop = (): void => {
       unwatch();
-      this.#routes.delete(key);
-      connection.unlisten(address, confirmed);
+      binding.listeners = binding.listeners.filter((each) => each !== listener);
+      this.#releaseIfUnused(binding);
     };
-    const unwatch = this.#context.onStop(() => drop(ignore));
+    const unwatch = this.#context.onStop(drop);
 
     const cancel = async (): Promise<void> => {
-      if (!active) return;
-      let timer: NodeJS.Timeout | undefined;
-      await new Promise<void>((resolve) => {
-        timer = setTimeout(resolve, UNLISTEN_MS);
-        drop(resolve);
-      });
-      clearTimeout(timer);
+      if (!binding.listeners.includes(listener)) return;
+      drop();
+      await pTimeout(this.answered(), { milliseconds: UNLISTEN_MS, message: false });
       this.#context.idle();
     };
-    return { address, cancel };
+    return { address: { ...binding.address }, cancel };
+  }
+
+  #bindingOf(address: Endpoint): Binding {
+    const key = formatAddress(address);
+    const binding = this.#bindings.get(key) ?? { address, listeners: [], unanswered: 0, grants: 0 };
+    this.#bindings.set(key, binding);
+    return binding;
+  }
+
+  #releaseIfUnused(binding: Binding): void {
+    if (binding.listeners.length > 0 || binding.unanswered > 0) return;
+    this.#bindings.delete(formatAddress(binding.address));
+    for (; binding.grants > 0; binding.grants--)
+      this.#lastAnswer = new Promise((resolve) =>
+        this.#context.connection.unlisten(binding.address, resolve),
+      );
   }
 }
