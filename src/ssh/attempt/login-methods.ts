@@ -4,6 +4,7 @@ import { messageOf } from '../../core/errors.js';
 import { clip, printableLines } from '../../core/text.js';
 import { keyAlgorithmFor } from '../../trust/credentials/key-algorithm.js';
 import type { LoginRules, Prompt, Signer } from '../../trust/credentials/logins.js';
+import { isTooLong, TOO_LONG } from '../../trust/keys/pasted-text.js';
 import type { Handshake } from '../transport/handshake.js';
 import type { LoginReply } from '../transport/ssh2-internals.js';
 
@@ -56,6 +57,7 @@ export class LoginMethods {
       const notice = printableLines(reply.notice);
       const replacement = yield () => askNew(notice);
       if (typeof replacement !== 'string' || replacement === '') break;
+      if (isTooLong(replacement)) return { label: `password (it has expired, and the new one ${TOO_LONG})` };
       reply = await this.#request('password', true, password, replacement);
     }
     return { label: 'password', reply };
@@ -109,7 +111,11 @@ export class LoginMethods {
         ...(name && { name: printableLines(name) }),
         ...(instructions && { instructions: printableLines(instructions) }),
       };
-      const prompts = reply.prompts.map((each, index) => (index === 0 ? { ...each, ...text } : each));
+      const prompts = reply.prompts.map(({ prompt, echo }, index) => ({
+        prompt: printableLines(prompt),
+        echo,
+        ...(index === 0 && text),
+      }));
       if (prompts.length === 0) this.#announce(name, instructions);
       else if (++rounds > MAX_PROMPT_ROUNDS) {
         return { label: `${label} (the host asked more than ${MAX_PROMPT_ROUNDS} times)` };
@@ -119,6 +125,7 @@ export class LoginMethods {
         const asked = clip(prompts.map(({ prompt }) => `"${prompt.trim()}"`).join(', '));
         return { label: `${label} (it needs one string for each prompt: ${asked})` };
       }
+      if (isTooLong(...answers)) return { label: `${label} (not sent: its answer ${TOO_LONG})` };
       const response = encodeMessage(USERAUTH_INFO_RESPONSE, answers.length, ...answers);
       reply = await this.#handshake.login.request(method, response);
     }

@@ -3,6 +3,7 @@ import { runCallback } from '../../core/callback.js';
 import { isError, messageOf, quoteThrown } from '../../core/errors.js';
 import { clip, printableLines } from '../../core/text.js';
 import type { Login, LoginRules, Prompt, Signer } from '../../trust/credentials/logins.js';
+import { isTooLong, TOO_LONG } from '../../trust/keys/pasted-text.js';
 import type { HostSettings } from '../settings.js';
 import type { Handshake } from '../transport/handshake.js';
 import type { LoginReply } from '../transport/ssh2-internals.js';
@@ -220,6 +221,7 @@ export class LoginExchange {
         : 'gave no string';
       return { label: `password (its function ${problem})` };
     }
+    if (isTooLong(password)) return { label: `password (not sent: it ${TOO_LONG})` };
     if (this.#methodFor(offer) !== 'password') return yield* this.#methods.passwordAtPrompt(password);
     const id = JSON.stringify(password);
     if (offer.rules?.isRetry && this.#refusedAnswers.has(id)) {

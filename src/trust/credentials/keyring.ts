@@ -25,7 +25,7 @@ import {
   type Signer,
   type UnlockKeys,
 } from './logins.js';
-import { checkSize } from '../keys/pasted-text.js';
+import { checkSize, isTooLong, TOO_LONG } from '../keys/pasted-text.js';
 import { KeyReading } from '../keys/work/key-reading.js';
 import { dropOldest, WeakCache } from '../../core/weak-cache.js';
 
@@ -36,6 +36,8 @@ const EXTRAS = [
   ['publicKeys', 'agent'],
 ] as const;
 const FIELDS = [...KINDS, ...EXTRAS.map(([field]) => field)];
+/** Of credentials, and of an agent's `publicKeys`. */
+const MAX_ITEMS = 1024;
 const RECENT_KEYS = 64;
 const MAX_REMEMBERED_HOSTS = 16_384;
 
@@ -67,6 +69,12 @@ function checkContents(name: string, value: unknown): string | Buffer {
   throw wrongValue(name, "the file's contents, as a string or a Buffer", value);
 }
 
+function checkList<T>(name: string, value: unknown, each: (name: string, item: unknown) => T): T[] {
+  if (Array.isArray(value) && value.length > MAX_ITEMS)
+    throw optionError(name, `has over ${MAX_ITEMS} items`);
+  return checkArray(name, value, each);
+}
+
 function named<T>(name: string, read: () => T): T {
   try {
     return read();
@@ -83,7 +91,7 @@ function pairOrThrow(name: string, outcome: KeyPair | KeyProblem): KeyPair {
 }
 
 function checkIdentities(name: string, value: unknown): Identity[] {
-  const identities = checkArray(name, value, (itemName, item) =>
+  const identities = checkList(name, value, (itemName, item) =>
     named(itemName, () => readIdentity(checkContents(itemName, item))),
   );
   if (identities.length === 0) throw wrongValue(name, 'at least one public key', value);
@@ -153,7 +161,7 @@ export class Keyring {
       const rules = (item as { [RULES]?: LoginRules })[RULES];
       return rules ? Object.assign(login, { rules }) : login;
     };
-    return Array.isArray(auth) ? checkArray(name, auth, loginOf) : [loginOf(name, auth)];
+    return Array.isArray(auth) ? checkList(name, auth, loginOf) : [loginOf(name, auth)];
   }
 
   #login(name: string, credential: unknown, keys: FoundKeys): Login {
@@ -179,6 +187,11 @@ export class Keyring {
       if (given[extra] !== undefined && kind !== owner) {
         throw optionError(`${name}.${extra}`, `goes with ${owner}, not ${kind}`);
       }
+    }
+
+    for (const key of ['password', 'passphrase', 'agent'] as const) {
+      const text = given[key];
+      if (typeof text === 'string' && isTooLong(text)) throw optionError(`${name}.${key}`, TOO_LONG);
     }
 
     const field = `${name}.${kind}`;

@@ -4,6 +4,18 @@ import { KeyProblem } from './key-problem.js';
 /** A 16,384-bit RSA key takes 13 KiB, and this leaves room for it as base64 of UTF-16, after a chain of certificates. */
 export const MAX_KEY_BYTES = 128 * 1024;
 
+/** Room for a token as a password. A change of password, which holds two, still fits the packet that every host takes. */
+const MAX_SECRET_BYTES = 16 * 1024;
+export const TOO_LONG = `is longer than ${MAX_SECRET_BYTES / 1024} KiB`;
+
+/** Whether a password, a passphrase, or the answers to one round of prompts are past their limit. */
+export function isTooLong(...secrets: string[]): boolean {
+  const sum = (size: (secret: string) => number): number =>
+    secrets.reduce((all, each) => all + size(each), 0);
+  // Lengths come first, since counting the bytes of a huge string takes time.
+  return sum(({ length }) => length) > MAX_SECRET_BYTES || sum(Buffer.byteLength) > MAX_SECRET_BYTES;
+}
+
 /** Keys are ASCII, so dropping NULs and byte-order marks reads UTF-16 too, even if it was taken for UTF-8. */
 export function withoutEncodingMarks(text: string): string {
   return text.replace(/[\0\u200b\u2060\ufeff\ufffd]/g, '');

@@ -1,9 +1,9 @@
 // Tells which form a private key has, or which mistake was made in its place.
 import type { KeyPair } from './key-pair.js';
-import { cutShort, damaged, KeyProblem, unsupportedType } from './key-problem.js';
+import { cutShort, damaged, KeyProblem, PassphraseProblem, unsupportedType } from './key-problem.js';
 import { LockedKey } from './locked-key.js';
 import { isOpenSshKey, readOpenSshKey } from './openssh-key.js';
-import { decodeBase64, looksLikePath, pastedText, squeeze } from './pasted-text.js';
+import { decodeBase64, isTooLong, looksLikePath, pastedText, squeeze, TOO_LONG } from './pasted-text.js';
 import { readDerKey, readPemKey } from './pem-key.js';
 import { PUTTY_TITLE, readPuttyKey } from './putty-key.js';
 
@@ -57,6 +57,7 @@ function read(
 
 /** Does all but the costly part of decrypting. Throws nothing but a KeyProblem. An empty passphrase is none. */
 export function parsePrivateKey(input: string | Buffer, passphrase: string): KeyPair | LockedKey {
+  if (isTooLong(passphrase)) throw new PassphraseProblem(`cannot be decrypted: the passphrase ${TOO_LONG}`);
   let key: KeyPair | LockedKey | undefined;
   try {
     key = read(input, passphrase, true);
