@@ -166,16 +166,20 @@ await t.test('with one node hung and another killed and restarted, no new reques
   await service.reaches('ready', ...names);
 });
 
-await t.test('with a kubelet down, kubectl prints the cause, and the tunnel stays', async (t) => {
+await t.test('with a kubelet down, kubectl prints the reason, and the tunnel stays', async (t) => {
   const { since } = (await service.nodes())['node-1']!;
   await one.kubelet.stop();
   const startedAt = performance.now();
-  t.match(await logsOf(one), { code: 1, stderr: /node-1.*Connection refused/i });
+  t.match(await logsOf(one), { code: 1, stderr: `502 could not connect to ${one.host}:${port}` });
   t.ok(performance.now() - startedAt < 10_000, 'before the deadline of the dial');
   const probes = () => one.sshd.log().split(`target ${one.host} port ${healthPort}`).length;
   const enough = probes() + 4;
   await until(() => probes() >= enough, 'more failed probes than would evict a tunnel');
-  t.match((await service.nodes())['node-1'], { state: 'ready', since, kubelet: /refused/i });
+  t.match((await service.nodes())['node-1'], {
+    state: 'ready',
+    since,
+    kubelet: /^target-unreachable \(channel\)$/,
+  });
   t.equal(await service.metric('egress_failing_kubelets'), 1);
   one.kubelet = await startKubelet(one.name, { host: one.host, port, healthPort }, cluster.ca);
   t.same(await logsOf(one), goodLogs(one));
@@ -192,7 +196,9 @@ await t.test('a node without a usable address is reported, and harms no other', 
 await t.test('a node that is added gets a tunnel, and one that is deleted is drained', async (t) => {
   const added = await startNode(4);
   await added.register();
-  await until(async () => (await service.nodes())['node-4']?.error?.includes('SHA256:'));
+  await until(async () => (await service.nodes())['node-4']?.error?.startsWith('host-key-unknown'));
+  t.notMatch(JSON.stringify(await service.nodes()), 'SHA256:', 'only the log has the message');
+  await until(() => JSON.stringify(service.events).includes('SHA256:'));
   t.notMatch(added.sshd.log(), /Accepted publickey/, 'but no login while its host key is unknown');
   added.trust();
   await service.reaches('ready', 'node-4');

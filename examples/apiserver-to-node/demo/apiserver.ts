@@ -4,6 +4,7 @@ import type { AddressInfo } from 'node:net';
 import { buffer } from 'node:stream/consumers';
 import { createPool, TunnelError, type PoolOptions, type TunnelPool } from 'tunnelpool';
 import { httpAgent } from 'tunnelpool/http';
+import { print } from './timeline.js';
 
 const REQUEST_MS = 5000;
 
@@ -23,6 +24,7 @@ interface Answer {
 export class Apiserver implements AsyncDisposable {
   readonly pool: TunnelPool;
   readonly #kubelets = new Map<string, Kubelet>();
+  readonly #lastFailure = new Map<string, string>();
   readonly #server = http.createServer((request, response) => {
     void this.#answer(request.url ?? '').then(({ status, body, via }) => {
       response.writeHead(status, via === undefined ? {} : { 'X-Via': encodeURIComponent(via) }).end(body);
@@ -66,8 +68,9 @@ export class Apiserver implements AsyncDisposable {
   }
 
   async #answer(path: string): Promise<Answer> {
-    const kubelet = [...this.#kubelets].find(([name]) => path === `/nodes/${encodeURIComponent(name)}`)?.[1];
-    if (!kubelet) return { status: 404, body: 'no such node' };
+    const [node, kubelet] =
+      [...this.#kubelets].find(([name]) => path === `/nodes/${encodeURIComponent(name)}`) ?? [];
+    if (node === undefined || !kubelet) return { status: 404, body: 'no such node' };
     try {
       return await get(kubelet).catch((error: unknown) => {
         // A request that was on a tunnel when it died is an error, never a short answer. A GET is safe to repeat.
@@ -77,7 +80,10 @@ export class Apiserver implements AsyncDisposable {
     } catch (error) {
       const { name, message } = error as Error;
       if (name === 'AbortError') return { status: 504, body: `no answer within ${REQUEST_MS} ms` };
-      return { status: 502, body: error instanceof TunnelError ? `${error.reason}: ${message}` : message };
+      // An error's text is for whoever runs the server, and not for its clients.
+      if (this.#lastFailure.get(node) !== message) print(node, message);
+      this.#lastFailure.set(node, message);
+      return { status: 502, body: error instanceof TunnelError ? error.reason : 'the request failed' };
     }
   }
 }

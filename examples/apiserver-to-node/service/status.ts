@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import http from 'node:http';
 import { collectDefaultMetrics, Counter, Gauge, Registry } from 'prom-client';
 import { registerMetrics } from 'tunnelpool/metrics';
+import { log } from './log.js';
 import type { NodeWatch } from './node-watch.js';
 import type { NodeReport, Tunnels } from './tunnels.js';
 
@@ -41,7 +42,10 @@ export async function serveStatus(
   const server = http.createServer((request, response) => {
     answer(request.url?.split('?')[0]).then(
       ([status, body, type = 'text/plain']) => response.writeHead(status, { 'Content-Type': type }).end(body),
-      (error: unknown) => response.writeHead(500).end(String(error)),
+      (error: unknown) => {
+        log('status-failed', { error: String(error) });
+        response.writeHead(500).end('failed. See the log\n');
+      },
     );
   });
   await once(server.listen(at), 'listening');

@@ -12,6 +12,7 @@ const STEP_MS = 500;
 /** The apiserver waits for our answer without a deadline, and a person waits for the apiserver. */
 const DIAL_MS = 10_000;
 
+/** Anyone who reaches the status port reads this, so it holds no error's text. The log has that. */
 export interface NodeReport {
   name: string;
   /** The state of its tunnel, or `unusable`. */
@@ -21,6 +22,11 @@ export interface NodeReport {
   error?: string;
   /** `ok`, or why the last probe failed. */
   kubelet?: string;
+}
+
+function kindOf(error: Error): string {
+  if (!(error instanceof TunnelError)) return 'failed';
+  return error.phase ? `${error.reason} (${error.phase})` : error.reason;
 }
 
 /** A tunnel to each node. */
@@ -63,14 +69,14 @@ export class Tunnels {
   report(): NodeReport[] {
     const pooled = this.pool.status().map(({ name, state, since, sockets, lastError }) => {
       const probed = this.#probed.get(name);
-      const kubelet = probed instanceof Error ? probed.message : probed;
+      const kubelet = probed instanceof Error ? kindOf(probed) : probed;
       return {
         name,
         state,
         since,
         sockets,
         kubelet,
-        error: state === 'ready' ? undefined : lastError?.message,
+        error: state === 'ready' ? undefined : lastError && kindOf(lastError),
       };
     });
     return [
