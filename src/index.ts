@@ -1,5 +1,5 @@
 export type { Address, BoundAddress, Endpoint } from './core/address.js';
-export type { BoundListener, CloseOptions, Dialer, DialOptions, Listener, Probe } from './core/dialer.js';
+export type { BoundListener, CloseOptions, Dialer, DialOptions, Probe } from './core/dialer.js';
 export {
   type Candidate,
   type HostState,

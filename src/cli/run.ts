@@ -1,7 +1,7 @@
 // The life of the command: resolve, listen, connect, wait for a signal, drain.
 import { once, setMaxListeners } from 'node:events';
 import { isatty } from 'node:tty';
-import { createPool, type Listener, type TunnelPool } from '../index.js';
+import { createPool, type BoundListener, type TunnelPool } from '../index.js';
 import type { Arguments } from './args/arguments.js';
 import { outlastsRefusal, writePidFile } from './autossh-environment.js';
 import { awaitFirstAttempts } from './background/first-attempts.js';
@@ -23,9 +23,9 @@ const FLUSH_MS = 250;
 
 interface Running {
   pool: TunnelPool;
-  forwards: Set<Listener>;
+  forwards: Set<BoundListener>;
   /** These outlive the drain, to say that it is under way. */
-  statusServers: Set<Listener>;
+  statusServers: Set<BoundListener>;
 }
 
 /** Under -f, `detach` is called once the start has succeeded. */
@@ -108,7 +108,7 @@ async function start(
       const [, label] = [...remote].find(([forward]) => !forward.isServed) ?? [];
       return label === undefined ? undefined : `no destination listens for ${label}`;
     });
-    const listen = (at: Endpoint): Promise<Listener> => serveStatus(handler, at);
+    const listen = (at: Endpoint): Promise<BoundListener> => serveStatus(handler, at);
     const addresses = await bind({ label: '--status', at: args.status, destination, listen }, statusServers);
     report.info(`listening on ${addresses}: status`);
   }

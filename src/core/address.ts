@@ -8,16 +8,13 @@ export type Address = string | { host: string; port: number } | { path: string }
 /** An address, parsed. An IPv6 host has no brackets. */
 export type Endpoint = { host: string; port: number } | { path: string };
 
-/**
- * The address that listening at `At` binds. Where that is sure to be TCP, `host` and `port` can be read without a check.
- * It is still an `Endpoint` in all else: any can be assigned to it, and both branches of `'port' in address` compile.
- */
+/** The address that listening at `At` binds. Where that is sure to be TCP, `host` and `port` can be read without a check. */
 export type BoundAddress<At> = unknown extends At
   ? Endpoint
   : [At] extends [`/${string}`]
     ? Endpoint
     : [At] extends [number | `${string}:${number}` | { host: string; port: number }]
-      ? { host: string; port: number } | { path: string; [tcpField: `${'host' | 'port'}${string}`]: never }
+      ? { host: string; port: number }
       : Endpoint;
 
 /** DNS allows no longer name. */

@@ -32,11 +32,6 @@ export interface CloseOptions {
   drainMs?: number;
 }
 
-export interface Listener {
-  address: Endpoint;
-  close(options?: CloseOptions): Promise<void>;
-}
-
 /** A listener that this library has made. */
 export interface BoundListener<Bound extends Endpoint = Endpoint> extends AsyncDisposable {
   address: Bound;
@@ -44,7 +39,7 @@ export interface BoundListener<Bound extends Endpoint = Endpoint> extends AsyncD
 }
 
 /** Lets `await using` close it. */
-export function boundListener(listener: Listener): BoundListener {
+export function boundListener(listener: Pick<BoundListener, 'address' | 'close'>): BoundListener {
   return Object.assign(listener, { [Symbol.asyncDispose]: () => listener.close() });
 }
 

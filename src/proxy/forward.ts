@@ -9,14 +9,7 @@ import {
 } from '../core/address.js';
 import { checkObject, wrongValue } from '../core/check.js';
 import { afterRunTime } from '../core/time/clock.js';
-import {
-  type BoundListener,
-  boundListener,
-  checkDialer,
-  drainMsOf,
-  type Dialer,
-  type Listener,
-} from '../core/dialer.js';
+import { type BoundListener, boundListener, checkDialer, drainMsOf, type Dialer } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import { checkLocalPath, resolveLocal } from './bind.js';
@@ -38,7 +31,7 @@ export interface ForwardOptions {
 
 /** A tunnel, or `pool.host(name)`. */
 export interface ListeningHost {
-  listen(at: Address, onSocket: (socket: Duplex) => void): Promise<Listener>;
+  listen(at: Address, onSocket: (socket: Duplex) => void): Promise<BoundListener>;
 }
 
 function checkForward(caller: string, options: unknown): { at: Endpoint; to: Endpoint; onError: OnError } {
@@ -55,15 +48,13 @@ function checkForward(caller: string, options: unknown): { at: Endpoint; to: End
 }
 
 /** Like `ssh -L`: listens here, and dials `to` for each client. The port stays bound while tunnels come and go. */
-export function forwardLocal<At extends Address | number>(
+export async function forwardLocal<At extends Address | number>(
   dialer: Dialer,
   options: ForwardOptions & { listen: At },
-): Promise<BoundListener<BoundAddress<At>>>;
-export function forwardLocal(dialer: Dialer, options: ForwardOptions): Promise<BoundListener>;
-export async function forwardLocal(dialer: Dialer, options: ForwardOptions): Promise<BoundListener> {
+): Promise<BoundListener<BoundAddress<At>>> {
   checkDialer('dialer', dialer);
   const { at, to, onError } = checkForward('forwardLocal', options);
-  return listenLocally(dialer, { at: await resolveLocal(at), onError }, (client) => client.connectTo(to));
+  return listenLocally<At>(dialer, { at: await resolveLocal(at), onError }, (client) => client.connectTo(to));
 }
 
 function connectLocally(to: Endpoint): Socket {
@@ -76,12 +67,10 @@ function connectLocally(to: Endpoint): Socket {
 }
 
 /** Like `ssh -R`: listens on the host, and connects each client to `to` from this machine. */
-export function forwardRemote<At extends Address | number>(
+export async function forwardRemote<At extends Address | number>(
   remote: ListeningHost,
   options: ForwardOptions & { listen: At },
-): Promise<BoundListener<BoundAddress<At>>>;
-export function forwardRemote(remote: ListeningHost, options: ForwardOptions): Promise<BoundListener>;
-export async function forwardRemote(remote: ListeningHost, options: ForwardOptions): Promise<BoundListener> {
+): Promise<BoundListener<BoundAddress<At>>> {
   if (typeof (remote as Partial<ListeningHost> | null | undefined)?.listen !== 'function') {
     throw wrongValue('remote', 'a tunnel or pool.host(name)', remote);
   }
@@ -110,5 +99,5 @@ export async function forwardRemote(remote: ListeningHost, options: ForwardOptio
     async close(closeOptions) {
       await Promise.all([targets.drain(drainMsOf(closeOptions)), listener.close(closeOptions)]);
     },
-  });
+  }) as BoundListener<BoundAddress<At>>;
 }

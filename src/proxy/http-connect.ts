@@ -69,12 +69,10 @@ function demandsCertificates(tls: TlsOptions | undefined): boolean {
 }
 
 /** An HTTP proxy that serves CONNECT, and whose connections go through the dialer. */
-export function serveHttpConnect<At extends Address | number>(
+export async function serveHttpConnect<At extends Address | number>(
   dialer: Dialer,
   options: HttpConnectOptions & { listen: At },
-): Promise<BoundListener<BoundAddress<At>>>;
-export function serveHttpConnect(dialer: Dialer, options: HttpConnectOptions): Promise<BoundListener>;
-export async function serveHttpConnect(dialer: Dialer, options: HttpConnectOptions): Promise<BoundListener> {
+): Promise<BoundListener<BoundAddress<At>>> {
   checkDialer('dialer', dialer);
   const given = checkObject('the options of serveHttpConnect', options, [...PROXY_OPTIONS, 'tls']);
   const tls = optional('tls', given.tls, checkTls);
@@ -83,5 +81,5 @@ export async function serveHttpConnect(dialer: Dialer, options: HttpConnectOptio
     hasClientCertificates: demandsCertificates(tls),
     cures: 'credentials or client certificates (tls.requestCert and tls.ca)',
   });
-  return listenLocally(dialer, { ...access, tls }, (client) => serveClient(client, httpConnect, access));
+  return listenLocally<At>(dialer, { ...access, tls }, (client) => serveClient(client, httpConnect, access));
 }

@@ -3,7 +3,7 @@ import { createServer, type Server, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { createServer as createTlsServer, type TlsOptions, type TLSSocket } from 'node:tls';
 import { onAbort } from '../core/abort.js';
-import { formatAddress, type Endpoint } from '../core/address.js';
+import { type BoundAddress, formatAddress, type Endpoint } from '../core/address.js';
 import { optionError } from '../core/check.js';
 import { type BoundListener, boundListener, type Dialer, dialStream, drainMsOf } from '../core/dialer.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
@@ -96,11 +96,11 @@ function secureServer(
 }
 
 /** A client whose `serve` rejects is reset. */
-export async function listenLocally(
+export async function listenLocally<At>(
   dialer: Dialer,
   { at, tls, onError }: { at: Endpoint; tls?: TlsOptions; onError: OnError },
   serve: (client: Client) => Promise<void>,
-): Promise<BoundListener> {
+): Promise<BoundListener<BoundAddress<At>>> {
   const sockets = new OpenSockets();
   const { signal } = sockets;
   const report = sockets.untilCut(onError);
@@ -134,5 +134,5 @@ export async function listenLocally(
       if (server.listening) server.close();
       await sockets.drain(drainMs);
     },
-  });
+  }) as BoundListener<BoundAddress<At>>;
 }

@@ -55,12 +55,10 @@ function checkCredentials(credentials: Credentials): void {
 }
 
 /** Like `ssh -D`: a SOCKS5 proxy whose connections go through the dialer. Names resolve on the host. */
-export function serveSocks5<At extends Address | number>(
+export async function serveSocks5<At extends Address | number>(
   dialer: Dialer,
   options: ProxyOptions & { listen: At },
-): Promise<BoundListener<BoundAddress<At>>>;
-export function serveSocks5(dialer: Dialer, options: ProxyOptions): Promise<BoundListener>;
-export async function serveSocks5(dialer: Dialer, options: ProxyOptions): Promise<BoundListener> {
+): Promise<BoundListener<BoundAddress<At>>> {
   checkDialer('dialer', dialer);
   const given = checkObject('the options of serveSocks5', options, PROXY_OPTIONS);
   const access = await checkAccess(given, {
@@ -68,5 +66,5 @@ export async function serveSocks5(dialer: Dialer, options: ProxyOptions): Promis
     hasClientCertificates: false,
     cures: 'credentials',
   });
-  return listenLocally(dialer, access, (client) => serveClient(client, socks5, access));
+  return listenLocally<At>(dialer, access, (client) => serveClient(client, socks5, access));
 }

@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import { connect } from 'node:net';
 import { join } from 'node:path';
 import t, { type Test } from 'tap';
-import type { Listener, PoolEvents, PoolOptions, TunnelPool, TunnelSocket } from 'tunnelpool';
+import type { BoundListener, PoolEvents, PoolOptions, TunnelPool, TunnelSocket } from 'tunnelpool';
 import { freePort } from '../fixtures/listen.js';
 import { tempDir } from '../fixtures/processes.js';
 import { type Relay, startRelay } from '../fixtures/relay.js';
@@ -28,7 +28,7 @@ function echoBack(socket: TunnelSocket): void {
   socket.on('error', () => undefined).pipe(socket);
 }
 
-function ask({ address }: Listener): Promise<string> {
+function ask({ address }: BoundListener): Promise<string> {
   return within(roundTrip(connect(address)), 'an echo');
 }
 

@@ -3,7 +3,7 @@ import t from 'tap';
 import ts from 'typescript';
 
 const program = `
-  import type { Address, Endpoint, Listener, Tunnel } from 'tunnelpool';
+  import type { Address, BoundListener, Tunnel } from 'tunnelpool';
   import { forwardLocal, forwardRemote, serveHttpConnect, serveSocks5, type ForwardOptions } from 'tunnelpool/proxy';
   declare const tunnel: Tunnel, options: ForwardOptions, listen: Address, text: string, parsed: any;
   const to = 'db:5432';
@@ -25,23 +25,9 @@ const program = `
   // @ts-expect-error There is no such option.
   await forwardLocal(tunnel, { listen: 0, to, onFailure() {} });
 
-  // Programs that take every address for either kind.
-  const listeners: Listener[] = [byPort, byPath, await forwardLocal(tunnel, options), await serveSocks5(tunnel, { listen })];
-  const [a, b] = [byPort.address, byPath.address];
-  texts.push('port' in a ? a.port.toFixed() : a.path, 'path' in a ? a.path : a.host);
-  texts.push('port' in b ? b.port.toFixed() : b.path, 'path' in b ? b.path : b.host);
-  ports.push((a as { port: number }).port);
-  await tunnel.dial(a);
-  declare const endpoint: Endpoint, unix: (at: { path: string }) => void, tcp: (at: { host: string; port: number }) => void;
-  'path' in a ? unix(a) : tcp(a);
-  'path' in b ? unix(b) : tcp(b);
-  'port' in b ? tcp(b) : unix(b);
-  let [address, forward, socks] = [a, byPort, byPath];
-  address = endpoint;
-  forward = await forwardLocal(tunnel, { listen: 80, to });
-  forward = await tunnel.listen(listen, () => {});
-  [forward, socks] = [socks, forward];
-  await forwardRemote({ listen: async () => ({ address: a, close: async () => {} }) }, options);
+  const listeners: BoundListener[] = [byPort, byPath, await forwardLocal(tunnel, options), await serveSocks5(tunnel, { listen })];
+  for (const { address } of listeners) texts.push('path' in address ? address.path : address.host);
+  await tunnel.dial(byPort.address);
 `;
 
 t.test("a listener's address has the type of what was asked for", async (t) => {

@@ -1,12 +1,12 @@
 // Listening on this machine, at the addresses that ssh would choose.
 import { lstatSync, unlinkSync } from 'node:fs';
-import type { Listener } from '../../index.js';
+import type { BoundListener } from '../../index.js';
 import { isOn, settingOf, type Destination } from '../destinations.js';
 import { formatEndpoint, type Bind, type Endpoint } from '../args/forward-spec.js';
 import { causeCodeOf, messageOf } from '../output/report.js';
 import { UsageError } from '../args/usage-error.js';
 
-type Listen = (at: Endpoint) => Promise<Listener>;
+type Listen = (at: Endpoint) => Promise<BoundListener>;
 
 const NO_IPV6 = ['EADDRNOTAVAIL', 'EAFNOSUPPORT', 'EPROTONOSUPPORT'];
 
@@ -29,7 +29,7 @@ export function openProxyError(label: string, address: string): UsageError {
   );
 }
 
-async function bindPath(path: string, destination: Destination, listen: Listen): Promise<Listener> {
+async function bindPath(path: string, destination: Destination, listen: Listen): Promise<BoundListener> {
   const isSocket = lstatSync(path, { throwIfNoEntry: false })?.isSocket();
   if (isSocket && isOn(destination, 'streamlocalbindunlink')) unlinkSync(path);
   // A chmod afterwards would leave a moment in which anyone could connect.
@@ -44,7 +44,7 @@ async function bindPath(path: string, destination: Destination, listen: Listen):
 /** Adds each listener to `listeners` as it opens, so that the caller can close them whatever fails. */
 export async function bind(
   request: { label: string; at: Bind; destination: Destination; listen: Listen },
-  listeners: Set<Listener>,
+  listeners: Set<BoundListener>,
 ): Promise<string> {
   const { label, at, destination, listen } = request;
   const opened: Endpoint[] = [];

@@ -1,4 +1,4 @@
-import type { Dialer, Listener, TunnelPool } from '../../index.js';
+import type { Dialer, BoundListener, TunnelPool } from '../../index.js';
 import { forwardLocal, serveHttpConnect, serveSocks5 } from '../../proxy/index.js';
 import type { Arguments } from '../args/arguments.js';
 import { bind } from './bind.js';
@@ -11,14 +11,14 @@ export async function openLocalForward(
   pool: TunnelPool,
   forward: PlannedForward,
   { insecureOpenProxy }: Arguments,
-  listeners: Set<Listener>,
+  listeners: Set<BoundListener>,
 ): Promise<void> {
   const { label, to, destinations } = forward;
   const [destination] = destinations;
   // A forward that only some destinations are configured with must not leave through the others.
   const hosts = destinations.map(({ name }) => name);
   const dialer: Dialer = { dial: (target, options) => pool.dial(target, { ...options, hosts }) };
-  const listen = (at: Endpoint): Promise<Listener> => {
+  const listen = (at: Endpoint): Promise<BoundListener> => {
     if (to === 'socks') return serveSocks5(dialer, { listen: at, insecureOpenProxy });
     if (to === 'http-connect') return serveHttpConnect(dialer, { listen: at, insecureOpenProxy });
     return forwardLocal(dialer, { listen: at, to });

@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { TunnelError, type Listener, type PoolEvents, type TunnelPool } from '../../index.js';
+import { TunnelError, type BoundListener, type PoolEvents, type TunnelPool } from '../../index.js';
 import { forwardRemote } from '../../proxy/index.js';
 import { openProxyError } from './bind.js';
 import { isOn, type Destination } from '../destinations.js';
@@ -23,7 +23,7 @@ export class RemoteForward {
   readonly #pool: TunnelPool;
   readonly #forward: PlannedForward;
   readonly #listen: Endpoint;
-  readonly #listeners: Set<Listener>;
+  readonly #listeners: Set<BoundListener>;
   readonly #serving = new Set<string>();
   readonly #refused = new Set<string>();
   /** By destination, who waits for the end of its next request. */
@@ -35,7 +35,7 @@ export class RemoteForward {
     pool: TunnelPool,
     forward: PlannedForward,
     insecureOpenProxy: boolean,
-    listeners: Set<Listener>,
+    listeners: Set<BoundListener>,
   ) {
     const { listen, label, to } = forward;
     this.#pool = pool;
@@ -83,7 +83,11 @@ export class RemoteForward {
     });
   }
 
-  async #requestUntilGranted(destination: Destination, to: Endpoint, signal: AbortSignal): Promise<Listener> {
+  async #requestUntilGranted(
+    destination: Destination,
+    to: Endpoint,
+    signal: AbortSignal,
+  ): Promise<BoundListener> {
     for (;;) {
       try {
         return await forwardRemote(this.#pool.host(destination.name), { listen: this.#listen, to });
@@ -104,7 +108,7 @@ export class RemoteForward {
     return proxy.address;
   }
 
-  async #closeWithCommand(listener: Listener, signal: AbortSignal): Promise<void> {
+  async #closeWithCommand(listener: BoundListener, signal: AbortSignal): Promise<void> {
     if (signal.aborted) await listener.close({ drainMs: 0 });
     signal.throwIfAborted();
     this.#listeners.add(listener);

@@ -4,7 +4,8 @@ import { mkdtempSync, rmSync } from 'node:fs';
 import { connect, type NetConnectOpts } from 'node:net';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import type { Dialer, Listener } from '../../index.js';
+import { boundListener } from '../../core/dialer.js';
+import type { Dialer, BoundListener } from '../../index.js';
 import { serveSocks5 } from '../../proxy/index.js';
 import { settingOf, type Destination } from '../destinations.js';
 
@@ -35,14 +36,17 @@ function permits(list: string, to: { host: string; port: number }): boolean {
   });
 }
 
-export async function serveRemoteSocks(destination: Destination): Promise<Listener> {
+export async function serveRemoteSocks(destination: Destination): Promise<BoundListener> {
   const directory = mkdtempSync(join(tmpdir(), 'tunnelpool-'));
   const remove = (): void => rmSync(directory, { recursive: true, force: true });
   const list = settingOf(destination, 'permitremoteopen') ?? 'any';
   try {
     const listen = { path: join(directory, 'socks') };
     const listener = await serveSocks5(direct, { listen, allow: (to) => permits(list, to) });
-    return { address: listener.address, close: (options) => listener.close(options).finally(remove) };
+    return boundListener({
+      address: listener.address,
+      close: (options) => listener.close(options).finally(remove),
+    });
   } catch (error) {
     remove();
     throw error;

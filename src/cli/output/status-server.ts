@@ -1,7 +1,8 @@
 import { once } from 'node:events';
 import { createServer, type RequestListener } from 'node:http';
 import type { AddressInfo } from 'node:net';
-import type { Listener, TunnelPool } from '../../index.js';
+import { boundListener } from '../../core/dialer.js';
+import type { BoundListener, TunnelPool } from '../../index.js';
 import type { Endpoint } from '../args/forward-spec.js';
 import { escapeControls, messageOf, report } from './report.js';
 
@@ -58,15 +59,15 @@ export async function statusHandler(
   };
 }
 
-export async function serveStatus(handler: RequestListener, at: Endpoint): Promise<Listener> {
+export async function serveStatus(handler: RequestListener, at: Endpoint): Promise<BoundListener> {
   const server = createServer({ headersTimeout: REQUEST_MS, requestTimeout: REQUEST_MS }, handler);
   await once(server.listen(at), 'listening');
   server.on('error', (error) => report.warn(`--status: ${error.message}`));
-  return {
+  return boundListener({
     address: 'path' in at ? at : { host: at.host, port: (server.address() as AddressInfo).port },
     async close() {
       server.close().closeAllConnections();
       await once(server, 'close');
     },
-  };
+  });
 }
