@@ -1,9 +1,9 @@
-import { checkArray, optionError, wrongValue } from '../../core/check.js';
+import { checkArray, optionError } from '../../core/check.js';
 import { isCertificateType } from '../keys/certificate.js';
 import { decodePublicKey, fingerprintOf, KEY_FIELDS, MIN_RSA_BITS, rsaBitsOf } from '../keys/public-key.js';
 import { nameIn } from '../keys/signature.js';
 import { CERTIFICATE_TYPES, HostCertificate } from './host-certificate.js';
-import { wordsOfKeyLine } from './pinned-host-keys.js';
+import { checkSomeUsable, wordsOfKeyLine } from './pinned-host-keys.js';
 import type { HostKey, HostKeyContext, HostKeyPolicy } from './policy.js';
 
 const MAX_AUTHORITIES_SHOWN = 3;
@@ -31,7 +31,7 @@ function readAuthority(name: string, value: unknown): Buffer {
 export function hostAuthorities(keys: string[]): HostKeyPolicy {
   const name = 'hostAuthorities: keys';
   const authorities = checkArray(name, keys, readAuthority);
-  if (authorities.length === 0) throw wrongValue(name, 'at least one key', keys);
+  checkSomeUsable(name, authorities.map(nameIn));
   const shown = authorities.slice(0, MAX_AUTHORITIES_SHOWN).map(fingerprintOf).join(', ');
   const more = authorities.length - MAX_AUTHORITIES_SHOWN;
 

@@ -8,7 +8,14 @@ import {
   optionNames,
   readHostCertificate,
 } from '../keys/certificate.js';
-import { canonicalKey, fingerprintOf, KEY_FIELDS, MIN_RSA_BITS, rsaBitsOf } from '../keys/public-key.js';
+import {
+  canonicalKey,
+  decodePublicKey,
+  fingerprintOf,
+  KEY_FIELDS,
+  MIN_RSA_BITS,
+  rsaBitsOf,
+} from '../keys/public-key.js';
 import { nameIn, SIGNATURE_ALGORITHMS, verifies } from '../keys/signature.js';
 import { TurnBudget } from '../keys/work/turn-budget.js';
 import { matchesPattern, recordName } from './known-hosts-line.js';
@@ -57,7 +64,10 @@ export class HostCertificate {
   /** ssh gives up on a host whose certificate has a wrong signature, whatever else it knows of that host. */
   async forgery(signal: AbortSignal): Promise<string | undefined> {
     const { authority, signature, signed } = this.fields;
-    if (UNCHECKED_SIGNATURES.get(this.#algorithm) === nameIn(authority)) return undefined;
+    const type = nameIn(authority);
+    const isUnknown = !KEY_FIELDS.has(type) && decodePublicKey(type, authority.toString('base64'));
+    // A signature that we cannot check does no harm here. It never passes `fault`.
+    if (isUnknown || UNCHECKED_SIGNATURES.get(this.#algorithm) === type) return undefined;
     this.#genuine ??= checks.run(() => verifies(authority, signature, signed), signal);
     return (await this.#genuine) ? undefined : `Its certificate's signature is not that of ${this.signer}`;
   }
@@ -68,6 +78,9 @@ export class HostCertificate {
     caAlgorithms: readonly string[] = CA_ALGORITHMS,
   ): Promise<string | undefined> {
     const allowed = caAlgorithms.filter((name) => SIGNATURE_ALGORITHMS.includes(name));
+    if (!KEY_FIELDS.has(nameIn(this.fields.authority))) {
+      return `Its certificate is signed by ${this.signer}, and we cannot check the signatures of that type of key`;
+    }
     if (!allowed.includes(this.#algorithm)) {
       return `Its certificate is signed with the algorithm "${clip(this.#algorithm, 60)}", and we allow ${allowed.join(', ') || 'none'}`;
     }

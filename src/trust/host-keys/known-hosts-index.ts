@@ -3,7 +3,7 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { ignore } from '../../core/callback.js';
 import { covers, literalNames, parseLine, type Entry } from './known-hosts-line.js';
-import { decodePublicKey, KEY_FIELDS } from '../keys/public-key.js';
+import { decodeBareKey } from '../keys/certificate.js';
 import { dropOldest } from '../../core/weak-cache.js';
 
 const SLICE_BYTES = 128 * 1024;
@@ -23,7 +23,7 @@ function add(map: Map<string, Entry[]>, key: string, entry: Entry): void {
 }
 
 function isWhole(entry: Entry): boolean {
-  return decodePublicKey(entry.type, entry.base64) !== undefined;
+  return decodeBareKey(entry.type, entry.base64) !== undefined;
 }
 
 export class KnownHostsIndex {
@@ -52,7 +52,8 @@ export class KnownHostsIndex {
   }
 
   #add(entry: Entry | undefined): void {
-    if (!entry || !KEY_FIELDS.has(entry.type)) return;
+    // Every key starts with the length of its type's name. Its type does not matter: any key makes its host known.
+    if (!entry?.base64.startsWith('AAAA')) return;
     if (entry.marker === '@cert-authority') {
       this.#authorities.push(entry);
       return;

@@ -13,7 +13,7 @@ import type { HostKey, HostKeyContext, HostKeyPolicy, HostKeyRefusal } from './p
 import { KnownHostsFile, type Snapshot } from './known-hosts-file.js';
 import type { KnownHostsIndex } from './known-hosts-index.js';
 import { recordName, type Entry, hashedName } from './known-hosts-line.js';
-import { certificateType } from '../keys/certificate.js';
+import { bareKeyOf, certificateType } from '../keys/certificate.js';
 import { CA_ALGORITHMS, CERTIFICATE_TYPES, HostCertificate } from './host-certificate.js';
 import { bestFirst, decodePublicKey, fingerprintOf } from '../keys/public-key.js';
 import { sshFolder, systemSshFolder } from '../ssh-folder.js';
@@ -111,7 +111,7 @@ function typesOnRecord(entries: Entry[]): string[] {
 }
 
 function changed(name: string, entry: Found): HostKeyRefusal {
-  const fingerprint = fingerprintOf(Buffer.from(entry.base64, 'base64'));
+  const fingerprint = fingerprintOf(bareKeyOf(Buffer.from(entry.base64, 'base64')));
   const path = entry.place.replace(/:\d+$/, '');
   return {
     reason: 'host-key-changed',

@@ -23,6 +23,16 @@ export function wordsOfKeyLine(name: string, value: unknown, wanted: string): st
   return (lines[0] ?? '').split(/[\s"']+/);
 }
 
+/** Keys of unknown types may stand among others, as in the output of ssh-keyscan. Alone they would refuse every host. */
+export function checkSomeUsable(name: string, types: (string | undefined)[]): void {
+  if (types.length === 0) throw wrongValue(name, 'at least one key', []);
+  if (types.some((type) => type === undefined || KEY_FIELDS.has(type))) return;
+  throw optionError(
+    name,
+    `has only keys whose signatures we cannot check (${types[0] ?? ''}). Add an Ed25519, ECDSA or RSA key`,
+  );
+}
+
 /** It reads no `blob`, so that a key that has been stored as JSON will do. */
 function pinOfKey(name: string, key: Partial<HostKey>): Pin {
   const { type = '' } = key;
@@ -63,7 +73,10 @@ function readPin(name: string, value: unknown): Pin {
 export function pinnedHostKeys(keys: (string | Pick<HostKey, 'type' | 'fingerprint'>)[]): HostKeyPolicy {
   const name = 'pinnedHostKeys: keys';
   const pins = checkArray(name, keys, readPin);
-  if (pins.length === 0) throw wrongValue(name, 'at least one key', keys);
+  checkSomeUsable(
+    name,
+    pins.map((pin) => pin.type),
+  );
   const fingerprints = new Set(pins.map((pin) => pin.fingerprint));
   const types = bestFirst(pins.flatMap((pin) => pin.type ?? []));
 

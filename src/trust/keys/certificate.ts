@@ -4,7 +4,14 @@ import { clip } from '../../core/text.js';
 import { encode, Reader } from '../../core/encoding.js';
 import { damaged, KeyProblem } from './key-problem.js';
 import { decodeBase64, looksLikePath, pastedText, squeeze } from './pasted-text.js';
-import { canonicalKey, decodePublicKey, fingerprintOf, KEY_FIELDS, keyTypeOf } from './public-key.js';
+import {
+  canonicalKey,
+  decodePublicKey,
+  fingerprintOf,
+  KEY_FIELDS,
+  keyTypeOf,
+  MAX_KEY_FIELDS,
+} from './public-key.js';
 
 const SUFFIX = '-cert-v01@openssh.com';
 const USER_CERTIFICATE = 1;
@@ -48,7 +55,8 @@ export function certificateType(name: string): string {
 }
 
 export function withoutCertificate(name: string): string {
-  return name.replace(SUFFIX, name.startsWith('sk-') ? '@openssh.com' : '');
+  const isStandard = KEY_FIELDS.has(keyTypeOf(name.replace(SUFFIX, '')));
+  return name.replace(SUFFIX, isStandard ? '' : '@openssh.com');
 }
 
 function stringsIn(list: Buffer): string[] {
@@ -67,11 +75,27 @@ export function optionNames(options: Buffer): string[] {
 
 /** Throws a RangeError if `blob` does not start with a whole certificate. */
 function parse(blob: Buffer): Certificate {
+  const type = new Reader(blob).text();
+  if (!isCertificateType(type)) throw new RangeError('not a certificate');
+  const known = KEY_FIELDS.get(withoutCertificate(type));
+  if (known) return parseWith(blob, known);
+  // Nothing marks the end of a key of an unknown type, but the rest fits only in the right place.
+  for (let fields = 1; fields <= MAX_KEY_FIELDS; fields++) {
+    try {
+      const certificate = parseWith(blob, fields);
+      if (certificate.blob.length === blob.length) return certificate;
+    } catch {
+      continue;
+    }
+  }
+  throw new RangeError('not a certificate');
+}
+
+/** `fields` is how many its key has. */
+function parseWith(blob: Buffer, fields: number): Certificate {
   const reader = new Reader(blob);
   const type = reader.text();
   const keyType = withoutCertificate(type);
-  const fields = KEY_FIELDS.get(keyType);
-  if (!isCertificateType(type) || !fields) throw new RangeError('not a certificate');
   const readSoFar = (): Buffer => blob.subarray(0, blob.length - reader.remaining);
 
   reader.bytes(); // nonce
@@ -126,7 +150,8 @@ export function readHostCertificate(blob: Buffer): Certificate {
 export function decodeBareKey(type: string, base64: string): Buffer | undefined {
   if (!isCertificateType(type)) return decodePublicKey(keyTypeOf(type), base64);
   try {
-    return canonicalKey(parse(Buffer.from(base64, 'base64')).keyBlob);
+    const { keyBlob } = parse(Buffer.from(base64, 'base64'));
+    return decodePublicKey(keyTypeOf(withoutCertificate(type)), keyBlob.toString('base64'));
   } catch {
     return undefined;
   }

@@ -13,7 +13,10 @@ export function isTooLong(...secrets: string[]): boolean {
   const sum = (size: (secret: string) => number): number =>
     secrets.reduce((all, each) => all + size(each), 0);
   // Lengths come first, since counting the bytes of a huge string takes time.
-  return sum(({ length }) => length) > MAX_SECRET_BYTES || sum(Buffer.byteLength) > MAX_SECRET_BYTES;
+  return (
+    sum(({ length }) => length) > MAX_SECRET_BYTES ||
+    sum((each) => Buffer.byteLength(each)) > MAX_SECRET_BYTES
+  );
 }
 
 /** Keys are ASCII, so dropping NULs and byte-order marks reads UTF-16 too, even if it was taken for UTF-8. */

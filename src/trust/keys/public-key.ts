@@ -42,6 +42,11 @@ export const KEY_FIELDS: ReadonlyMap<string, number> = new Map([
   ['ssh-dss', 4],
 ]);
 
+/** For a type that is not among those. */
+export const MAX_KEY_FIELDS = 16;
+/** RFC 4251, section 6. */
+const NAME = /^[!-~]{1,64}$/;
+
 /** OpenSSH's bounds. */
 export const MIN_RSA_BITS = 1024;
 export const MAX_RSA_BITS = 16384;
@@ -64,18 +69,22 @@ export function bestFirst(types: Iterable<string>): string[] {
   return [...KEY_FIELDS.keys()].filter((type) => present.has(type));
 }
 
-/** The canonical key in the two fields of a public key's line, unless they are not one whole key of that type. */
+/**
+ * The canonical key in the two fields of a public key's line, unless they are not one whole key of that type. A newer
+ * ssh writes types that we do not know. Such a key is whole if it is its type and then nothing but whole fields.
+ */
 export function decodePublicKey(type: string, base64: string): Buffer | undefined {
-  const fields = KEY_FIELDS.get(type);
   const blob = Buffer.from(base64, 'base64');
-  if (!fields || blob.toString('base64') !== base64) return undefined;
+  if (!NAME.test(type) || type.includes('-cert-') || blob.toString('base64') !== base64) return undefined;
   const reader = new Reader(blob);
+  const fields: Buffer[] = [];
   try {
     if (reader.text() !== type) return undefined;
-    const [first] = Array.from({ length: fields }, () => reader.bytes());
-    if (type === 'ssh-ed25519' && first?.length !== 32) return undefined;
+    do fields.push(reader.bytes());
+    while (reader.remaining > 0 && fields.length < (KEY_FIELDS.get(type) ?? MAX_KEY_FIELDS));
   } catch {
     return undefined;
   }
-  return reader.remaining === 0 ? canonicalKey(blob) : undefined;
+  if (reader.remaining > 0 || fields.length < (KEY_FIELDS.get(type) ?? 1)) return undefined;
+  return type === 'ssh-ed25519' && fields[0]?.length !== 32 ? undefined : canonicalKey(blob);
 }
