@@ -28,7 +28,10 @@ export interface Dialer {
 }
 
 export interface CloseOptions {
-  /** How long open sockets may take to end before they are cut. */
+  /**
+   * How long open sockets may take to end before they are cut. Without it they have 5 s, and what they have written by
+   * then is awaited for as long as the host keeps taking it.
+   */
   drainMs?: number;
 }
 
@@ -46,7 +49,15 @@ export function boundListener(listener: Pick<BoundListener, 'address' | 'close'>
 /** A health check of one host. It passes by resolving. */
 export type Probe = (context: { dialer: Dialer; host: string; signal: AbortSignal }) => Promise<unknown>;
 
+export interface DrainLimit {
+  /** How long sockets may take to end. */
+  ms: number;
+  /** Whether bytes that were written by then may take longer. Not if the caller chose `ms`. */
+  patient: boolean;
+}
+
 export const DEFAULT_DRAIN_MS = 5000;
+export const DEFAULT_DRAIN: DrainLimit = { ms: DEFAULT_DRAIN_MS, patient: true };
 
 /**
  * Dials through any dialer, even one that ignores the signal: an abort rejects at once, and a stream that comes
@@ -106,6 +117,15 @@ export function checkDial(
   ...more: string[]
 ): DialOptions & { target: Endpoint } {
   return { target: parseAddress('the target', to), ...checkDialOptions(options, ...more) };
+}
+
+export function checkDrain(drainMs: unknown, fallback: DrainLimit = DEFAULT_DRAIN): DrainLimit {
+  return drainMs === undefined ? fallback : { ms: checkDrainMs('drainMs', drainMs), patient: false };
+}
+
+/** The limit that the options of a `close` set. */
+export function drainOf(options: unknown, fallback?: DrainLimit): DrainLimit {
+  return checkDrain(checkObject('the options of close', options, ['drainMs']).drainMs, fallback);
 }
 
 /** The `drainMs` in the options of a `close`. */

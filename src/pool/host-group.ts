@@ -1,4 +1,5 @@
-import type { BoundListener } from '../core/dialer.js';
+import { ignore } from '../core/callback.js';
+import type { BoundListener, DrainLimit } from '../core/dialer.js';
 import type { TunnelError } from '../core/errors.js';
 import type { OpenTunnel } from '../ssh/attempt/attempt.js';
 import type { HostSettings } from '../ssh/settings.js';
@@ -74,14 +75,17 @@ export class HostGroup {
     return new Supervisor(settings, this.#context);
   }
 
-  /** From now on it has these hosts, by name. The others' sockets get `drainMs` to end. */
-  replace(after: Map<string, Entry>, drainMs: number): void {
+  /** From now on it has these hosts, by name. The others' sockets get `drain` to end. */
+  replace(after: Map<string, Entry>, drain: DrainLimit): void {
     const before = this.hosts.all;
     this.hosts.replace(after);
     for (const entry of before) {
       if (!(entry instanceof Supervisor) || after.get(entry.name) === entry) continue;
       this.#leaving.add(entry);
-      void entry.stop(drainMs, 'it was removed from the pool').then(() => this.#leaving.delete(entry));
+      void entry
+        .stop(drain, 'it was removed from the pool')
+        .catch(ignore)
+        .then(() => this.#leaving.delete(entry));
     }
     this.dispatcher.membershipChanged();
     this.waiters.notify();
@@ -103,11 +107,11 @@ export class HostGroup {
   }
 
   /** Waiting calls fail with `error` at once. A second call may shorten the drain. */
-  async close(drainMs: number, error: TunnelError, why = error.message): Promise<void> {
+  async close(drain: DrainLimit, error: TunnelError, why = error.message): Promise<void> {
     this.#closing.abort(error);
     this.dispatcher.close(error);
     this.waiters.notify();
-    await Promise.all(this.#supervisors().map((host) => host.stop(drainMs, why)));
+    await Promise.all(this.#supervisors().map((host) => host.stop(drain, why)));
   }
 
   #supervisors(): Supervisor[] {
@@ -115,10 +119,10 @@ export class HostGroup {
   }
 
   #refuse(host: Supervisor, error: TunnelError): void {
-    const { drainMs } = this.#context.settings;
+    const { drain } = this.#context.settings;
     const bad = new BadEntry(host.name, host.serves, error);
     // Its own last change of state carries the error.
-    void host.stop(drainMs, bad.lastError);
-    this.replace(new Map(this.hosts.all.map((entry) => [entry.name, entry === host ? bad : entry])), drainMs);
+    void host.stop(drain, bad.lastError);
+    this.replace(new Map(this.hosts.all.map((entry) => [entry.name, entry === host ? bad : entry])), drain);
   }
 }

@@ -1,14 +1,6 @@
 import { type BackoffPolicy, checkBackoff } from '../core/time/backoff.js';
-import {
-  checkDrainMs,
-  checkFunction,
-  checkInteger,
-  checkMs,
-  checkObject,
-  optional,
-  optionError,
-} from '../core/check.js';
-import { DEFAULT_DRAIN_MS, type Probe } from '../core/dialer.js';
+import { checkFunction, checkInteger, checkMs, checkObject, optional, optionError } from '../core/check.js';
+import { checkDrain, type DrainLimit, type Probe } from '../core/dialer.js';
 import { checkDefaults, type Defaults, TUNNEL_OPTIONS } from '../ssh/settings.js';
 import { createResources, type PoolResources, WINDOW_LIMITS } from '../ssh/resources.js';
 
@@ -35,7 +27,7 @@ export interface PoolSettings {
   route: ((...args: unknown[]) => unknown) | undefined;
   tunnels: { min: number; max: number; idleMs: number };
   hedgeMs: number;
-  drainMs: number;
+  drain: DrainLimit;
   socketsPerHost: number;
   waitingDials: number;
   totals: { races: number };
@@ -74,13 +66,13 @@ function checkShared(
   minWaitingDials: number,
 ): Omit<PoolSettings, 'defaults' | 'healthCheck' | 'route'> {
   const limits = checkObject('limits', given.limits, ['socketsPerHost', 'waitingDials', ...WINDOW_LIMITS]);
-  const { hedgeMs = 250, drainMs = DEFAULT_DRAIN_MS } = given;
+  const { hedgeMs = 250 } = given;
   const { socketsPerHost = 4096, waitingDials = 10_000 } = limits;
   return {
     backoff: checkBackoff(given.backoff),
     tunnels: checkTunnels(given.tunnels),
     hedgeMs: checkMs('hedgeMs', hedgeMs),
-    drainMs: checkDrainMs('drainMs', drainMs),
+    drain: checkDrain(given.drainMs),
     socketsPerHost: checkInteger('limits.socketsPerHost', socketsPerHost, 1),
     waitingDials: checkInteger('limits.waitingDials', waitingDials, minWaitingDials),
     resources: createResources(limits),

@@ -11,7 +11,7 @@ import {
   optional,
 } from '../core/check.js';
 import { detached } from '../core/context.js';
-import { checkDial, type CloseOptions, type DialOptions, drainMsOf } from '../core/dialer.js';
+import { checkDial, type CloseOptions, type DialOptions, drainOf } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import type { CallerLimits } from '../core/time/deadline.js';
@@ -82,17 +82,17 @@ export class Pool extends PoolEmitter implements TunnelPool {
         after.set(name, this.#group.supervise(wanted));
       }
     }
-    this.#group.replace(after, this.#settings.drainMs);
+    this.#group.replace(after, this.#settings.drain);
   }
 
   async reconnect(name: string, options?: CloseOptions): Promise<void> {
     checkString('name', name);
-    const drainMs = drainMsOf(options, this.#settings.drainMs);
+    const drain = drainOf(options, this.#settings.drain);
     this.#group.closing.throwIfAborted();
     const entry = this.#hosts.named(name);
     if (!entry) throw deadEnd('nothing to reconnect', `the pool has no host named "${name}"`);
     if (entry instanceof BadEntry) throw entry.lastError;
-    await entry.reconnect(drainMs);
+    await entry.reconnect(drain);
   }
 
   async ready(options?: unknown): Promise<void> {
@@ -122,8 +122,8 @@ export class Pool extends PoolEmitter implements TunnelPool {
   }
 
   async close(options?: CloseOptions): Promise<void> {
-    const drainMs = drainMsOf(options, this.#settings.drainMs);
-    await this.#group.close(drainMs, new TunnelError('closed', 'the pool was closed', { phase: 'wait' }));
+    const drain = drainOf(options, this.#settings.drain);
+    await this.#group.close(drain, new TunnelError('closed', 'the pool was closed', { phase: 'wait' }));
     clearInterval(this.#keepProcess);
   }
 

@@ -5,7 +5,7 @@ import { delayAfter } from '../core/time/backoff.js';
 import { ignore, warn } from '../core/callback.js';
 import { detached } from '../core/context.js';
 import { afterRunTime, type Cancel } from '../core/time/clock.js';
-import { boundListener, type BoundListener, drainMsOf } from '../core/dialer.js';
+import { boundListener, type BoundListener, drainOf } from '../core/dialer.js';
 import { hostError, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
@@ -257,9 +257,9 @@ export class RemoteListener {
   }
 
   async #close(options: unknown): Promise<void> {
-    const drainMs = drainMsOf(options, this.#context.settings.drainMs);
+    const drain = drainOf(options, this.#context.settings.drain);
     this.#life.abort();
-    await Promise.all([this.#leave(), this.#sockets.drain(drainMs)]);
+    await Promise.all([this.#leave(), this.#sockets.drain(drain)]);
   }
 
   async #leave(): Promise<void> {

@@ -353,6 +353,7 @@ export class TunnelSocket extends Duplex {
           if (!this.readableFlowing) setImmediate(() => void this.read(0));
         }),
       progress: () => this.#touch(),
+      queuedBytes: () => this.writableLength,
       failAfterEnd: (error) => {
         if (this.readableEnded) this.#guard(() => this.#fail(error));
         else this.once('end', () => this.#fail(error));

@@ -1,6 +1,6 @@
 import { checkObject, checkSignal, optional } from '../core/check.js';
 import { boundedWait } from '../core/time/deadline.js';
-import { DEFAULT_DRAIN_MS, drainMsOf } from '../core/dialer.js';
+import { DEFAULT_DRAIN, drainOf } from '../core/dialer.js';
 import { hostError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import { openTunnel } from './attempt/attempt.js';
@@ -23,8 +23,8 @@ export async function connect(host: Host, options?: ConnectOptions): Promise<Tun
     info: tunnel.info,
     closed: tunnel.closed,
     ping: () => ping(tunnel),
-    close: async (closeOptions) => tunnel.close(drainMsOf(closeOptions)),
-    [Symbol.asyncDispose]: () => tunnel.close(DEFAULT_DRAIN_MS),
+    close: async (closeOptions) => tunnel.drain(drainOf(closeOptions)),
+    [Symbol.asyncDispose]: () => tunnel.drain(DEFAULT_DRAIN),
   };
 }
 

@@ -25,6 +25,8 @@ export interface ChannelEvents {
   /** A second stream under the same window, which carries a command's stderr. */
   extendedData(chunk: Buffer): void;
   eof(): void;
+  /** The host has widened its window, as it does for bytes that it has passed on. */
+  granted(bytes: number): void;
   /** The host's window has room again, after a short write. */
   room(): void;
   /** The host closed the channel. `eof` came first. */

@@ -2,7 +2,7 @@
 import { parseListenAddress } from '../core/address.js';
 import { currentContext } from '../core/context.js';
 import { boundedWait, type CallerLimits } from '../core/time/deadline.js';
-import { boundListener, type BoundListener, checkDial, drainMsOf } from '../core/dialer.js';
+import { boundListener, type BoundListener, checkDial, drainOf } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import { connectError } from '../socket/socket-errors.js';
 import { AcceptedSockets } from './channels/accepted-sockets.js';
@@ -52,8 +52,8 @@ async function listenOn(tunnel: SshTunnel, at: unknown, onSocket: unknown): Prom
   return boundListener({
     address: forward.address,
     async close(options) {
-      const drainMs = drainMsOf(options);
-      await Promise.all([forward.cancel(), sockets.drain(drainMs)]);
+      const limit = drainOf(options);
+      await Promise.all([forward.cancel(), sockets.drain(limit)]);
     },
   });
 }

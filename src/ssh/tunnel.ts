@@ -1,9 +1,11 @@
 import type { Cancel } from '../core/time/clock.js';
+import type { DrainLimit } from '../core/dialer.js';
 import { hostError, restate, type TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
 import { Channel, type ChannelContext } from './channels/channel.js';
 import type { ChannelRequest, Connection, Failure, RawChannel } from './connection.js';
+import { Drain } from './channels/drain.js';
 import { RemoteForwards } from './channels/remote-forwards.js';
 import { BulkMeter } from './flow/bulk-meter.js';
 import { type WindowLease } from './flow/window-budget.js';
@@ -25,7 +27,7 @@ type State =
   | { name: 'open' }
   /** Its host's dials go to other tunnels. It closes when the last of its opens, sockets and listeners has ended. */
   | { name: 'retired' }
-  | { name: 'draining'; error: TunnelError; timers: NodeJS.Timeout[] }
+  | { name: 'draining'; error: TunnelError; drain: Drain }
   | { name: 'ended'; error: TunnelError };
 
 /** How a pool keeps an eye on a tunnel. */
@@ -276,18 +278,25 @@ export class SshTunnel {
     this.#lose({ kind: 'hangup', message }, 'keepalive');
   }
 
-  /** Takes no new work, waits up to `drainMs` for its sockets, and fails the rest with `error`. */
-  async close(drainMs: number, error: TunnelError = this.#closedError()): Promise<void> {
+  /** Takes no new work, lets its sockets end, and fails the rest with `error`. Rejects if written bytes are lost. */
+  async drain(limit: DrainLimit, error: TunnelError = this.#closedError()): Promise<void> {
     if (!this.stopped) {
-      this.#state = { name: 'draining', error, timers: [] };
+      const drain = new Drain(this.#channels, this.liveness, error, () => this.#end(error));
+      this.#state = { name: 'draining', error, drain };
       this.#stop(error);
     }
-    if (this.#state.name === 'draining') {
-      const draining = this.#state;
-      if (drainMs === 0) this.#end(draining.error);
-      else draining.timers.push(setTimeout(() => this.#end(draining.error), drainMs));
-      this.#endIfDrained();
-    }
+    const drain = this.#state.name === 'draining' ? this.#state.drain : undefined;
+    drain?.limit(limit);
+    await this.closed;
+    if (!drain?.undelivered) return;
+    const sockets = drain.undelivered === 1 ? 'a socket' : `${drain.undelivered} sockets`;
+    const message = `the tunnel ended before the host had passed on all that was written to ${sockets}`;
+    throw hostError(this.settings, 'lost', message, { phase: 'stream', retryable: false });
+  }
+
+  /** For a tunnel that carries nothing which anybody wants. */
+  async close(): Promise<void> {
+    this.#end(this.stopped ?? this.#closedError());
     await this.closed;
   }
 
@@ -333,8 +342,7 @@ export class SshTunnel {
     if (state.name === 'retired' && !this.#inUse) {
       this.#end(this.#closedError());
     } else if (state.name === 'draining') {
-      for (const channel of this.#channels) if (channel.holdsDrain) return;
-      this.#end(state.error);
+      state.drain.review();
     }
   }
 
@@ -351,7 +359,7 @@ export class SshTunnel {
     this.#state = { name: 'ended', error };
     log(error.message);
     this.liveness.stop();
-    if (before.name === 'draining') before.timers.forEach(clearTimeout);
+    if (before.name === 'draining') before.drain.stop();
     else this.#stop(error);
     for (const channel of [...this.#channels]) channel.cut(error);
     void this.#connection.end().then(() => this.#resolveClosed(loss));

@@ -116,7 +116,7 @@ for (const [kind, open] of Object.entries(kinds)) {
       await once(process.stdin.resume(), 'end');
       socket.write(Buffer.alloc(2 ** 24));
       const dial = dialer.dial(input.target).catch(() => {});
-      await dialer.close({ drainMs: 400 });
+      await dialer.close({ drainMs: 400 }).catch(() => {});
       await dial;`,
       { kind, host: relay.address, target: echo.address, never: NEVER_MS },
     );

@@ -1,16 +1,17 @@
+import type { DrainLimit } from '../../core/dialer.js';
 import { TunnelError } from '../../core/errors.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
 
 interface Request {
   /** Attempts up to this number began before it. */
   lastOldAttempt: number;
-  drainMs: number;
+  drain: DrainLimit;
   resolve(drained: Promise<void>): void;
   reject(error: TunnelError): void;
 }
 
 /** Closes tunnels, and resolves when they are closed. */
-type Drain = (old: SshTunnel[], drainMs: number, why?: TunnelError) => Promise<void>;
+type Drain = (old: SshTunnel[], drain: DrainLimit, why?: TunnelError) => Promise<void>;
 
 /**
  * The calls of `reconnect` that wait for one host. The first attempt that begins after a call settles it: one that was
@@ -33,9 +34,9 @@ export class Reconnects {
     return this.#requests.length > 0;
   }
 
-  request(drainMs: number): Promise<void> {
+  request(drain: DrainLimit): Promise<void> {
     return new Promise((resolve, reject) => {
-      this.#requests.push({ lastOldAttempt: this.#attempts, drainMs, resolve, reject });
+      this.#requests.push({ lastOldAttempt: this.#attempts, drain, resolve, reject });
     });
   }
 
@@ -78,8 +79,8 @@ export class Reconnects {
     return settled;
   }
 
-  #drainOld({ lastOldAttempt, drainMs }: Request, why?: TunnelError): Promise<void> {
+  #drainOld({ lastOldAttempt, drain }: Request, why?: TunnelError): Promise<void> {
     const old = [...this.#tunnels].filter((tunnel) => (this.#attemptOf.get(tunnel) ?? 0) <= lastOldAttempt);
-    return this.#drain(old, drainMs, why);
+    return this.#drain(old, drain, why);
   }
 }

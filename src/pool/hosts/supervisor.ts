@@ -1,5 +1,7 @@
 import { canonicalHost } from '../../core/address.js';
 import { detached } from '../../core/context.js';
+import { ignore } from '../../core/callback.js';
+import type { DrainLimit } from '../../core/dialer.js';
 import { hostError, type HostState, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import type { OpenTunnel } from '../../ssh/attempt/attempt.js';
@@ -177,8 +179,8 @@ export class Supervisor {
   }
 
   /** Resolves when a new tunnel has taken over, and all older ones are closed. */
-  reconnect(drainMs: number): Promise<void> {
-    const done = this.#reconnects.request(drainMs);
+  reconnect(drain: DrainLimit): Promise<void> {
+    const done = this.#reconnects.request(drain);
     this.#tryAtOnce();
     this.#context.changed(this);
     return done;
@@ -206,7 +208,7 @@ export class Supervisor {
   }
 
   /** Ends the host for good. A second call may shorten the drain. An error as `why` shows in the `state` event. */
-  async stop(drainMs: number, why: string | TunnelError): Promise<void> {
+  async stop(drain: DrainLimit, why: string | TunnelError): Promise<void> {
     const cause = typeof why === 'string' ? undefined : why;
     const error = hostError(this.settings, 'closed', typeof why === 'string' ? why : why.withoutHostName, {
       phase: 'stream',
@@ -217,7 +219,7 @@ export class Supervisor {
     const carrying = this.#state.name === 'ready' || this.#state.name === 'draining' || this.#sockets > 0;
     this.#move({ name: carrying ? 'draining' : 'closed' }, cause);
     const closeAll = (): Promise<unknown> =>
-      Promise.all([...this.#unclosed].map((each) => each.close(drainMs, error)));
+      Promise.all([...this.#unclosed].map((each) => each.drain(drain, error).catch(ignore)));
     // An attempt may succeed in the same instant, so look again once the loop has ended.
     await Promise.all([closeAll(), this.#supervising.then(closeAll)]);
     this.#move({ name: 'closed' });
@@ -230,11 +232,11 @@ export class Supervisor {
   }
 
   /** With `why`, the tunnels count as lost for that cause. */
-  async #drain(tunnels: SshTunnel[], drainMs: number, why?: TunnelError): Promise<void> {
+  async #drain(tunnels: SshTunnel[], drain: DrainLimit, why?: TunnelError): Promise<void> {
     if (!why) this.tunnels?.dismiss(tunnels);
     const message = 'reconnect has replaced the tunnel';
     const error = why ?? hostError(this.settings, 'closed', message, { phase: 'stream' });
-    await Promise.all(tunnels.map((tunnel) => tunnel.close(drainMs, error)));
+    await Promise.all(tunnels.map((tunnel) => tunnel.drain(drain, error).catch(ignore)));
   }
 
   async #supervise(signal: AbortSignal): Promise<void> {
@@ -261,7 +263,9 @@ export class Supervisor {
     if (cause.reason === 'unhealthy') {
       this.#mustPassProbe = true;
       this.#move({ name: 'draining' }, cause);
-      await Promise.all(tunnels.all.map((tunnel) => tunnel.close(this.#context.settings.drainMs, cause)));
+      await Promise.all(
+        tunnels.all.map((tunnel) => tunnel.drain(this.#context.settings.drain, cause).catch(ignore)),
+      );
     }
     return cause;
   }
@@ -327,7 +331,7 @@ export class Supervisor {
     if (verdict.name === 'passed' || !this.#mustPassProbe) return tunnel;
     const error = unhealthy(tunnel, 'connected, but the probe still fails', verdict.cause);
     ended(error);
-    void tunnel.close(0);
+    void tunnel.close();
     return error;
   }
 

@@ -174,6 +174,6 @@ export class TunnelOpener {
 
   #addIf(wanted: boolean, tunnel: SshTunnel): void {
     if (wanted && !this.#signal.aborted) this.#holder.add(tunnel);
-    else void tunnel.close(0);
+    else void tunnel.close();
   }
 }

@@ -1,7 +1,7 @@
 import { parseListenAddress } from '../../core/address.js';
 import { checkFunction, checkString } from '../../core/check.js';
 import { detached } from '../../core/context.js';
-import { checkDial, type CloseOptions, drainMsOf } from '../../core/dialer.js';
+import { checkDial, type CloseOptions, DEFAULT_DRAIN, type DrainLimit, drainOf } from '../../core/dialer.js';
 import { restate, TunnelError } from '../../core/errors.js';
 import { AFTER_REFUSAL_MS } from '../../core/time/backoff.js';
 import { afterRunTime } from '../../core/time/clock.js';
@@ -90,10 +90,10 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
 
   async evict(key: string, options?: CloseOptions): Promise<void> {
     checkString('key', key);
-    const drainMs = drainMsOf(options, this.#settings.drainMs);
+    const drain = drainOf(options, this.#settings.drain);
     this.#refusals.delete(key);
     const tenants = this.#all().filter((tenant) => tenant.key === key);
-    await Promise.all(tenants.map((tenant) => this.#dismiss(tenant, drainMs, 'it was evicted')));
+    await Promise.all(tenants.map((tenant) => this.#dismiss(tenant, drain, 'it was evicted')));
   }
 
   status(): HostStatus[] {
@@ -101,12 +101,12 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
   }
 
   async close(options?: CloseOptions): Promise<void> {
-    const drainMs = drainMsOf(options, this.#settings.drainMs);
+    const drain = drainOf(options, this.#settings.drain);
     const { message } = (this.#closed ??= new TunnelError('closed', 'the pool was closed', {
       phase: 'wait',
     }));
     this.#refusals.clear();
-    await Promise.all(this.#all().map((tenant) => this.#dismiss(tenant, drainMs, message)));
+    await Promise.all(this.#all().map((tenant) => this.#dismiss(tenant, drain, message)));
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -156,7 +156,7 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
       // Not inside the call that ended its last socket. A caller may also follow that socket with another at once.
       if (this.#context.places.shortage > 0) queueMicrotask(() => this.#makeRoom());
     } else {
-      void this.#dismiss(tenant, 0, 'no call waits for it');
+      void this.#dismiss(tenant, DEFAULT_DRAIN, 'no call waits for it');
     }
   }
 
@@ -166,7 +166,7 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
   }
 
   #dismissIdle(tenant: Tenant): void {
-    const { drainMs, hedgeMs } = this.#settings;
+    const { drain, hedgeMs } = this.#settings;
     const stopCounting = (): void => {
       cancelHedge();
       this.#freeing.delete(tenant);
@@ -176,14 +176,14 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
     // A stuck host takes the whole drain, and no call should wait for that while another host is idle.
     const cancelHedge = detached(() => afterRunTime(hedgeMs, stopCounting));
     // The drain is for sockets that are closed, and whose last bytes the host has yet to confirm.
-    void this.#dismiss(tenant, drainMs, 'it was idle').then(stopCounting);
+    void this.#dismiss(tenant, drain, 'it was idle').then(stopCounting);
   }
 
-  async #dismiss(tenant: Tenant, drainMs: number, why: string): Promise<void> {
+  async #dismiss(tenant: Tenant, drain: DrainLimit, why: string): Promise<void> {
     if (this.#tenants.get(tenant.key) === tenant) this.#tenants.delete(tenant.key);
     this.#idle.delete(tenant);
     this.#leaving.add(tenant);
-    await tenant.close(drainMs, why);
+    await tenant.close(drain, why);
     this.#leaving.delete(tenant);
   }
 }

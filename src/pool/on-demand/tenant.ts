@@ -1,6 +1,6 @@
 import { onAbort } from '../../core/abort.js';
 import { MAX_TIMER_MS } from '../../core/check.js';
-import { type BoundListener, boundListener } from '../../core/dialer.js';
+import { type BoundListener, boundListener, type DrainLimit } from '../../core/dialer.js';
 import { hostError, TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import type { Cancel } from '../../core/time/clock.js';
@@ -123,9 +123,9 @@ export class Tenant implements Demand {
   }
 
   /** It keeps its place until its last tunnel is closed. A second call may shorten the drain. */
-  async close(drainMs: number, why: string): Promise<void> {
+  async close(drain: DrainLimit, why: string): Promise<void> {
     this.#leaveLine();
-    await this.#group.close(drainMs, hostError(this.host, 'closed', why, { phase: 'wait' }), why);
+    await this.#group.close(drain, hostError(this.host, 'closed', why, { phase: 'wait' }), why);
     this.#releasePlace?.();
     this.#releasePlace = undefined;
   }
@@ -170,7 +170,10 @@ export class Tenant implements Demand {
 
   /** The sockets of the host before it run to their end. */
   #startHost(): void {
-    this.#group.replace(new Map([[this.key, this.#group.supervise(this.host)]]), MAX_TIMER_MS);
+    this.#group.replace(new Map([[this.key, this.#group.supervise(this.host)]]), {
+      ms: MAX_TIMER_MS,
+      patient: true,
+    });
   }
 
   #hold(listener: BoundListener): BoundListener {

@@ -115,7 +115,7 @@ class Attempt {
         known ? thrown : this.#phases.error('protocol', this.#quote(thrown), { cause: thrown }),
       );
       log(signal?.aborted ? `${this.#settings.label}: attempt cancelled` : messageOf(this.#signal.reason));
-      void this.#jump?.close(0);
+      void this.#jump?.close();
       this.#blameAddress(this.#signal.reason);
       throw this.#signal.reason;
     } finally {

@@ -2,6 +2,7 @@ import type { Endpoint } from '../../core/address.js';
 import { runCallback } from '../../core/callback.js';
 import { checkFunction } from '../../core/check.js';
 import { currentContext } from '../../core/context.js';
+import type { DrainLimit } from '../../core/dialer.js';
 import { TunnelError } from '../../core/errors.js';
 import type { Channel } from './channel.js';
 import { TunnelSocket } from '../../socket/tunnel-socket.js';
@@ -30,18 +31,22 @@ export class AcceptedSockets {
     });
   }
 
-  /** Waits up to `drainMs` for them to end, and cuts the rest. */
-  async drain(drainMs: number): Promise<void> {
-    const held = [...this.#channels].filter((channel) => channel.holdsDrain);
+  /** Lets them end, and cuts the rest. What those have sent still reaches their clients, since the tunnel stays. */
+  async drain({ ms, patient }: DrainLimit): Promise<void> {
     let timer: NodeJS.Timeout | undefined;
     await Promise.race([
-      Promise.all(held.map((channel) => new Promise<void>((resolve) => channel.onEnd(() => resolve())))),
-      new Promise((resolve) => (timer = setTimeout(resolve, drainMs))),
+      allEnded([...this.#channels].filter((channel) => channel.holdsDrain)),
+      new Promise((resolve) => (timer = setTimeout(resolve, ms))),
     ]);
     clearTimeout(timer);
     for (const channel of [...this.#channels]) {
       const message = `${channel.via}: the listener was closed`;
-      channel.evict(new TunnelError('closed', message, { phase: 'stream', host: channel.via }));
+      channel.evict(new TunnelError('closed', message, { phase: 'stream', host: channel.via }), patient);
     }
+    await allEnded([...this.#channels]);
   }
+}
+
+function allEnded(channels: Channel[]): Promise<unknown> {
+  return Promise.all(channels.map((channel) => new Promise((resolve) => channel.onEnd(resolve))));
 }

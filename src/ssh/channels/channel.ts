@@ -12,6 +12,7 @@ import type { WindowNudge } from '../flow/host-delay.js';
 import { ReceiveBuffer, wipe } from '../flow/receive-buffer.js';
 import type { WindowTuner } from '../flow/window-tuner.js';
 import { ReceiveWindow } from '../flow/receive-window.js';
+import { Delivery } from './delivery.js';
 
 /** What a channel needs of its tunnel. */
 export interface ChannelContext {
@@ -23,15 +24,18 @@ export interface ChannelContext {
   silence: SilenceDetector;
   tuner: WindowTuner;
   meter: BulkMeter;
-  /** Its `gone` or `holdsDrain` may have changed. */
+  /** Whether a drain has to wait for it may have changed. */
   changed(channel: Channel): void;
   violated(message: string): void;
 }
 
 type State =
   | { name: 'open' }
-  /** We closed it after writing. The host confirms that once it has passed all on, and drops the rest if the tunnel goes. */
-  | { name: 'flushing' }
+  /**
+   * We closed it after writing, and the host has yet to confirm that. It is `abandoned` if its owner destroyed it in the
+   * middle of a write, and so knows that the stream is not whole.
+   */
+  | { name: 'flushing'; closeSent: boolean; abandoned: boolean; error?: TunnelError }
   | { name: 'gone'; error?: TunnelError };
 
 type OutputName = 'stdout' | 'stderr';
@@ -40,16 +44,20 @@ const NO_SINK: ByteSink = {
   data: () => true,
   eof: ignore,
   progress: ignore,
+  queuedBytes: () => 0,
   failAfterEnd: ignore,
   fail: ignore,
 };
 
 /** One SSH channel, with flow control in both directions, and a cut that is told apart from an end. */
 export class Channel implements ByteStream, Upload {
+  /** Whether a drain, or the end of its tunnel, has cut off bytes that were written to it. */
+  lostBytes = false;
   readonly #raw: RawChannel;
   readonly #context: ChannelContext;
   readonly #window: ReceiveWindow;
   readonly #unread = new ReceiveBuffer();
+  readonly #delivery = new Delivery();
   #state: State = { name: 'open' };
   #sink = NO_SINK;
   #onOutput: ((name: OutputName, chunk: Buffer) => void) | undefined;
@@ -57,7 +65,9 @@ export class Channel implements ByteStream, Upload {
   #wanted = true;
   #delivering = false;
   #eof: 'no' | 'received' | 'delivered' = 'no';
-  #hasSent = false;
+  /** Set once a drain's time is up, while it may still send the bytes that were written by then. */
+  #overtime: { error: TunnelError; bytesLeft: number } | undefined;
+  #hasEnded = false;
   #write: { rest: Buffer; done: () => void } | undefined;
   /** It has written since the host's EOF, and has not ended. */
   #uploadingHalfOpen = false;
@@ -82,6 +92,7 @@ export class Channel implements ByteStream, Upload {
         if (!this.#onOutput) this.#window.end();
         this.#deliver();
       },
+      granted: (bytes) => this.#granted(bytes),
       room: () => context.scheduler.enqueue(this),
       close: () => {
         this.cut();
@@ -108,6 +119,17 @@ export class Channel implements ByteStream, Upload {
 
   get holdsDrain(): boolean {
     return this.#ref && !this.gone;
+  }
+
+  /** Whether its close may yet be confirmed, and somebody cares. */
+  get awaitsHost(): boolean {
+    const state = this.#state;
+    return state.name === 'flushing' ? !state.abandoned : state.name === 'open';
+  }
+
+  /** Whether written bytes are on their way to the target, as far as we know. */
+  get delivering(): boolean {
+    return this.#undelivered && !this.#delivery.stalled;
   }
 
   /** Calls back when the channel is no longer open, whichever side ends it. An error means that it was cut. */
@@ -140,7 +162,9 @@ export class Channel implements ByteStream, Upload {
       return;
     }
     this.#write = { rest: chunk, done };
-    this.#context.scheduler.enqueue(this);
+    const overtime = this.#overtime;
+    if (overtime && overtime.bytesLeft <= 0) this.evict(overtime.error, false);
+    else this.#context.scheduler.enqueue(this);
   }
 
   send(maxBytes: number): void {
@@ -148,7 +172,8 @@ export class Channel implements ByteStream, Upload {
     if (!write) return;
     const offered = write.rest.length > maxBytes ? write.rest.subarray(0, maxBytes) : write.rest;
     const taken = this.#raw.write(offered);
-    this.#hasSent = true;
+    this.#delivery.sent(taken);
+    if (this.#overtime) this.#overtime.bytesLeft -= taken;
     if (taken > 0) this.#context.silence.wrote();
     this.#uploadingHalfOpen = this.#eof !== 'no';
     this.#context.resources.traffic.bytesWritten += taken;
@@ -168,11 +193,12 @@ export class Channel implements ByteStream, Upload {
   }
 
   end(done: () => void): void {
-    if (this.#uploadingHalfOpen && this.#state.name === 'gone' && this.#state.error) {
+    if (this.#uploadingHalfOpen && this.#state.name !== 'open' && this.#state.error) {
       this.#failWrite();
       return;
     }
     this.#uploadingHalfOpen = false;
+    this.#hasEnded = true;
     if (this.#state.name === 'open') this.#raw.eof();
     done();
   }
@@ -192,48 +218,122 @@ export class Channel implements ByteStream, Upload {
   }
 
   close(): void {
-    this.#close(this.#hasSent ? { name: 'flushing' } : { name: 'gone' });
+    this.#detach();
+    if (this.#state.name === 'open') this.#flush(this.#write !== undefined);
   }
 
   /** Closes it with no regard for what was written. */
   abort(): void {
-    this.#close({ name: 'gone' });
+    this.#detach();
+    if (this.#state.name !== 'open') return;
+    this.#raw.close();
+    this.#leave({ name: 'gone' });
   }
 
-  /** Closes it under its owner, who is told why. */
-  evict(error: TunnelError): void {
-    if (this.#state.name === 'open') this.#raw.close();
-    this.cut(error);
+  /** Closes it under its owner, who is told why. If `patient`, a socket first sends what was written until now. */
+  evict(error: TunnelError, patient: boolean): void {
+    const delivery = this.#delivery;
+    if (this.#state.name !== 'open') {
+      if (!patient) this.#sendClose();
+    } else if (this.#onOutput) {
+      // The close alone would end its stdin, and a command would take half of its input for the whole.
+      this.#raw.signal('TERM');
+      this.#raw.close();
+      this.cut(error);
+    } else if (patient && !delivery.stalled && (this.#write ?? delivery.backedUp)) {
+      if (this.#overtime) return;
+      this.#overtime = { error, bytesLeft: this.#sink.queuedBytes() };
+      delivery.watch(() => {
+        // With nothing left to take, the host has not stalled, and may yet confirm the close.
+        delivery.stalled = this.#write !== undefined || delivery.backedUp;
+        this.evict(error, false);
+      });
+    } else {
+      const writing = this.#write !== undefined;
+      this.lostBytes = writing;
+      this.#flush(false, error);
+      if (!patient) this.#sendClose();
+      this.#tellOwner(error, writing);
+    }
+  }
+
+  /** The host has had the time to confirm its close, and has not. */
+  doubtDelivery(): void {
+    if (this.#state.name !== 'flushing' || this.#undelivered) return;
+    this.#delivery.inDoubt = true;
+    this.#watchFlush();
   }
 
   /** The host closed the channel or, with an error, the tunnel is gone. */
   cut(error?: TunnelError): void {
-    const before = this.#state.name;
-    if (before === 'gone') return;
+    const before = this.#state;
+    if (before.name === 'gone') return;
     const writing = this.#write !== undefined;
-    this.#leave({ name: 'gone', error });
-    if (before === 'flushing') return;
+    if (error && this.#undelivered) this.lostBytes = true;
+    this.#delivery.stop();
+    this.#leave({ name: 'gone', error: (before.name === 'flushing' ? before.error : undefined) ?? error });
+    if (before.name === 'open') this.#tellOwner(error, writing);
+  }
 
+  /** A command's own result tells of its input. */
+  get #undelivered(): boolean {
+    if (!this.awaitsHost || this.#onOutput) return false;
+    return this.#write !== undefined || this.#delivery.inDoubt || this.#delivery.backedUp || !!this.#overtime;
+  }
+
+  #tellOwner(error: TunnelError | undefined, writing: boolean): void {
     if (error && this.#eof === 'no') this.#sink.fail(error);
     else if (writing) this.#failWrite();
     else if (error && this.#uploadingHalfOpen) this.#sink.failAfterEnd(error);
   }
 
-  #close(state: State): void {
+  #detach(): void {
     this.#sink = NO_SINK;
     while (this.#unread.shift());
     this.#window.release();
-    if (this.#state.name !== 'open') return;
-    this.#raw.close();
-    this.#leave(state);
   }
 
-  #leave(state: State): void {
+  #flush(abandoned: boolean, error?: TunnelError): void {
+    const { hasSent, backedUp, stalled } = this.#delivery;
+    // After our close, sshd grants no window, and we could not tell a slow target from one that is stuck.
+    const closeSent = !backedUp || abandoned || stalled;
+    if (closeSent) this.#raw.close();
+    else this.#raw.eof();
+    this.#delivery.stop();
+    this.#overtime = undefined;
+    this.#leave(hasSent ? { name: 'flushing', closeSent, abandoned, error } : { name: 'gone', error });
+    this.#watchFlush();
+  }
+
+  #watchFlush(): void {
+    if (!this.#undelivered) return;
+    this.#delivery.watch(() => {
+      this.#sendClose();
+      this.#context.changed(this);
+    });
+  }
+
+  #sendClose(): void {
+    const state = this.#state;
+    if (state.name !== 'flushing' || state.closeSent) return;
+    state.closeSent = true;
+    this.#raw.close();
+  }
+
+  #granted(bytes: number): void {
+    this.#delivery.granted(bytes);
+    if (this.#delivery.backedUp) return;
+    this.#sendClose();
+    // One that has ended its upload may wait for the target to end too.
+    if (this.#overtime && !this.#write && !this.#hasEnded) this.evict(this.#overtime.error, false);
+  }
+
+  #leave(state: Exclude<State, { name: 'open' }>): void {
     this.#state = state;
     this.#write = undefined;
     this.#window.end();
     this.#countEnd();
-    for (const callback of this.#onEnd.splice(0)) callback('error' in state ? state.error : undefined);
+    for (const callback of this.#onEnd.splice(0)) callback(state.error);
     this.#context.changed(this);
   }
 
@@ -249,7 +349,7 @@ export class Channel implements ByteStream, Upload {
 
   #failWrite(): void {
     const message = 'the target closed the stream before it took all that was written';
-    const error = this.#state.name === 'gone' ? this.#state.error : undefined;
+    const error = this.#state.name === 'open' ? undefined : this.#state.error;
     this.#sink.fail(error ?? hostError(this.settings, 'lost', message, { phase: 'stream' }));
   }
 
@@ -278,6 +378,7 @@ export class Channel implements ByteStream, Upload {
       wipe(chunk);
       return;
     }
+    this.#delivery.inDoubt = false;
     this.#unread.push(chunk, this.#context.tuner.receivedBytes);
     this.#deliver();
   }

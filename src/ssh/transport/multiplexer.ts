@@ -163,6 +163,7 @@ class Ssh2Channel implements RawChannel {
   hostGranted(bytes: number): void {
     this.#context.dataMoved(this.outbound.settle(bytes));
     this.#hostWindowBytes += bytes;
+    this.events?.granted(bytes);
     if (!this.#awaitsRoom) return;
     this.#awaitsRoom = false;
     this.events?.room();

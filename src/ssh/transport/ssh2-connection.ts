@@ -34,7 +34,7 @@ export interface Ssh2ConnectionOptions {
   /** Hears of a failure that comes before `attach`. */
   failed: (failure: Failure, pastVersion: boolean) => void;
   /** The tunnel that carries the transport, if any. It is closed once that is gone. */
-  jump: { close(drainMs: number): Promise<void> } | undefined;
+  jump: { close(): Promise<void> } | undefined;
 }
 
 /** Runs ssh2's client over a transport of our own, so that we decide when it ends and what that means. */
@@ -218,7 +218,7 @@ export class Ssh2Connection implements Connection {
       }
     }
     this.destroy();
-    await this.#jump?.close(0);
+    await this.#jump?.close();
   }
 
   destroy(): void {

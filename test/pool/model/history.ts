@@ -7,6 +7,8 @@ import { PORTS, STUCK_MS, withFakeTime, World } from './world.js';
 export const NAMES = ['a', 'b', 'c'];
 const HEDGE_MS = 100;
 const DRAIN_MS = 400;
+/** After a drain, a silent host has this long to confirm what was written. */
+const CONFIRM_MS = 540;
 const DIAL_MS = 4000;
 /** A deadline in run time waits one more turn for I/O. */
 const MOMENT_MS = 2;
@@ -104,9 +106,10 @@ class Run {
     this.seen.add(`${from} -> ${to}`);
   }
 
-  onEnd({ host, faulted, channels }) {
-    if (channels.size > 0) this.lastCutAt = Date.now();
-    const recently = (times) => Date.now() - (times.get(host) ?? -Infinity) <= DRAIN_MS + 300 + MOMENT_MS;
+  onEnd({ host, faulted, channels, closedChannelAt }) {
+    if (channels.size > 0 || closedChannelAt >= Date.now() - 1) this.lastCutAt = Date.now();
+    const recently = (times) =>
+      Date.now() - (times.get(host) ?? -Infinity) <= DRAIN_MS + CONFIRM_MS + 300 + MOMENT_MS;
     const others = this.world.on(host);
     const spare =
       others.some((other) => other.faulted) ||
@@ -237,9 +240,12 @@ class Run {
 
   close(drainMs) {
     const closing = (this.closing = {
-      dueAt: Math.min(this.closing?.dueAt ?? Infinity, Date.now() + drainMs),
+      dueAt: Math.min(this.closing?.dueAt ?? Infinity, Date.now() + drainMs + CONFIRM_MS),
     });
-    this.pool.close({ drainMs }).then(() => (closing.done = true));
+    this.pool
+      .close({ drainMs })
+      .catch((error) => this.expect(error.reason === 'lost' && this.troubledAt.size > 0, `close: ${error}`))
+      .then(() => (closing.done = true));
   }
 
   async step(step, clock) {
@@ -282,7 +288,11 @@ class Run {
     const channels = sum([...this.world.connections].map((connection) => connection.channels.size));
     assert.ok(channels <= this.sockets.size, 'a channel has no socket');
     // The sockets of a lost tunnel fail one turn later.
-    assert.ok(channels === this.sockets.size || this.lastCutAt >= now - 1, 'a socket outlived its channel');
+    const cutAt = [this.lastCutAt, ...[...this.world.connections].map((each) => each.closedChannelAt)];
+    assert.ok(
+      channels === this.sockets.size || cutAt.some((at) => at >= now - 1),
+      'a socket outlived its channel',
+    );
     assert.equal(sum(statuses.map(({ sockets }) => sockets)), channels, 'status counts the sockets');
     for (const { name, state, sockets, tunnels } of statuses) {
       assert.ok(sockets <= this.setup.socketsPerHost, 'a host is over its limit');
@@ -302,7 +312,7 @@ class Run {
         attempts.length <= (this.wanted.has(name) && !this.closing ? 1 : 0),
         `a stray attempt to ${name}`,
       );
-      const gone = !this.wanted.has(name) && now > (this.removedAt.get(name) ?? 0) + DRAIN_MS;
+      const gone = !this.wanted.has(name) && now > (this.removedAt.get(name) ?? 0) + DRAIN_MS + CONFIRM_MS;
       assert.ok(
         !gone || connections.length + this.states.get(name).length === 0,
         `${name} outlived its removal`,
@@ -378,7 +388,7 @@ export async function play(setup, steps, seen) {
     for (const step of steps) await run.step(step, clock);
     if (!run.closing) await run.recover(clock);
     run.close(DRAIN_MS);
-    await run.wait(DRAIN_MS + MOMENT_MS, clock);
+    await run.wait(DRAIN_MS + CONFIRM_MS + MOMENT_MS, clock);
 
     assert.ok(run.closing.done);
     const left = {

@@ -66,11 +66,16 @@ class MemoryConnection {
       const channel = {
         listen: (given) => (events = given),
         // Every target answers each write with one byte.
-        write: (chunk) => (this.#send(() => events.data(Buffer.from(chunk.subarray(0, 1)))), chunk.length),
+        write: (chunk) => {
+          this.#send(() => (events.data(Buffer.from(chunk.subarray(0, 1))), events.granted(chunk.length)));
+          return chunk.length;
+        },
         grant() {},
-        eof() {},
+        // No socket here ends its writing, so this is the start of a close that waits for an upload.
+        eof: () => this.channels.delete(channel),
         close: () => {
           this.#descriptors--;
+          this.closedChannelAt = Date.now();
           this.channels.delete(channel);
           this.#send(() => events.close());
         },
