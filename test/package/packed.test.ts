@@ -1,7 +1,11 @@
-import { readFileSync, writeFileSync } from 'node:fs';
+import { existsSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
 import { checkout, fetchPage, hasNativeBinding, install, pack, run } from '../fixtures/consumer.js';
+import { makeKey } from '../fixtures/keys.js';
+import { freePort } from '../fixtures/listen.js';
+import { killTree, spawnOwned } from '../fixtures/processes.js';
+import { until } from '../fixtures/waits.js';
 
 const { tarball, files } = await pack();
 const { exports, devDependencies } = JSON.parse(readFileSync(join(checkout, 'package.json'), 'utf8'));
@@ -60,4 +64,30 @@ t.test("its types compile in a strict project that has no types but Node's", asy
 
 t.test('the command is installed', async (t) => {
   t.match(await run(project, join(project, 'node_modules/.bin/tunnelpool'), '--help'), /tunnelpool check/);
+});
+
+t.test('prom-client is not installed with it, and only metrics need it', async (t) => {
+  const peer = join(project, 'node_modules/prom-client');
+  const loadMetrics = () =>
+    run(project, process.execPath, '-p', "typeof require('tunnelpool/metrics').registerMetrics");
+  const metricsOfCommand = async () => {
+    const [status, nobody] = [await freePort(), await freePort()];
+    const args = ['--status', `${status}`, '-F', 'none', `me@127.0.0.1:${nobody}`];
+    const env = { PATH: process.env.PATH, HOME: process.env.HOME };
+    const child = spawnOwned(
+      join(project, 'node_modules/.bin/tunnelpool'),
+      ['-oIdentityAgent=none', '-i', makeKey().path, ...args],
+      { env },
+    );
+    t.teardown(() => killTree(child));
+    const response = await until(() => fetch(`http://127.0.0.1:${status}/metrics`).catch(() => undefined));
+    return `${response.status} ${await response.text()}`;
+  };
+  t.notOk(existsSync(peer));
+  await t.rejects(loadMetrics(), { stderr: /Cannot find package 'prom-client'/ });
+  t.match(await metricsOfCommand(), /^501 .*needs the package prom-client/);
+
+  symlinkSync(join(checkout, 'node_modules/prom-client'), peer);
+  t.equal(await loadMetrics(), 'function\n');
+  t.match(await metricsOfCommand(), /^200 [^]*^tunnelpool_hosts/m);
 });

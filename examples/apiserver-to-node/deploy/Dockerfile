@@ -1,5 +1,5 @@
 # From the root of the repository:
-#   docker build -f examples/apiserver-to-node/deploy/Dockerfile -t tunnelpool-egress:0.1.0 .
+#   docker build -f examples/apiserver-to-node/deploy/Dockerfile -t tunnelpool-egress:0.2.0 .
 FROM node:22-slim AS build
 WORKDIR /src
 COPY package.json package-lock.json .npmrc tsconfig.json ./

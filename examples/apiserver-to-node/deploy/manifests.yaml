@@ -71,7 +71,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: egress
-          image: tunnelpool-egress:0.1.0
+          image: tunnelpool-egress:0.2.0
           args:
             - --listen=0.0.0.0:8131
             - --status=0.0.0.0:8132
