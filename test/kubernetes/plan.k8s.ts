@@ -64,3 +64,14 @@ t.test("lets no node take another's traffic by listing its address", async (t) =
   );
   t.same([owners.get('192.0.2.2'), owners.get('192.0.2.1')], ['inner', 'dual']);
 });
+
+t.test('gives no node for a target that each would take for itself', async (t) => {
+  for (const target of ['localhost', 'LocalHost.', '127.0.0.1', '0:0::1', '::ffff:127.0.0.1', '0.0.0.0']) {
+    t.same(
+      rank(target, hosts, plan, () => false),
+      [],
+      target,
+    );
+  }
+  t.equal(rank('localhost.example', hosts, plan, () => false).length, 3);
+});

@@ -28,6 +28,9 @@ export function planFor(nodes: Nodes, addressTypes: readonly string[]): Plan {
   return plan;
 }
 
+/** Each node takes these to mean itself, so no node can stand in for another. */
+const HOST_LOCAL = /^((.+\.)?localhost\.?|(::ffff:)?(127(\.\d+)+|0\.0\.0\.0)|::1?)$/;
+
 /** The target's own node first, then the least busy. The pool takes the first of them that is ready. */
 export function rank(
   target: string,
@@ -36,6 +39,7 @@ export function rank(
   cannotForward: (node: string) => boolean,
 ): string[] {
   const owner = owners.get(canonical(target));
+  if (owner === undefined && HOST_LOCAL.test(canonical(target))) return [];
   const cost = ({ name, sockets }: HostStatus): number => (name === owner ? -1 : sockets);
   // These keep their order: an sshd that forbids the probe's port may well allow the kubelet's.
   const doubt = ({ name }: HostStatus): number => Number(cannotForward(name));
