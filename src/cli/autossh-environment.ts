@@ -1,8 +1,8 @@
 // The AUTOSSH_* variables. As in autossh, they apply with or without -f.
 import { openSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { resolve } from 'node:path';
+import { messageOf } from '../core/errors.js';
 import type { Arguments } from './args/arguments.js';
-import { messageOf } from './output/report.js';
 
 const IGNORED = [
   'DEBUG',

@@ -1,8 +1,8 @@
+import { formatAddress, type Endpoint } from '../core/address.js';
+import { formatMs, printable } from '../core/text.js';
 import { connect, TunnelError, type Phase, type Tunnel } from '../index.js';
 import type { Arguments } from './args/arguments.js';
 import { resolveDestinations, type Destination } from './destinations.js';
-import { formatEndpoint, type Endpoint } from './args/forward-spec.js';
-import { escapeControls, formatMs } from './output/report.js';
 import { terminal } from './output/terminal.js';
 
 /** One element of `--json`. */
@@ -29,7 +29,7 @@ async function tryOnce({ name, host }: Destination, target: Endpoint | undefined
     const { phasesMs, serverVersion, fingerprint } = tunnel.info;
     Object.assign(result, { phasesMs, serverVersion, fingerprint });
     if (target) {
-      result.target = { address: formatEndpoint(target) };
+      result.target = { address: formatAddress(target) };
       const startedAt = performance.now();
       (await tunnel.dial(target)).destroy();
       result.target.ms = performance.now() - startedAt;
@@ -60,11 +60,19 @@ function tableOf(results: Outcome[], hasTarget: boolean): string[] {
       serverVersion ?? '-',
       fingerprint ?? '-',
     ]),
-  ].map((row) => row.map(escapeControls));
+  ].map((row) => row.map(printable));
   const widthOf = (column: number): number => Math.max(...rows.map((row) => row[column]?.length ?? 0));
   const lines = rows.map((row) => row.map((cell, column) => cell.padEnd(widthOf(column))).join('  '));
   const causes = results.flatMap(({ cause }) => cause ?? []);
   return [...lines.map((line) => line.trimEnd()), ...(causes.length > 0 ? ['', ...causes] : [])];
+}
+
+/** In ASCII, since a host chooses some of its text. */
+function jsonOf(results: Outcome[]): string {
+  const shown = (key: string, value: unknown): unknown =>
+    typeof value === 'number' ? Math.round(value * 10) / 10 : key === 'cause' ? undefined : value;
+  const escaped = (unit: string): string => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`;
+  return JSON.stringify(results, shown, 2).replace(/[^\n -~]/g, escaped);
 }
 
 export async function check(args: Arguments): Promise<number> {
@@ -72,15 +80,7 @@ export async function check(args: Arguments): Promise<number> {
   process.once('SIGINT', () => process.exit(130)).once('SIGTERM', () => process.exit(143));
   const destinations = await resolveDestinations(args, terminal());
   const results = await Promise.all(destinations.map((destination) => tryOnce(destination, args.target)));
-  const rounded = (_key: string, value: unknown): unknown =>
-    typeof value === 'number' ? Math.round(value * 10) / 10 : value;
-  const lines = args.json
-    ? JSON.stringify(
-        results.map((result) => ({ ...result, cause: undefined })),
-        rounded,
-        2,
-      ).split('\n')
-    : tableOf(results, args.target !== undefined);
-  process.stdout.write(`${lines.map(escapeControls).join('\n')}\n`);
+  const lines = args.json ? [jsonOf(results)] : tableOf(results, args.target !== undefined).map(printable);
+  process.stdout.write(`${lines.join('\n')}\n`);
   return results.every(({ ok }) => ok) ? 0 : 1;
 }

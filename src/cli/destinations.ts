@@ -4,15 +4,17 @@ import { isIP } from 'node:net';
 import { homedir } from 'node:os';
 import { join } from 'node:path';
 import createDebug from 'debug';
+import { codeOf } from '../core/errors.js';
 import type { HostOptions, TunnelPool } from '../index.js';
 import { resolveHost, sshSettings } from '../ssh-config/index.js';
 import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
+import { isOn } from '../ssh-config/ssh-settings.js';
 import { optionsFor, type Arguments } from './args/arguments.js';
 import { flagSettings, optionsForJumps } from './args/flag-settings.js';
 import { checkNoCommand } from './args/remote-command.js';
 import { ignoredVariables } from './autossh-environment.js';
 import { bannerPrinter } from './output/host-text.js';
-import { causeCodeOf, report, type Verbosity } from './output/report.js';
+import { report, type Verbosity } from './output/report.js';
 import type { Ask } from './output/terminal.js';
 import { prompts } from './prompts.js';
 import { UsageError } from './args/usage-error.js';
@@ -25,14 +27,6 @@ export interface Destination {
   name: string;
   host: HostOptions;
   settings: SshSettings;
-}
-
-export function settingOf({ settings }: Destination, keyword: string): string | undefined {
-  return settings.get(keyword)?.[0];
-}
-
-export function isOn(destination: Destination, keyword: string): boolean {
-  return /^(yes|true)$/.test(settingOf(destination, keyword) ?? '');
 }
 
 function noteUnreadConfiguration(configFile: string | undefined): void {
@@ -51,7 +45,7 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
     // The destination is read first, and its jump hosts after it.
     async readSettings(destination, given) {
       const settings = await sshSettings(destination, given).catch((error: unknown) => {
-        const isSshMissing = causeCodeOf(error) === 'ENOENT';
+        const isSshMissing = codeOf((error as Error).cause) === 'ENOENT';
         if (!isSshMissing) throw error;
         noteUnreadConfiguration(given.configFile);
         return flagSettings(destination, [
@@ -66,7 +60,7 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
   });
   const settings = own ?? new Map<string, string[]>();
   const destination = { name, host: { ...host, onBanner: bannerPrinter(settings) }, settings };
-  if (shared.askPrompt && !isOn(destination, 'batchmode')) {
+  if (shared.askPrompt && !isOn(settings, 'batchmode')) {
     destination.host.deadlines = { ...host.deadlines, authMs: ATTENDED_LOGIN_MS };
   }
   return destination;

@@ -1,7 +1,7 @@
 // What the command's process and its background process share: warnings, SIGUSR1, the last error and the exit code.
-import { TunnelError } from '../index.js';
+import { messageOf, TunnelError } from '../core/errors.js';
 import { UsageError } from './args/usage-error.js';
-import { messageOf, report } from './output/report.js';
+import { report } from './output/report.js';
 
 export const ignoreSignal = (name: NodeJS.Signals): void => report.info(`${name}: ignored`);
 

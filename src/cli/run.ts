@@ -1,18 +1,20 @@
 // The life of the command: resolve, listen, connect, wait for a signal, drain.
 import { once, setMaxListeners } from 'node:events';
 import { isatty } from 'node:tty';
+import type { Endpoint } from '../core/address.js';
+import { messageOf } from '../core/errors.js';
+import { formatMs } from '../core/text.js';
 import { createPool, type BoundListener, type TunnelPool } from '../index.js';
 import type { Arguments } from './args/arguments.js';
 import { outlastsRefusal, writePidFile } from './autossh-environment.js';
 import { awaitFirstAttempts } from './background/first-attempts.js';
-import { bind } from './forwards/bind.js';
+import { openListener } from './forwards/bind.js';
 import { explainStrayWords, resolveDestinations, type Destination } from './destinations.js';
 import { planForwards } from './forwards/forward-plan.js';
-import type { Endpoint } from './args/forward-spec.js';
 import { openLocalForward } from './forwards/local-forward.js';
 import { logPool } from './output/pool-log.js';
 import { RemoteForward } from './forwards/remote-forward.js';
-import { formatMs, report } from './output/report.js';
+import { report } from './output/report.js';
 import { serveStatus, statusHandler } from './output/status-server.js';
 import type { Ask } from './output/terminal.js';
 import { ignoreSignal } from './program.js';
@@ -109,8 +111,11 @@ async function start(
       return label === undefined ? undefined : `no destination listens for ${label}`;
     });
     const listen = (at: Endpoint): Promise<BoundListener> => serveStatus(handler, at);
-    const addresses = await bind({ label: '--status', at: args.status, destination, listen }, statusServers);
-    report.info(`listening on ${addresses}: status`);
+    const address = await openListener(
+      { label: '--status', at: args.status, settings: destination.settings, listen },
+      statusServers,
+    );
+    report.info(`listening on ${address}: status`);
   }
 
   signal.throwIfAborted();
@@ -128,6 +133,8 @@ async function drain({ pool, forwards, statusServers }: Running, drainMs: number
   const endsAt = performance.now() + drainMs;
   // Listeners first: a client that was just accepted still needs the pool to dial.
   await Promise.allSettled([...forwards].map((listener) => listener.close({ drainMs })));
-  await pool.close({ drainMs: Math.max(FLUSH_MS, endsAt - performance.now()) });
+  await pool
+    .close({ drainMs: Math.max(FLUSH_MS, endsAt - performance.now()) })
+    .catch((error: unknown) => report.alert(messageOf(error)));
   await Promise.allSettled([...statusServers].map((server) => server.close()));
 }

@@ -1,13 +1,7 @@
 // Who may use a proxy, and for which targets.
 import { createHash, timingSafeEqual } from 'node:crypto';
 import { BlockList, isIPv6 } from 'node:net';
-import {
-  canonicalHost,
-  formatAddress,
-  parseListenAddress,
-  type Address,
-  type Endpoint,
-} from '../core/address.js';
+import { canonicalHost, formatAddress, type Address } from '../core/address.js';
 import { runCallback } from '../core/callback.js';
 import {
   checkBoolean,
@@ -18,7 +12,7 @@ import {
   optional,
 } from '../core/check.js';
 import type { TunnelError } from '../core/errors.js';
-import { resolveLocal } from './bind.js';
+import { type LocalAddress, resolveListen } from './bind.js';
 import { checkOnError, type OnError } from './client-errors.js';
 
 export interface Target {
@@ -32,7 +26,7 @@ export interface Credentials {
 }
 
 export interface ProxyOptions {
-  /** Where to accept clients. A bare port binds 127.0.0.1, and port 0 takes a free one. */
+  /** Where to accept clients. A bare port binds 127.0.0.1 and ::1, and port 0 takes a free one. */
   listen: Address | number;
   /** What every client must present. */
   credentials?: Credentials;
@@ -47,11 +41,9 @@ export interface ProxyOptions {
 export const PROXY_OPTIONS = ['listen', 'credentials', 'allow', 'insecureOpenProxy', 'onError'] as const;
 
 export interface Access {
-  at: Endpoint;
   /** Absent where clients need not log in. */
   admits?: (username: Buffer, password: Buffer) => boolean;
   allows: (to: Target) => boolean;
-  onError: OnError;
 }
 
 /** What differs between the protocols. */
@@ -66,8 +58,9 @@ const LOOPBACK = new BlockList();
 LOOPBACK.addSubnet('127.0.0.0', 8);
 LOOPBACK.addAddress('::1', 'ipv6');
 
-function isLocalOnly(at: Endpoint): boolean {
-  return 'path' in at || LOOPBACK.check(at.host, isIPv6(at.host) ? 'ipv6' : 'ipv4');
+/** Text that is no IP address is not. */
+export function isLoopback(ip: string): boolean {
+  return LOOPBACK.check(ip, isIPv6(ip) ? 'ipv6' : 'ipv4');
 }
 
 function checkCredentials(name: string, value: unknown): Credentials {
@@ -88,7 +81,7 @@ function admitting(credentials: Credentials): Access['admits'] {
   return (username, password) => timingSafeEqual(digest(username, password), expected);
 }
 
-function allowing(allow: (to: Target) => unknown): Access['allows'] {
+export function allowing(allow: (to: Target) => unknown): Access['allows'] {
   return ({ host, port }) => {
     let verdict: unknown;
     runCallback('allow', () => (verdict = allow({ host: canonicalHost(host), port })));
@@ -99,18 +92,17 @@ function allowing(allow: (to: Target) => unknown): Access['allows'] {
 export async function checkAccess(
   given: Partial<Record<(typeof PROXY_OPTIONS)[number], unknown>>,
   rules: Rules,
-): Promise<Access> {
-  const listen = parseListenAddress('listen', given.listen);
+): Promise<Access & { at: LocalAddress; onError: OnError }> {
   const credentials = optional('credentials', given.credentials, checkCredentials);
   if (credentials) rules.checkCredentials(credentials);
   const allow = optional('allow', given.allow, checkFunction);
   const open = optional('insecureOpenProxy', given.insecureOpenProxy, checkBoolean);
   const onError = checkOnError(given.onError);
 
-  const at = await resolveLocal(listen);
-  if (!isLocalOnly(at) && !credentials && !rules.hasClientCertificates && !open) {
+  const at = await resolveListen(given.listen);
+  if ('ips' in at && !at.ips.every(isLoopback) && !credentials && !rules.hasClientCertificates && !open) {
     throw configError(
-      `a proxy on ${formatAddress(listen)} would let anyone who can reach it use your tunnels. ` +
+      `a proxy on ${formatAddress(at)} would let anyone who can reach it use your tunnels. ` +
         `Listen on loopback, give ${rules.cures}, or set insecureOpenProxy`,
       Object.assign(new Error('the proxy would be open'), { code: 'ERR_OPEN_PROXY' }),
       'listen',

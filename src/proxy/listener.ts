@@ -1,14 +1,18 @@
-// A local server, plain or TLS, that hands over each client and drains them when it closes.
-import { createServer, type Server, type Socket } from 'node:net';
+// Listeners, here or on a host, that hand over each client and drain them when they close.
+import { once } from 'node:events';
+import { connect, createServer, type Server, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { createServer as createTlsServer, type TlsOptions, type TLSSocket } from 'node:tls';
 import { onAbort } from '../core/abort.js';
-import { type BoundAddress, formatAddress, type Endpoint } from '../core/address.js';
+import { type Address, type BoundAddress, formatAddress, type Endpoint } from '../core/address.js';
+import { ignore } from '../core/callback.js';
 import { optionError } from '../core/check.js';
 import { type BoundListener, boundListener, type Dialer, dialStream, drainMsOf } from '../core/dialer.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
-import { bind } from './bind.js';
+import { formatMs } from '../core/text.js';
+import { afterRunTime } from '../core/time/clock.js';
+import { bind, type LocalAddress } from './bind.js';
 import { cutReporter, dialFailure, type OnError } from './client-errors.js';
 import { GREETING_MS } from './greeting.js';
 import { OpenSockets } from './open-sockets.js';
@@ -18,15 +22,20 @@ import { splice } from './splice.js';
 const log = logger('proxy');
 
 /** Keepalive finds a client that vanished, which would hold its channel for ever. */
-export const SOCKET_OPTIONS = {
+const SOCKET_OPTIONS = {
   allowHalfOpen: true,
   noDelay: true,
   keepAlive: true,
   keepAliveInitialDelay: 60_000,
 } as const;
 
+/** A tunnel, or `pool.host(name)`. */
+export interface ListeningHost {
+  listen(at: Address, onSocket: (socket: Duplex) => void): Promise<BoundListener>;
+}
+
 export interface Client {
-  socket: Socket;
+  socket: Duplex & { bytesRead?: number; remoteAddress?: string };
   /** Aborts when the listener's drain is over. */
   signal: AbortSignal;
   /** Tells `onError` why the client is turned away. `connectTo` does that for its own failures. */
@@ -42,7 +51,10 @@ async function dialFor(
 ): Promise<Duplex> {
   closed.throwIfAborted();
   const wanted = new AbortController();
-  const onGone = (): void => wanted.abort(new Error('the client left'));
+  const onGone = (): void => {
+    if (client.errored instanceof TunnelError) report(client.errored);
+    wanted.abort(new Error('the client left'));
+  };
   const unwatch = onAbort(closed, () => wanted.abort(closed.reason));
   client.once('close', onGone);
   try {
@@ -95,44 +107,94 @@ function secureServer(
   }
 }
 
-/** A client whose `serve` rejects is reset. */
+/** A client for which it rejects is reset. */
+type Serve = (client: Client) => Promise<void>;
+
+function serveOne(socket: Duplex, dialer: Dialer, sockets: OpenSockets, report: OnError, serve: Serve): void {
+  const { signal } = sockets;
+  const connectTo = async (to: Endpoint, accepted?: Buffer): Promise<void> => {
+    const target = await dialFor({ socket, signal, report }, dialer, to);
+    sockets.add(target);
+    if (accepted) {
+      socket.write(accepted);
+      noteSent(socket, accepted.length);
+    }
+    splice(socket, target, cutReporter(to, target, report));
+  };
+  serve({ socket, signal, report, connectTo }).catch((error: unknown) => {
+    log(`reset a client: ${messageOf(error)}`);
+    cut(socket);
+  });
+}
+
 export async function listenLocally<At>(
   dialer: Dialer,
-  { at, tls, onError }: { at: Endpoint; tls?: TlsOptions; onError: OnError },
-  serve: (client: Client) => Promise<void>,
+  { at, tls, onError }: { at: LocalAddress; tls?: TlsOptions; onError: OnError },
+  serve: Serve,
 ): Promise<BoundListener<BoundAddress<At>>> {
   const sockets = new OpenSockets();
-  const { signal } = sockets;
   const report = sockets.untilCut(onError);
-
   const accept = (socket: Socket): void => {
     sockets.add(socket);
-    const connectTo = async (to: Endpoint, accepted?: Buffer): Promise<void> => {
-      const target = await dialFor({ socket, signal, report }, dialer, to);
-      sockets.add(target);
-      if (accepted) {
-        socket.write(accepted);
-        noteSent(socket, accepted.length);
-      }
-      splice(socket, target, cutReporter(to, target, report));
-    };
-    serve({ socket, signal, report, connectTo }).catch((error: unknown) => {
-      log(`reset a client: ${messageOf(error)}`);
-      cut(socket);
-    });
+    serveOne(socket, dialer, sockets, report, serve);
   };
-
-  const server = tls ? secureServer(tls, sockets, accept, report) : createServer(SOCKET_OPTIONS, accept);
-  const address = await bind(server, at);
-  server.on('error', (error) => log(`${formatAddress(address)} could not accept: ${messageOf(error)}`));
-  log(`listening on ${formatAddress(address)}`);
+  const bound = await bind(
+    () => (tls ? secureServer(tls, sockets, accept, report) : createServer(SOCKET_OPTIONS, accept)),
+    at,
+  );
+  log(`listening on ${formatAddress(bound.address)}`);
 
   return boundListener({
-    address,
+    address: bound.address,
     async close(options) {
       const drainMs = drainMsOf(options);
-      if (server.listening) server.close();
+      bound.stop();
       await sockets.drain(drainMs);
+    },
+  }) as BoundListener<BoundAddress<At>>;
+}
+
+/** Connects from this machine. */
+function directDialer(connectMs: number): Dialer {
+  return {
+    async dial(to, { signal } = {}) {
+      const socket = connect({ ...(to as Endpoint), ...SOCKET_OPTIONS });
+      const cancel = afterRunTime(connectMs, () => {
+        const message = `no connection within ${formatMs(connectMs)}`;
+        socket.destroy(new TunnelError('timeout', message, { phase: 'connect' }));
+      });
+      try {
+        await once(socket, 'connect', { signal });
+        return socket;
+      } catch (error) {
+        socket.destroy();
+        throw error;
+      } finally {
+        cancel();
+      }
+    },
+  };
+}
+
+/** Its clients' targets are reached from this machine, each within `connectMs`. */
+export async function listenRemotely<At>(
+  remote: ListeningHost,
+  { at, connectMs, onError }: { at: Endpoint; connectMs: number; onError: OnError },
+  serve: Serve,
+): Promise<BoundListener<BoundAddress<At>>> {
+  // The host's listener drains the clients.
+  const targets = new OpenSockets();
+  const report = targets.untilCut(onError);
+  const dialer = directDialer(connectMs);
+  const listener = await remote.listen(at, (socket) => {
+    socket.allowHalfOpen = true;
+    serveOne(socket.on('error', ignore), dialer, targets, report, serve);
+  });
+
+  return boundListener({
+    address: listener.address,
+    async close(options) {
+      await Promise.all([targets.drain(drainMsOf(options)), listener.close(options)]);
     },
   }) as BoundListener<BoundAddress<At>>;
 }

@@ -1,6 +1,5 @@
 // The life of a proxy's client, which SOCKS5 and HTTP CONNECT share: greet, check, dial, answer.
-import type { Socket } from 'node:net';
-import { finished } from 'node:stream';
+import { type Duplex, finished } from 'node:stream';
 import { formatAddress } from '../core/address.js';
 import { afterWallTime } from '../core/time/clock.js';
 import { messageOf, TunnelError } from '../core/errors.js';
@@ -23,7 +22,7 @@ export interface Protocol {
   failed(failure: Pick<TunnelError, 'reason' | 'code'>, to: Target): Buffer;
 }
 
-function refuse(socket: Socket, reply: Buffer): void {
+function refuse(socket: Duplex, reply: Buffer): void {
   if (socket.destroyed) return;
   // To close with unread bytes sends a reset, which can overtake the answer.
   socket.end(reply).resume();
@@ -47,12 +46,12 @@ export async function serveClient(client: Client, protocol: Protocol, access: Ac
     await client.connectTo(to, protocol.accepted);
   } catch (error) {
     log(`refused a client: ${messageOf(error)}`);
-    if (to) return refuse(socket, protocol.failed(dialFailure(to, error), to));
-    if (!(error instanceof Refusal)) throw error;
+    const reply = to ? protocol.failed(dialFailure(to, error), to) : error instanceof Refusal && error.reply;
+    if (!reply) throw error;
     // A check that the port is open connects, and leaves without a word.
-    if (socket.bytesRead > 0 || socket.readable) {
+    if (error instanceof Refusal && (socket.bytesRead || socket.readable)) {
       client.report(new TunnelError(error.reason, `refused a client: ${error.message}`));
     }
-    refuse(socket, error.reply);
+    refuse(socket, reply);
   }
 }

@@ -27,7 +27,7 @@ const CODE_OF_ERROR: Partial<Record<string, number>> = {
   ETIMEDOUT: CODE.timedOut,
 };
 
-const socks5: Protocol = {
+export const socks5: Protocol = {
   async greet(greeting, admits) {
     const method = admits ? METHOD.password : METHOD.none;
     if (!(await greeting.read(methods)).includes(method)) {

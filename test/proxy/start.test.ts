@@ -16,13 +16,6 @@ const { key, cert } = issue('localhost');
 const credentials = { username: 'me', password: 'secret' };
 const config = (message) => ({ name: 'TunnelError', reason: 'config', message });
 
-t.test('a bare port binds 127.0.0.1', async (t) => {
-  const listener = await serveSocks5(dialer, { listen: 0 });
-  t.match(listener.address, { host: '127.0.0.1', port: Number });
-  await listener.close();
-  await t.resolves(listener.close(), 'a second close is harmless');
-});
-
 t.test('a proxy off loopback refuses to start while anyone could use it', async (t) => {
   const open = config(/would let anyone.*credentials.*insecureOpenProxy/);
   for (const listen of ['0.0.0.0:0', '[::]:0', '[::ffff:0.0.0.0]:0']) {

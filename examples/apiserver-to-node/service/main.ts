@@ -14,8 +14,6 @@ async function serve(options: Options): Promise<void> {
   const api = new NodeApi(options.kubeconfig);
   const tunnels = new Tunnels(options);
   const watch = new NodeWatch(api, (nodes) => tunnels.follow(nodes));
-  // Whoever can open the unix socket can reach the cluster's network.
-  process.umask(0o077);
   const egress = await serveHttpConnect(tunnels.pool, { listen: options.listen, tls: options.tls });
   const status = await serveStatus(options.status, tunnels, watch, stopping.signal);
   log('listening', { egress: egress.address, status: status.address() });

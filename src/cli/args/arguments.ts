@@ -1,9 +1,12 @@
+import type { Endpoint } from '../../core/address.js';
+import { messageOf } from '../../core/errors.js';
 import { createPool } from '../../index.js';
+import { LACKING } from '../../ssh-config/keywords.js';
 import { parseBind, parseForward, parseTarget } from './forward-spec.js';
-import type { Bind, Endpoint, Forward, ForwardFlag } from './forward-spec.js';
-import { messageOf, type Verbosity } from '../output/report.js';
+import type { Bind, Forward, ForwardFlag } from './forward-spec.js';
+import type { Verbosity } from '../output/report.js';
 import { checkDestinationWords, splitSleep } from './remote-command.js';
-import { parseSshOption, quote, REFUSED, unquote, type SshOption } from './ssh-options.js';
+import { parseSshOption, quote, unquote, type SshOption } from './ssh-options.js';
 import { UsageError } from './usage-error.js';
 
 export interface Arguments {
@@ -16,6 +19,8 @@ export interface Arguments {
   configFile?: string;
   forwards: Forward[];
   insecureOpenProxy: boolean;
+  /** Any destination will do for a target such as localhost. */
+  replicas: boolean;
   background?: boolean;
   logFile?: string;
   /** What has no effect, as the warning names it. */
@@ -98,14 +103,14 @@ const FLAGS: Record<string, Flag | undefined> = {
   '-e': ignoredUnlessNone,
   '-S': ignoredUnlessNone,
   '-1': refused('tunnelpool speaks only version 2 of SSH'),
-  '-B': refused(REFUSED.bindinterface, true),
+  '-B': refused(LACKING.BindInterface, true),
   '-G': refused('run ssh -G'),
-  '-I': refused(REFUSED.pkcs11provider, true),
+  '-I': refused(LACKING.PKCS11Provider, true),
   '-O': refused('tunnelpool has no control socket. Stop it with SIGTERM', true),
   '-Q': refused('run ssh -Q', true),
-  '-s': refused(REFUSED.remotecommand),
+  '-s': refused(LACKING.RemoteCommand),
   '-W': refused('tunnelpool does not forward its stdin. Use -L', true),
-  '-w': refused(REFUSED.tunnel, true),
+  '-w': refused(LACKING.Tunnel, true),
   '-N': alwaysSo,
   '-T': alwaysSo,
   '-n': alwaysSo,
@@ -129,6 +134,7 @@ const FLAGS: Record<string, Flag | undefined> = {
     },
   },
   '--insecure-open-proxy': { only: 'run', apply: (args) => (args.insecureOpenProxy = true) },
+  '--replicas': { only: 'run', apply: (args) => (args.replicas = true) },
   '--status': {
     takesValue: true,
     only: 'run',
@@ -205,6 +211,7 @@ export function parseArguments(argv: readonly string[]): Arguments {
     optionsBefore: 0,
     forwards: [],
     insecureOpenProxy: false,
+    replicas: false,
     ignored: [],
     json: false,
   };

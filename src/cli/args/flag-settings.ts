@@ -1,8 +1,10 @@
 // Stands in for `ssh -G` on a machine with no ssh: the same answer, from the flags and ssh's defaults alone.
 import { homedir, userInfo } from 'node:os';
 import { isIPv6 } from 'node:net';
+import { parseSshDestination } from '../../ssh-config/destination.js';
 import type { SshSettings } from '../../ssh-config/index.js';
-import { NEED_SSH, unquote } from './ssh-options.js';
+import { supportOf } from '../../ssh-config/keywords.js';
+import { unquote } from './ssh-options.js';
 import { UsageError } from './usage-error.js';
 
 const YES_OR_NO = /^(yes|no|true|false)$/i;
@@ -48,7 +50,7 @@ function normalise(keyword: string, written: string): string {
   const value = RAW.includes(keyword) ? written : unquote(written).join(' ');
   const pattern = VALUES[keyword];
   if (
-    NEED_SSH.has(keyword) ||
+    supportOf(keyword) === 'through-ssh' ||
     (EXPANDED_BY_SSH.includes(keyword) && /%|\$\{/.test(value) && !isIPv6(value))
   ) {
     throw new UsageError(`-o ${keyword}=${value} needs ssh, which is not on the PATH`);
@@ -61,14 +63,6 @@ function normalise(keyword: string, written: string): string {
   );
 }
 
-/** resolveHost has checked the destination already. */
-function split(destination: string): { user?: string; host: string; port?: string; isUrl: boolean } {
-  const inUrl = /^ssh:\/\/([^/]*)/.exec(destination)?.[1];
-  const [, user, address = ''] = /^(?:(.*)@)?(.*)$/.exec(inUrl ?? destination) ?? [];
-  const [, host = address, port] = isIPv6(address) ? [] : (/^\[?(.*?)\]?(?::(\d+))?$/.exec(address) ?? []);
-  return { user: inUrl && user ? decodeURIComponent(user) : user, host, port, isUrl: inUrl !== undefined };
-}
-
 function localUser(): string {
   try {
     return userInfo().username;
@@ -78,13 +72,13 @@ function localUser(): string {
 }
 
 export function flagSettings(destination: string, options: string[]): SshSettings {
-  const { user, host, port, isUrl } = split(destination.trim());
+  const { username, host, port, isUrl } = parseSshDestination(destination);
   const settings = new Map<string, string[]>([['host', [host]]]);
   const fallBack = (keyword: string, ...values: string[]): void => {
     if (!settings.has(keyword)) settings.set(keyword, values);
   };
 
-  if (port !== undefined && !isUrl) fallBack('port', port);
+  if (port !== undefined && !isUrl) fallBack('port', String(port));
   for (const option of options) {
     const [, name = '', written = ''] = /^(\w+)=(.*)$/s.exec(option) ?? [];
     const keyword = name.toLowerCase();
@@ -93,8 +87,8 @@ export function flagSettings(destination: string, options: string[]): SshSetting
     else if (!RAW.includes(keyword) || !RAW.some((rival) => settings.has(rival))) fallBack(keyword, value);
   }
   fallBack('hostname', host.toLowerCase());
-  fallBack('port', port ?? '22');
-  if (!settings.has('user')) fallBack('user', user ?? localUser());
+  fallBack('port', String(port ?? 22));
+  if (!settings.has('user')) fallBack('user', username ?? localUser());
   const own = (name: string): string => `${homedir()}/.ssh/${name}`;
   fallBack(
     'identityfile',

@@ -1,7 +1,6 @@
 // The arguments of -L, -R and -D, read as ssh reads them.
+import { checkHostname, formatAddress, type Endpoint } from '../../core/address.js';
 import { UsageError } from './usage-error.js';
-
-export type Endpoint = { host: string; port: number } | { path: string };
 
 /** With no host the default applies, and `*` is every interface. */
 export type Bind = { host?: string; port: number } | { path: string };
@@ -83,8 +82,11 @@ export function parseTarget(flag: string, spec: string): Endpoint {
 
 /** Catches at the start what would else fail at every dial. */
 function hostOf(label: string, field: string): string {
-  if (/^[\p{L}\p{N}_:][\p{L}\p{M}\p{N}_.:%+~=-]*$/u.test(field)) return field;
-  throw new UsageError(`${label}: "${field}" is not a host name or an IP address`);
+  try {
+    return checkHostname(label, field);
+  } catch {
+    throw new UsageError(`${label}: "${field}" is not a host name or an IP address`);
+  }
 }
 
 export function parseForward(flag: ForwardFlag, spec: string, label = `${flag} ${spec}`): Forward {
@@ -128,13 +130,8 @@ export function forwardsOf(settings: ReadonlyMap<string, readonly string[]>): Fo
   ];
 }
 
-export function formatEndpoint(endpoint: Endpoint): string {
-  if ('path' in endpoint) return endpoint.path;
-  return `${endpoint.host.includes(':') ? `[${endpoint.host}]` : endpoint.host}:${endpoint.port}`;
-}
-
 /** What a forward does with a connection. */
 export function formatPurpose({ to }: Forward): string {
   if (to === 'socks') return 'SOCKS5 proxy';
-  return to === 'http-connect' ? 'HTTP CONNECT proxy' : `forward to ${formatEndpoint(to)}`;
+  return to === 'http-connect' ? 'HTTP CONNECT proxy' : `forward to ${formatAddress(to)}`;
 }

@@ -15,7 +15,8 @@ Forwards:
   -R [addr:]port              a SOCKS5 proxy on every destination
   --http-connect [addr:]port  an HTTP CONNECT proxy here
   -g                          let other machines use forwards that give no addr
-  --insecure-open-proxy       let a proxy listen off loopback, open to all who reach it
+  --insecure-open-proxy       let a proxy serve other machines, open to all who reach it
+  --replicas                  the destinations are alike, so any one's localhost will do
 
 Connection:
   -i file                     a private key

@@ -1,5 +1,6 @@
+import { isOn } from '../../ssh-config/ssh-settings.js';
 import type { Arguments } from '../args/arguments.js';
-import { isOn, type Destination } from '../destinations.js';
+import type { Destination } from '../destinations.js';
 import { forwardsOf, type Forward } from '../args/forward-spec.js';
 
 export interface PlannedForward extends Forward {
@@ -11,7 +12,7 @@ export interface PlannedForward extends Forward {
 export function planForwards(args: Arguments, destinations: Destination[]): PlannedForward[] {
   const plan = new Map<string, PlannedForward>();
   for (const destination of destinations) {
-    const forwards = isOn(destination, 'clearallforwardings')
+    const forwards = isOn(destination.settings, 'clearallforwardings')
       ? args.forwards.filter(({ to }) => to === 'http-connect')
       : [...args.forwards, ...forwardsOf(destination.settings)];
     for (const forward of forwards) {

@@ -1,30 +1,58 @@
-import type { Dialer, BoundListener, TunnelPool } from '../../index.js';
+import { canonicalHost, formatAddress, type Endpoint } from '../../core/address.js';
+import { configError } from '../../core/check.js';
+import { isHostLocal } from '../../core/ip-address.js';
+import type { BoundListener, Dialer, TunnelError, TunnelPool } from '../../index.js';
 import { forwardLocal, serveHttpConnect, serveSocks5 } from '../../proxy/index.js';
+import { isOn } from '../../ssh-config/ssh-settings.js';
 import type { Arguments } from '../args/arguments.js';
-import { bind } from './bind.js';
-import { isOn } from '../destinations.js';
-import type { PlannedForward } from './forward-plan.js';
-import { formatPurpose, type Endpoint } from '../args/forward-spec.js';
+import { formatPurpose } from '../args/forward-spec.js';
 import { report } from '../output/report.js';
+import { openListener } from './bind.js';
+import type { PlannedForward } from './forward-plan.js';
+
+/**
+ * The destinations that may carry a connection: those that have the forward. A target such as localhost is a different
+ * place on each, so it needs --replicas, unless it is a destination's own address.
+ */
+function hostsFor(
+  { label, destinations }: PlannedForward,
+  target: Endpoint,
+  { replicas }: Arguments,
+): string[] {
+  const isOnePlace = replicas || destinations.length === 1 || !isHostLocal(target);
+  const address = 'host' in target ? canonicalHost(target.host) : undefined;
+  const fit = destinations.filter(({ host }) => isOnePlace || canonicalHost(host.host) === address);
+  if (fit.length > 0) return fit.map(({ name }) => name);
+  throw configError(
+    `${label}: ${formatAddress(target)} is a different place on each destination. ` +
+      'Give one destination, or add --replicas if any of them will do',
+  );
+}
 
 export async function openLocalForward(
   pool: TunnelPool,
   forward: PlannedForward,
-  { insecureOpenProxy }: Arguments,
+  args: Arguments,
   listeners: Set<BoundListener>,
 ): Promise<void> {
   const { label, to, destinations } = forward;
-  const [destination] = destinations;
-  // A forward that only some destinations are configured with must not leave through the others.
-  const hosts = destinations.map(({ name }) => name);
-  const dialer: Dialer = { dial: (target, options) => pool.dial(target, { ...options, hosts }) };
-  const listen = (at: Endpoint): Promise<BoundListener> => {
-    if (to === 'socks') return serveSocks5(dialer, { listen: at, insecureOpenProxy });
-    if (to === 'http-connect') return serveHttpConnect(dialer, { listen: at, insecureOpenProxy });
-    return forwardLocal(dialer, { listen: at, to });
+  const [{ settings }] = destinations;
+  if (typeof to === 'object') hostsFor(forward, to, args);
+  const dialer: Dialer = {
+    dial: (target, options) =>
+      pool.dial(target, { ...options, hosts: hostsFor(forward, target as Endpoint, args) }),
   };
-  const isGateway = 'port' in forward.listen && isOn(destination, 'gatewayports');
+  // The pool's events tell of every other failure.
+  const onError = ({ reason, message }: TunnelError): void => {
+    if (reason === 'config') report.info(message);
+  };
+  const listen = (at: Endpoint): Promise<BoundListener> => {
+    if (typeof to === 'object') return forwardLocal(dialer, { listen: at, to });
+    const serve = to === 'socks' ? serveSocks5 : serveHttpConnect;
+    return serve(dialer, { listen: at, insecureOpenProxy: args.insecureOpenProxy, onError });
+  };
+  const isGateway = 'port' in forward.listen && isOn(settings, 'gatewayports');
   const at = isGateway ? { host: '*', ...forward.listen } : forward.listen;
-  const addresses = await bind({ label, at, destination, listen }, listeners);
-  report.info(`listening on ${addresses}: ${formatPurpose(forward)}`);
+  const address = await openListener({ label, at, settings, listen }, listeners);
+  report.info(`listening on ${address}: ${formatPurpose(forward)}`);
 }

@@ -1,12 +1,15 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { formatAddress, type Endpoint } from '../../core/address.js';
 import { TunnelError, type BoundListener, type PoolEvents, type TunnelPool } from '../../index.js';
+import { isLoopback } from '../../proxy/access.js';
 import { forwardRemote } from '../../proxy/index.js';
+import { isOn } from '../../ssh-config/ssh-settings.js';
 import { openProxyError } from './bind.js';
-import { isOn, type Destination } from '../destinations.js';
+import type { Destination } from '../destinations.js';
 import type { PlannedForward } from './forward-plan.js';
-import { formatEndpoint, formatPurpose, type Endpoint } from '../args/forward-spec.js';
+import { formatPurpose } from '../args/forward-spec.js';
 import { serveRemoteSocks } from './remote-socks.js';
-import { messageOf, report } from '../output/report.js';
+import { report } from '../output/report.js';
 
 const RETRY_MS = 2000;
 
@@ -24,6 +27,7 @@ export class RemoteForward {
   readonly #forward: PlannedForward;
   readonly #listen: Endpoint;
   readonly #listeners: Set<BoundListener>;
+  readonly #isOpenProxy: boolean;
   readonly #serving = new Set<string>();
   readonly #refused = new Set<string>();
   /** By destination, who waits for the end of its next request. */
@@ -41,14 +45,14 @@ export class RemoteForward {
     this.#pool = pool;
     this.#forward = forward;
     this.#listeners = listeners;
+    this.#isOpenProxy = insecureOpenProxy;
     this.#listen =
       'path' in listen
         ? listen
         : { host: listen.host === '*' ? '0.0.0.0' : (listen.host ?? 'localhost'), port: listen.port };
-    const isPrivate = 'path' in this.#listen || /^(localhost|127(\.\d+){3}|::1)$/.test(this.#listen.host);
-    if (to === 'socks' && !isPrivate && !insecureOpenProxy) {
-      throw openProxyError(label, formatEndpoint(this.#listen));
-    }
+    const isPrivate =
+      'path' in this.#listen || this.#listen.host === 'localhost' || isLoopback(this.#listen.host);
+    if (to === 'socks' && !isPrivate && !insecureOpenProxy) throw openProxyError(label);
   }
 
   /** Whether some host listens for it now. */
@@ -73,9 +77,10 @@ export class RemoteForward {
   }
 
   async #openOn(destination: Destination, signal: AbortSignal): Promise<void> {
-    const to = await this.#targetFor(destination, signal);
-    const listener = await this.#requestUntilGranted(destination, to, signal);
-    await this.#closeWithCommand(listener, signal);
+    const listener = await this.#requestUntilGranted(destination, signal);
+    if (signal.aborted) await listener.close({ drainMs: 0 });
+    signal.throwIfAborted();
+    this.#listeners.add(listener);
     this.#noteGrant(destination, listener.address);
     this.#pool.on('listener', (event) => {
       // Two forwards may want one address on one host, so an equal address is not enough.
@@ -83,14 +88,14 @@ export class RemoteForward {
     });
   }
 
-  async #requestUntilGranted(
-    destination: Destination,
-    to: Endpoint,
-    signal: AbortSignal,
-  ): Promise<BoundListener> {
+  async #requestUntilGranted(destination: Destination, signal: AbortSignal): Promise<BoundListener> {
+    const { to } = this.#forward;
+    const remote = this.#pool.host(destination.name);
     for (;;) {
       try {
-        return await forwardRemote(this.#pool.host(destination.name), { listen: this.#listen, to });
+        return await (typeof to === 'object'
+          ? forwardRemote(remote, { listen: this.#listen, to })
+          : serveRemoteSocks(remote, this.#listen, destination, this.#isOpenProxy));
       } catch (error) {
         if (!(error instanceof TunnelError) || error.reason === 'config') throw error;
         if (isRefusal(error)) this.#noteRefusal(destination, error);
@@ -98,20 +103,6 @@ export class RemoteForward {
         await sleep(RETRY_MS, undefined, { signal });
       }
     }
-  }
-
-  async #targetFor(destination: Destination, signal: AbortSignal): Promise<Endpoint> {
-    const { to } = this.#forward;
-    if (typeof to === 'object') return to;
-    const proxy = await serveRemoteSocks(destination);
-    await this.#closeWithCommand(proxy, signal);
-    return proxy.address;
-  }
-
-  async #closeWithCommand(listener: BoundListener, signal: AbortSignal): Promise<void> {
-    if (signal.aborted) await listener.close({ drainMs: 0 });
-    signal.throwIfAborted();
-    this.#listeners.add(listener);
   }
 
   #follow(destination: Destination, { address, error }: PoolEvents['listener']): void {
@@ -129,7 +120,7 @@ export class RemoteForward {
     this.#refused.delete(name);
     this.#wasGranted = true;
     this.#awaited.get(name)?.();
-    report.info(`${name}: listening on ${formatEndpoint(address)}: ${formatPurpose(this.#forward)}`);
+    report.info(`${name}: listening on ${formatAddress(address)}: ${formatPurpose(this.#forward)}`);
   }
 
   #noteRefusal(destination: Destination, error: TunnelError): void {
@@ -137,13 +128,13 @@ export class RemoteForward {
     const isNews = !this.#refused.has(destination.name);
     this.#refused.add(destination.name);
     const isRefusedByAll = !this.#wasGranted && this.#refused.size === destinations.length;
-    if (isRefusedByAll && isOn(destination, 'exitonforwardfailure') && this.#mayGiveUp()) {
-      throw new Error(`${label}: ${messageOf(error)}`, { cause: error });
+    if (isRefusedByAll && isOn(destination.settings, 'exitonforwardfailure') && this.#mayGiveUp()) {
+      throw new Error(`${label}: ${error.message}`, { cause: error });
     }
     // After a grant, a refusal is most likely sshd holding the port for a dead connection, which passes.
     const firstLevel = this.#wasGranted ? 'info' : 'alert';
     report[isNews ? firstLevel : 'detail'](
-      `${label} is refused, and will be asked for again: ${messageOf(error)}`,
+      `${label} is refused, and will be asked for again: ${error.message}`,
     );
   }
 }

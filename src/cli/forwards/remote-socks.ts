@@ -1,33 +1,18 @@
-// `-R port`: a SOCKS5 proxy on a private unix socket here, which a plain remote forward then leads to.
-import { once } from 'node:events';
-import { mkdtempSync, rmSync } from 'node:fs';
-import { connect, type NetConnectOpts } from 'node:net';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
-import { boundListener } from '../../core/dialer.js';
-import type { Dialer, BoundListener } from '../../index.js';
-import { serveSocks5 } from '../../proxy/index.js';
-import { settingOf, type Destination } from '../destinations.js';
+// `-R port`: a SOCKS5 proxy that listens on a host, and connects from here.
+import type { Endpoint } from '../../core/address.js';
+import { ignore } from '../../core/callback.js';
+import type { BoundListener } from '../../index.js';
+import { allowing, isLoopback, type Target } from '../../proxy/access.js';
+import { listenRemotely, type ListeningHost } from '../../proxy/listener.js';
+import { serveClient } from '../../proxy/serve.js';
+import { socks5 } from '../../proxy/socks5.js';
+import type { Destination } from '../destinations.js';
+import { report } from '../output/report.js';
 
 const CONNECT_MS = 30_000;
 
-const direct: Dialer = {
-  async dial(to, { signal, allowHalfOpen } = {}) {
-    // serveSocks5 dials a host and port.
-    const socket = connect({ ...(to as NetConnectOpts), allowHalfOpen, noDelay: true });
-    const deadline = AbortSignal.timeout(CONNECT_MS);
-    try {
-      await once(socket, 'connect', { signal: signal ? AbortSignal.any([signal, deadline]) : deadline });
-      return socket;
-    } catch (error) {
-      socket.destroy();
-      throw deadline.aborted ? Object.assign(new Error('connect timed out'), { code: 'ETIMEDOUT' }) : error;
-    }
-  },
-};
-
 /** PermitRemoteOpen: `any`, `none`, or a list of host:port in which either part may be `*`. */
-function permits(list: string, to: { host: string; port: number }): boolean {
+function permits(list: string, to: Target): boolean {
   return list.split(' ').some((entry) => {
     const [, host, port] = /^\[?(.*?)\]?:([^:]+)$/.exec(entry) ?? [];
     return (
@@ -36,19 +21,21 @@ function permits(list: string, to: { host: string; port: number }): boolean {
   });
 }
 
-export async function serveRemoteSocks(destination: Destination): Promise<BoundListener> {
-  const directory = mkdtempSync(join(tmpdir(), 'tunnelpool-'));
-  const remove = (): void => rmSync(directory, { recursive: true, force: true });
-  const list = settingOf(destination, 'permitremoteopen') ?? 'any';
-  try {
-    const listen = { path: join(directory, 'socks') };
-    const listener = await serveSocks5(direct, { listen, allow: (to) => permits(list, to) });
-    return boundListener({
-      address: listener.address,
-      close: (options) => listener.close(options).finally(remove),
-    });
-  } catch (error) {
-    remove();
-    throw error;
-  }
+export function serveRemoteSocks(
+  remote: ListeningHost,
+  at: Endpoint,
+  { name, settings }: Destination,
+  isOpen: boolean,
+): Promise<BoundListener> {
+  const list = settings.get('permitremoteopen')?.[0] ?? 'any';
+  const access = { allows: allowing((to) => permits(list, to)) };
+  return listenRemotely(remote, { at, connectMs: CONNECT_MS, onError: ignore }, async (client) => {
+    // With `GatewayPorts yes`, sshd listens on every interface, whatever it is asked for, and does not say so.
+    if (isOpen || 'path' in at || isLoopback(client.socket.remoteAddress ?? ''))
+      return serveClient(client, socks5, access);
+    report.warn(
+      `${name}: the SOCKS5 proxy refuses clients from other machines. To serve them, add --insecure-open-proxy`,
+    );
+    client.socket.destroy();
+  });
 }

@@ -1,5 +1,6 @@
+import { formatMs } from '../../core/text.js';
 import { TunnelError, type TunnelPool } from '../../index.js';
-import { formatMs, report } from './report.js';
+import { report } from './report.js';
 
 /** One line for each change of a host's state, and for each dial that fails. */
 export function logPool(pool: TunnelPool): void {

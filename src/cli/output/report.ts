@@ -2,30 +2,11 @@
 import { appendFileSync } from 'node:fs';
 import { format, stripVTControlCharacters } from 'node:util';
 import createDebug from 'debug';
+import { printable } from '../../core/text.js';
 
 export type Verbosity = 'quiet' | 'normal' | 'verbose' | 'debug';
 
 const MAX_HELD_LINES = 1000;
-
-/** Hosts and clients choose some of our words. The escapes are JSON's, so they suit `--json` too. */
-export function escapeControls(text: string): string {
-  return text.replace(
-    /[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}]/gu,
-    (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`,
-  );
-}
-
-export function messageOf(thrown: unknown): string {
-  return thrown instanceof Error ? thrown.message : String(thrown);
-}
-
-export function causeCodeOf(thrown: unknown): unknown {
-  return thrown instanceof Error ? (thrown.cause as { code?: unknown } | undefined)?.code : undefined;
-}
-
-export function formatMs(ms: number): string {
-  return ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`;
-}
 
 class Report {
   verbosity: Verbosity = 'normal';
@@ -49,7 +30,7 @@ class Report {
   /** The error that ends the command goes to stderr even if there is a log file. */
   fatal(line: string): void {
     this.#write(`tunnelpool: ${line}`);
-    if (this.#file !== undefined) process.stderr.write(`tunnelpool: ${escapeControls(line)}\n`);
+    if (this.#file !== undefined) process.stderr.write(`tunnelpool: ${printable(line)}\n`);
   }
 
   /** A failure that will last until somebody mends it. -q does not hush it. */
@@ -96,7 +77,7 @@ class Report {
       return;
     }
     this.#copy?.(line);
-    const text = `${escapeControls(line)}\n`;
+    const text = `${printable(line)}\n`;
     try {
       if (this.#file === undefined) process.stderr.write(text);
       else appendFileSync(this.#file, text);

@@ -1,10 +1,11 @@
-import { once } from 'node:events';
 import { createServer, type RequestListener } from 'node:http';
-import type { AddressInfo } from 'node:net';
+import type { Endpoint } from '../../core/address.js';
 import { boundListener } from '../../core/dialer.js';
+import { codeOf, messageOf } from '../../core/errors.js';
+import { printable } from '../../core/text.js';
 import type { BoundListener, TunnelPool } from '../../index.js';
-import type { Endpoint } from '../args/forward-spec.js';
-import { escapeControls, messageOf, report } from './report.js';
+import { bind, resolveListen } from '../../proxy/bind.js';
+import { report } from './report.js';
 
 interface Answer {
   status: number;
@@ -25,10 +26,9 @@ async function metricsOf(pool: TunnelPool): Promise<() => Promise<Answer>> {
     registerMetrics(pool, registry);
     return async () => ({ status: 200, body: await registry.metrics(), type: registry.contentType });
   } catch (error) {
-    if (!/MODULE_NOT_FOUND/.test((error as NodeJS.ErrnoException).code ?? '')) throw error;
-    const problem = '/metrics needs the package prom-client. Install it beside tunnelpool';
-    report.warn(problem);
-    return () => Promise.resolve({ status: 501, body: `${problem}\n` });
+    if (!/MODULE_NOT_FOUND/.test(codeOf(error) ?? '')) throw error;
+    const body = '/metrics needs the package prom-client. Install it beside tunnelpool\n';
+    return () => Promise.resolve({ status: 501, body });
   }
 }
 
@@ -45,7 +45,7 @@ export async function statusHandler(
     if (path !== '/readyz') return { status: 404, body: 'try /healthz, /readyz or /metrics\n' };
     const problem = whyNotReady();
     const lines = [problem ?? 'ok', ...pool.status().map(({ name, state }) => `${name}: ${state}`)];
-    return { status: problem === undefined ? 200 : 503, body: `${lines.map(escapeControls).join('\n')}\n` };
+    return { status: problem === undefined ? 200 : 503, body: `${lines.map(printable).join('\n')}\n` };
   };
   return (request, response) => {
     void answer(request.method, request.url?.split('?')[0])
@@ -60,14 +60,14 @@ export async function statusHandler(
 }
 
 export async function serveStatus(handler: RequestListener, at: Endpoint): Promise<BoundListener> {
-  const server = createServer({ headersTimeout: REQUEST_MS, requestTimeout: REQUEST_MS }, handler);
-  await once(server.listen(at), 'listening');
-  server.on('error', (error) => report.warn(`--status: ${error.message}`));
+  const options = { headersTimeout: REQUEST_MS, requestTimeout: REQUEST_MS };
+  const bound = await bind(() => createServer(options, handler), await resolveListen(at));
   return boundListener({
-    address: 'path' in at ? at : { host: at.host, port: (server.address() as AddressInfo).port },
-    async close() {
-      server.close().closeAllConnections();
-      await once(server, 'close');
+    address: bound.address,
+    close() {
+      bound.stop();
+      for (const server of bound.servers) server.closeAllConnections();
+      return Promise.resolve();
     },
   });
 }

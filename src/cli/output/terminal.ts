@@ -1,7 +1,8 @@
 import { createInterface } from 'node:readline/promises';
 import { Writable } from 'node:stream';
 import { isatty } from 'node:tty';
-import { escapeControls, report } from './report.js';
+import { printable } from '../../core/text.js';
+import { report } from './report.js';
 
 export interface Question {
   prompt: string;
@@ -15,7 +16,7 @@ let lastTurn: Promise<unknown> = Promise.resolve();
 
 /** Asks one question at a time, however many destinations have one. */
 const ask: Ask = ({ prompt, echo, linesAbove }, signal) => {
-  const line = escapeControls(prompt.replace(/\r?\n/g, ' '));
+  const line = printable(prompt.replace(/\r?\n/g, ' '));
   const answer = lastTurn.then(() => askNow(line, echo, signal, linesAbove));
   lastTurn = answer.catch(() => undefined);
   return answer;
@@ -40,7 +41,7 @@ async function askNow(
   const release = report.hold();
   // In raw mode Ctrl-C is only a character.
   lines.on('SIGINT', () => process.kill(process.pid, 'SIGINT'));
-  for (const line of linesAbove) screen.write(`${escapeControls(line)}\n`);
+  for (const line of linesAbove) screen.write(`${printable(line)}\n`);
   if (!echo) screen.write(prompt);
   try {
     return await new Promise<string>((resolve, reject) => {

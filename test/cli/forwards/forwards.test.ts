@@ -1,4 +1,4 @@
-import { readdirSync, statSync } from 'node:fs';
+import { statSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
 import { curl, echoThrough, tunnelpool } from '../../fixtures/command.js';
@@ -83,15 +83,16 @@ t.test(
 
 t.test('-R with only a port is a SOCKS proxy on the host, limited by PermitRemoteOpen', async (t) => {
   const [port] = await ports(1);
-  const TMPDIR = tempDir();
-  const command = tunnelpool(t, ['-R', String(port), ...node(`PermitRemoteOpen ${web.address}`)], { TMPDIR });
+  const command = tunnelpool(t, ['-R', String(port), ...node(`PermitRemoteOpen ${web.address}`)]);
   await command.waitFor(/SOCKS5 proxy/);
   t.equal(await curl('--socks5', `127.0.0.1:${port}`, url), 'hello from /x');
   await t.rejects(curl('--socks5', `127.0.0.1:${port}`, `http://${echo.address}`), {
     message: /SOCKS5.*\(2\)/,
   });
   await command.stop();
-  t.same(readdirSync(TMPDIR), []);
+
+  await tunnelpool(t, ['-R', String(port), ...node('PermitRemoteOpen none')]).waitFor(/SOCKS5 proxy/);
+  await t.rejects(curl('--socks5', `127.0.0.1:${port}`, url), { message: /SOCKS5.*\(2\)/ });
 });
 
 t.test('opens the forwards of the configuration, unless ClearAllForwardings is set', async (t) => {

@@ -56,7 +56,7 @@ t.test('a process warning is one line of the log, and -q hushes it', async (t) =
     const env = { NODE_OPTIONS: `--require "${preload}"` };
     return (await tunnelpool(t, ['check', ...flags, ...node, 'node'], env).ended()).stderr;
   };
-  t.match(await stderrOf(), /^\S+Z warning: two\\u000alines\n$/);
+  t.match(await stderrOf(), /^\S+Z warning: two\\x0alines\n$/);
   t.equal(await stderrOf('-q'), '');
 });
 
