@@ -178,16 +178,13 @@ export function isTransient(thrown: unknown): boolean {
   return [thrown, cause].some((each) => NETWORK_CODES.test(codeOf(each) ?? ''));
 }
 
-/** What a message says of a throw from a caller's function. If that is `withheld`, only a network failure's code shows. */
-export function quoteThrown(thrown: unknown, withheld: boolean): string {
-  if (!withheld) return messageOf(thrown);
+/**
+ * What a message says of a throw from a caller's function, whose text may hold a secret: at most the code of a network
+ * failure. A TunnelError's own message keeps this rule, so it is quoted. It may name the program's other hosts, though,
+ * which a message `forStranger` must not.
+ */
+export function quoteThrown(thrown: unknown, forStranger = false): string {
+  if (thrown instanceof TunnelError && !forStranger) return thrown.message;
   const code = codeOf(thrown) ?? '';
   return NETWORK_CODES.test(code) ? code : "see this error's cause";
-}
-
-/** Whether it is a TunnelError that no other kind of error led to, so that it quotes no caller's function. */
-export function hasOnlyOwnText(thrown: unknown): boolean {
-  if (!(thrown instanceof TunnelError)) return false;
-  const causes = [thrown.cause, ...(thrown.candidates ?? []).map(({ error }) => error)];
-  return causes.every((cause) => cause === undefined || hasOnlyOwnText(cause));
 }

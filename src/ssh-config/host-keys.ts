@@ -5,10 +5,10 @@ import { configError } from '../core/check.js';
 import { messageOf } from '../core/errors.js';
 import { CA_ALGORITHMS } from '../trust/host-keys/host-certificate.js';
 import { knownHostsUnder } from '../trust/host-keys/known-hosts.js';
-import type { HostKeyContext, HostKeyPolicy } from '../trust/host-keys/policy.js';
+import { type HostKeyContext, type HostKeyPolicy, ROUTE, type Route } from '../trust/host-keys/policy.js';
 import { RevocationFile } from '../trust/host-keys/revocation-file.js';
 import { rsaBitsOf } from '../trust/keys/public-key.js';
-import { isOn, isProxied, minRsaBitsOf, valueOf, type SshSettings } from './ssh-settings.js';
+import { isOn, minRsaBitsOf, valueOf, type SshSettings } from './ssh-settings.js';
 import { expandHome } from './tokens.js';
 
 /** Tells one path that holds spaces from several paths, by what is on the disk. */
@@ -27,6 +27,10 @@ function isFile(path: string): boolean {
 
 function isLoopback(hostname: string): boolean {
   return hostname === 'localhost' || hostname === '::1' || (isIPv4(hostname) && hostname.startsWith('127.'));
+}
+
+function routeOf(context: HostKeyContext & { [ROUTE]?: Route }): Route | undefined {
+  return context[ROUTE];
 }
 
 /** ssh -G joins a list of files with spaces, and quotes none of those that hold one. */
@@ -51,9 +55,7 @@ export async function hostKeysOf(name: string, settings: SshSettings): Promise<H
   const revocations = await revocationFilesOf(name, settings);
   const minRsaBits = minRsaBitsOf(settings);
   const alias = valueOf(settings, 'hostkeyalias')?.toLowerCase();
-  // Behind a proxy, localhost is another machine.
-  const trustsLoopback =
-    isOn(settings, 'nohostauthenticationforlocalhost') && alias === undefined && !isProxied(settings);
+  const trustsLoopback = isOn(settings, 'nohostauthenticationforlocalhost') && alias === undefined;
 
   // We do not run the command, so a host that seems new may have another key there.
   const mayBeNew = valueOf(settings, 'knownhostscommand') === undefined;
@@ -64,22 +66,37 @@ export async function hostKeysOf(name: string, settings: SshSettings): Promise<H
   const own = filesOf(settings, 'userknownhostsfile');
   // New keys go to the first file, which must never be the system's.
   const files = [...(own.length > 0 ? own : [devNull]), ...filesOf(settings, 'globalknownhostsfile')];
-  const policy = knownHostsUnder(
+  const caAlgorithms = valueOf(settings, 'casignaturealgorithms')?.split(',') ?? CA_ALGORITHMS;
+  const rules = {
+    caAlgorithms,
+    hashesNames: isOn(settings, 'hashknownhosts'),
+    hasRevocationList: revocations.length > 0,
+    algorithmsSetting: 'HostKeyAlgorithms',
+    cure: () => cure,
+  };
+  const ownPolicy = knownHostsUnder(rules, { files, acceptNew });
+  // A jump host is checked against the same files, but gets no weak algorithm that this host was granted. Nor is it
+  // accepted where nothing is recorded, which is how people switch the check off for a throwaway host.
+  const jumpPolicy = knownHostsUnder(
     {
-      caAlgorithms: valueOf(settings, 'casignaturealgorithms')?.split(',') ?? CA_ALGORITHMS,
-      hashesNames: isOn(settings, 'hashknownhosts'),
-      hasRevocationList: revocations.length > 0,
-      algorithmsSetting: 'HostKeyAlgorithms',
-      cure: () => cure,
+      ...rules,
+      caAlgorithms: caAlgorithms.filter((each) => CA_ALGORITHMS.includes(each)),
+      algorithmsSetting: 'algorithms.hostKey',
+      cure: () => 'give the jump host hostKeys of its own, or take it from resolveHost too',
     },
-    { files, acceptNew },
+    { files, acceptNew: acceptNew && files[0] !== devNull },
   );
 
-  // An alias is recorded with no port.
-  const aliased = (context: HostKeyContext): HostKeyContext =>
-    alias === undefined ? context : { ...context, hostname: alias, port: 22 };
+  const policyFor = (context: HostKeyContext): [HostKeyPolicy, HostKeyContext] => {
+    if (routeOf(context)?.isInherited) return [jumpPolicy, context];
+    // An alias is recorded with no port.
+    return [ownPolicy, alias === undefined ? context : { ...context, hostname: alias, port: 22 }];
+  };
   return {
-    keyTypes: (context) => policy.keyTypes?.(aliased(context)) ?? [],
+    keyTypes(context) {
+      const [policy, named] = policyFor(context);
+      return policy.keyTypes?.(named) ?? [];
+    },
     async verify(key, context) {
       // As in ssh, this comes before any trust, and concerns the host's key and not its authority's.
       const bits = rsaBitsOf(key.blob) ?? Infinity;
@@ -91,8 +108,10 @@ export async function hostKeysOf(name: string, settings: SshSettings): Promise<H
         const refusal = await file.refusalOf(key, context.signal);
         if (refusal) return refusal;
       }
-      if (trustsLoopback && isLoopback(context.hostname)) return true;
-      return policy.verify(key, aliased(context));
+      // Behind a jump host or a proxy, localhost is another machine.
+      if (trustsLoopback && routeOf(context)?.isDirect && isLoopback(context.hostname)) return true;
+      const [policy, named] = policyFor(context);
+      return policy.verify(key, named);
     },
   };
 }

@@ -1,4 +1,3 @@
-import { lookup as systemLookup } from 'node:dns';
 import { isIP } from 'node:net';
 import { onAbort } from '../core/abort.js';
 import { checkHostname, checkPort, checkUsername } from '../core/address.js';
@@ -7,21 +6,14 @@ import { checkFunction, checkObject, configError, MAX_TIMER_MS, optional } from 
 import { logger } from '../core/log.js';
 import { printable } from '../core/text.js';
 import type { HostOptions } from '../index.js';
-import { BIND_ADDRESS } from '../ssh/settings.js';
+import { ADDRESS_FAMILY, BIND_ADDRESS } from '../ssh/settings.js';
 import { algorithmsOf } from './algorithms.js';
 import { authOf } from './auth.js';
 import { parseSshDestination } from './destination.js';
 import { hostKeysOf } from './host-keys.js';
 import { checkSupport } from './keywords.js';
 import { commandDialer } from './proxy-command.js';
-import {
-  checkSettingsOptions,
-  isOn,
-  isProxied,
-  SETTINGS_OPTIONS,
-  sshSettings,
-  valueOf,
-} from './ssh-settings.js';
+import { checkSettingsOptions, isOn, SETTINGS_OPTIONS, sshSettings, valueOf } from './ssh-settings.js';
 import type { SshSettings, SshSettingsOptions } from './ssh-settings.js';
 import { expandProxy, withConnectionHash } from './tokens.js';
 
@@ -105,16 +97,22 @@ async function resolveHop(
     withHash(await readSettings(name, { configFile, options, signal: until }), until);
   return {
     name,
-    host: checkHostname(`the HostName of ${name}`, settings.get('hostname')?.[0]),
-    port: checkPort(`the Port of ${name}`, Number(valueOf(settings, 'port') ?? 22)),
+    ...addressOf(name, settings),
     username: optional(`the User of ${name}`, settings.get('user')?.[0], checkUsername),
     hostKeys: await hostKeysOf(name, settings),
     ...timesOf(settings),
     ...rekeyOf(settings),
-    ...lookupOf(settings),
+    ...(familyOf(settings) !== 0 && { [ADDRESS_FAMILY]: familyOf(settings) }),
     ...(await algorithmsOf(name, settings, readDefaults, context.onWarning)),
     ...(await routeOf(name, settings, context, behind)),
     auth: await authOf(await withHash(settings, signal), readAgain, context),
+  };
+}
+
+function addressOf(name: string, settings: SshSettings): { host: string; port: number } {
+  return {
+    host: checkHostname(`the HostName of ${name}`, settings.get('hostname')?.[0]),
+    port: checkPort(`the Port of ${name}`, Number(valueOf(settings, 'port') ?? 22)),
   };
 }
 
@@ -148,15 +146,6 @@ function familyOf(settings: SshSettings): number {
   return { inet: 4, inet6: 6 }[valueOf(settings, 'addressfamily') ?? ''] ?? 0;
 }
 
-function lookupOf(settings: SshSettings): Pick<HostOptions, 'lookup'> {
-  const family = familyOf(settings);
-  // Behind a proxy we look up no name, and a jump host would inherit a family that is not its own.
-  if (family === 0 || isProxied(settings)) return {};
-  return {
-    lookup: (hostname, options, callback) => systemLookup(hostname, { ...options, family }, callback),
-  };
-}
-
 function bindAddressOf(name: string, source: string, family: number): { [BIND_ADDRESS]: string } {
   const checked = checkHostname(`the BindAddress of ${name}`, source);
   if (family !== 0 && ![0, family].includes(isIP(checked))) {
@@ -178,7 +167,15 @@ async function routeOf(
     const line = expandProxy('ProxyCommand', command, settings);
     // ssh uses $SHELL too, and so fails under a service account, whose shell refuses to run.
     const shell = process.env.SHELL;
-    return { via: commandDialer(() => line, shell && !/\/(nologin|false)$/.test(shell) ? shell : true) };
+    const commandFor = (host: string, port: number): string => {
+      const own = addressOf(name, settings);
+      if (host === own.host && port === own.port) return line;
+      // The command may name its host outright, and would then lead there whatever it was asked for.
+      throw configError(
+        `the ProxyCommand of ${name} leads to that host only. Give the host "jump: []", or no ProxyCommand`,
+      );
+    };
+    return { via: commandDialer(commandFor, shell && !/\/(nologin|false)$/.test(shell) ? shell : true) };
   }
 
   const hops = valueOf(settings, 'proxyjump');

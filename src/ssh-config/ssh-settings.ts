@@ -134,10 +134,6 @@ export function minRsaBitsOf(settings: SshSettings): number {
   return Number(valueOf(settings, 'requiredrsasize') ?? 0);
 }
 
-export function isProxied(settings: SshSettings): boolean {
-  return (valueOf(settings, 'proxycommand') ?? valueOf(settings, 'proxyjump')) !== undefined;
-}
-
 /** ssh prints some switches as yes and no, and others as true and false. */
 export function isOn(settings: SshSettings, keyword: string, fallback = false): boolean {
   const value = valueOf(settings, keyword);

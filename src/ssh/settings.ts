@@ -27,7 +27,7 @@ import {
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { type NamedHost, restate, TunnelError } from '../core/errors.js';
 import { digestOfAuth } from '../trust/credentials/auth-digest.js';
-import type { HostKeyPolicy } from '../trust/host-keys/policy.js';
+import { type HostKeyContext, type HostKeyPolicy, ROUTE, type Route } from '../trust/host-keys/policy.js';
 import { Keyring, unlockAll } from '../trust/credentials/keyring.js';
 import { knownHosts } from '../trust/host-keys/known-hosts.js';
 import type { LoginSource, UnlockKeys } from '../trust/credentials/logins.js';
@@ -50,8 +50,9 @@ export const TUNNEL_OPTIONS = [
   'onBanner',
 ] as const;
 const HOST_OPTIONS = ['host', 'name', 'serves', ...TUNNEL_OPTIONS] as const;
-/** The key under which `resolveHost` puts ssh's BindAddress in a host's entry. It is no public option. */
+/** The keys under which `resolveHost` puts two of ssh's settings in a host's entry. No jump host inherits them. */
 export const BIND_ADDRESS = Symbol.for('tunnelpool.bindAddress');
+export const ADDRESS_FAMILY = Symbol.for('tunnelpool.addressFamily');
 type GivenOptions = Partial<Record<(typeof TUNNEL_OPTIONS)[number], unknown>>;
 
 const DEADLINES = {
@@ -85,7 +86,7 @@ export type AllowAddress = (address: string) => unknown;
 export interface Defaults {
   /**
    * If set, `auth` and `hostKeys` have no built-in default, an empty password is refused, an entry can only
-   * narrow `allowAddress`, and no message quotes what a caller's function threw.
+   * narrow `allowAddress`, and no message quotes a TunnelError that a caller's function threw.
    */
   untrusted: boolean;
   keyring: Keyring;
@@ -123,6 +124,10 @@ export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, Named
   serves: string[];
   /** The name or address of this machine that the TCP connection leaves from. */
   bindAddress: string | undefined;
+  /** The version of IP that names resolve to, or 0 for both. */
+  family: number;
+  /** It is a jump host whose entry has no `hostKeys`. */
+  inheritsHostKeys: boolean;
   /** The last jump host, which has the one before it in turn. Only the first has a `via`. */
   jump: HostSettings | undefined;
 }
@@ -269,7 +274,7 @@ function chainJumps(
           hop.jump ? 'jump' : 'via',
         );
       }
-      last = last ? { ...hop, jump: last } : hop;
+      last = last ? { ...hop, jump: last, addressRules: [] } : hop;
       const { unlockKeys } = hop;
       if (!unlockKeys) continue;
       unlocks.push((signal) =>
@@ -323,6 +328,9 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
     optionPrefix: nesting.optionPrefix,
     serves: checkArray('serves', given.serves ?? [], checkHostname).map(canonicalHost),
     bindAddress: (given as { [BIND_ADDRESS]?: string })[BIND_ADDRESS],
+    family: (given as { [ADDRESS_FAMILY]?: number })[ADDRESS_FAMILY] ?? 0,
+    inheritsHostKeys: nesting.depth > 0 && given.hostKeys === undefined,
+    addressRules: (jump ?? own.via) ? [] : own.addressRules,
     jump,
     unlockKeys,
     via: jump ? undefined : own.via,
@@ -332,6 +340,20 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
 /** Throws a `config` error for a bad entry. What only decrypting can show is left to `unlockKeys`. */
 export function hostSettings(entry: unknown, defaults: Defaults): HostSettings {
   return settle(entry, defaults, OUTERMOST);
+}
+
+export function hostKeyContextOf(
+  settings: HostSettings,
+  signal: AbortSignal,
+): HostKeyContext & { [ROUTE]: Route } {
+  const { name, hostname, port, jump, via, inheritsHostKeys } = settings;
+  return {
+    host: name,
+    hostname,
+    port,
+    signal,
+    [ROUTE]: { isDirect: !jump && !via, isInherited: inheritsHostKeys },
+  };
 }
 
 /** A rekey may wait in silence behind an upload on a slow link, so it gets no less time than keepalive gives silence. */

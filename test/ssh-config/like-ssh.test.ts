@@ -65,7 +65,6 @@ t.test('reads a relative known_hosts file that follows an absolute one', async (
 t.test("a host's AddressFamily does not bind its jump host", async (t) => {
   const edge = loginBlock('edge', sshd, 'HostName localhost');
   const host = await resolve([...loginBlock('node', sshd, 'AddressFamily inet6', 'ProxyJump edge'), ...edge]);
-  t.equal(host.lookup, undefined);
   await t.resolves(logIn(host));
 });
 

@@ -146,7 +146,7 @@ t.test('a lost tunnel stays lost, and says why to every later call', async (t) =
 
 t.test('a lookup that rejects fails the attempt, and a password in a target is not shown', async (t) => {
   const lookup = async () => Promise.reject(new Error('no DNS today'));
-  const failed = { reason: 'unreachable', phase: 'resolve', message: /no DNS today/ };
+  const failed = { reason: 'unreachable', phase: 'resolve', cause: { message: 'no DNS today' } };
   await t.rejects(connect('node.test', { ...sshd.options, lookup }), failed);
   const tunnel = await tunnelTo(t, sshd);
   t.notMatch((await rejection(tunnel.dial('app:hunter2@db:5432'))).message, /hunter2/);

@@ -2,15 +2,7 @@ import type { Duplex } from 'node:stream';
 import { onAbort } from '../../core/abort.js';
 import { detached } from '../../core/context.js';
 import { type Dialer } from '../../core/dialer.js';
-import {
-  detailsOf,
-  hasOnlyOwnText,
-  hostError,
-  isTransient,
-  messageOf,
-  quoteThrown,
-  TunnelError,
-} from '../../core/errors.js';
+import { detailsOf, hostError, isTransient, messageOf, quoteThrown, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import type { HostKeyContext } from '../../trust/host-keys/policy.js';
 import type { Login } from '../../trust/credentials/logins.js';
@@ -22,7 +14,7 @@ import { LoginExchange } from './login.js';
 import { turnOffHostDelay } from './no-delay.js';
 import { remoteOf } from '../remote.js';
 import { Ssh2Connection } from '../transport/ssh2-connection.js';
-import { type HostSettings, rekeyLimitsOf } from '../settings.js';
+import { hostKeyContextOf, type HostSettings, rekeyLimitsOf } from '../settings.js';
 import { type PoolResources, resourcesForJumps } from '../resources.js';
 import { Phases } from './phases.js';
 import { reachByTcp, reachThrough, resolveHostname } from './reach.js';
@@ -72,11 +64,6 @@ export const openTunnel: OpenTunnel = async (settings, options) => {
   }
 };
 
-/** The stream of a caller's own dialer fails in that caller's words, before the login or after it. */
-function streamErrorQuoter({ untrusted, via }: HostSettings): (cause: Error) => string {
-  return (cause) => quoteThrown(cause, untrusted && via !== undefined && !hasOnlyOwnText(cause));
-}
-
 /** The way to a tunnel, through one of the host's addresses. */
 class Attempt {
   /** An SSH server has proved its key, so a failure is that server's word. */
@@ -112,7 +99,7 @@ class Attempt {
     } catch (thrown) {
       const known = thrown instanceof TunnelError || this.#signal.aborted;
       this.#failure.abort(
-        known ? thrown : this.#phases.error('protocol', this.#quote(thrown), { cause: thrown }),
+        known ? thrown : this.#phases.error('protocol', this.#quoteStream(thrown), { cause: thrown }),
       );
       log(signal?.aborted ? `${this.#settings.label}: attempt cancelled` : messageOf(this.#signal.reason));
       void this.#jump?.close();
@@ -125,9 +112,9 @@ class Attempt {
 
   /** Gives the step that makes the tunnel, which must come in the same instant as the attempt's end. */
   async #open(): Promise<() => SshTunnel> {
-    const { name, hostname, port, hostKeys } = this.#settings;
+    const { name, hostKeys } = this.#settings;
     const { resources, phasesMs } = this.#options;
-    const context: HostKeyContext = { host: name, hostname, port, signal: this.#signal };
+    const context = hostKeyContextOf(this.#settings, this.#signal);
 
     // Our own side comes first: sshd penalises a connection that is held open and then dropped.
     const fetched = this.#fetched;
@@ -158,7 +145,7 @@ class Attempt {
         }),
     );
     onAbort(this.#signal, () => connection.destroy());
-    connection.handshake.quoteStreamError = streamErrorQuoter(this.#settings);
+    connection.handshake.quoteStreamError = (cause) => this.#quoteStream(cause);
     const serverVersion = await this.#phases.wait(
       connection.handshake.version,
       (time) =>
@@ -229,18 +216,28 @@ class Attempt {
   }
 
   async #reach(): Promise<Duplex> {
-    const { jump, via } = this.#settings;
+    const { jump, via, hostname, addressRules } = this.#settings;
     const phases = this.#phases;
-    if (jump ?? via) phases.enter('connect');
-    if (jump) return reachThrough(phases, await this.#openJump(jump));
-    if (via) return reachThrough(phases, via);
-    const addresses = (this.#fetched.addresses ??= new Addresses(
-      await resolveHostname(phases),
+    const way = jump ?? via;
+    if (!way) {
+      const { untried, sources } = await this.#resolve();
+      const { socket, address } = await reachByTcp(phases, untried, sources);
+      this.#address = address;
+      return socket;
+    }
+    // An address that must be judged is dialed as such, or the other machine might resolve the name to another.
+    const address = addressRules.length > 0 ? (await this.#resolve()).untried[0] : undefined;
+    phases.enter('connect');
+    const dialer = 'dial' in way ? way : await this.#openJump(way);
+    this.#address = address;
+    return reachThrough(phases, dialer, address ?? hostname);
+  }
+
+  async #resolve(): Promise<Addresses> {
+    return (this.#fetched.addresses ??= new Addresses(
+      await resolveHostname(this.#phases),
       this.#options.failedAddresses,
     ));
-    const { socket, address } = await reachByTcp(phases, addresses.untried, addresses.sources);
-    this.#address = address;
-    return socket;
   }
 
   /** After a timeout the next address waits for the next attempt, so that no deadline counts twice in one. */
@@ -314,5 +311,10 @@ class Attempt {
 
   #quote(thrown: unknown): string {
     return quoteThrown(thrown, this.#settings.untrusted);
+  }
+
+  /** The stream of a caller's own dialer fails in that caller's words, before the login or after it. */
+  #quoteStream(thrown: unknown): string {
+    return this.#settings.via ? this.#quote(thrown) : messageOf(thrown);
   }
 }

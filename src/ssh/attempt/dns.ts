@@ -16,26 +16,32 @@ interface Lookup {
 const inFlight = new WeakMap<object, Map<string, Lookup>>();
 
 /** A lookup cannot be cancelled and holds a thread, so all who want one name share the one in flight. */
-function joinLookup(hostname: string, custom: LookupFunction | undefined, answer: Answer): () => void {
+function joinLookup(
+  hostname: string,
+  family: number,
+  custom: LookupFunction | undefined,
+  answer: Answer,
+): () => void {
   const lookup = custom ?? systemLookup;
   const lookups = inFlight.get(lookup) ?? new Map<string, Lookup>();
   inFlight.set(lookup, lookups);
-  const running = lookups.get(hostname);
+  const query = `${family} ${hostname}`;
+  const running = lookups.get(query);
   if (running && !(custom && performance.now() - running.startedAt > CUSTOM_LOOKUP_SHARED_MS)) {
     running.waiting.add(answer);
     return () => running.waiting.delete(answer);
   }
 
   const started: Lookup = { startedAt: performance.now(), waiting: new Set([answer]) };
-  lookups.set(hostname, started);
+  lookups.set(query, started);
   const finish: Answer = (result) => {
-    if (lookups.get(hostname) === started) lookups.delete(hostname);
+    if (lookups.get(query) === started) lookups.delete(query);
     for (const each of started.waiting) each(result);
   };
   try {
     const returned = (lookup as (...args: Parameters<LookupFunction>) => unknown)(
       hostname,
-      { all: true },
+      { all: true, ...(family !== 0 && { family }) },
       (error, found: string | LookupAddress[] | undefined) => {
         const all = Array.isArray(found) ? found.map(({ address }) => address) : [found ?? ''];
         const addresses = all.filter((address) => isIP(address) !== 0);
@@ -51,8 +57,10 @@ function joinLookup(hostname: string, custom: LookupFunction | undefined, answer
   return () => started.waiting.delete(answer);
 }
 
+/** `family` is 4 or 6, or 0 for both. */
 export function resolveName(
   hostname: string,
+  family: number,
   lookup: LookupFunction | undefined,
   signal: AbortSignal,
 ): Promise<string[]> {
@@ -60,6 +68,8 @@ export function resolveName(
   return boundedWait({
     signal,
     start: (resolve, reject) =>
-      joinLookup(hostname, lookup, (result) => (Array.isArray(result) ? resolve(result) : reject(result))),
+      joinLookup(hostname, family, lookup, (result) =>
+        Array.isArray(result) ? resolve(result) : reject(result),
+      ),
   });
 }

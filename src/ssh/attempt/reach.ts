@@ -5,20 +5,20 @@ import type { Duplex } from 'node:stream';
 import { ignore } from '../../core/callback.js';
 import { MAX_TIMER_MS } from '../../core/check.js';
 import { type Dialer, dialScoped } from '../../core/dialer.js';
-import { codeOf, hasOnlyOwnText, quoteThrown, TunnelError } from '../../core/errors.js';
+import { codeOf, messageOf, quoteThrown, TunnelError } from '../../core/errors.js';
 import { canonicalAddress } from '../../core/ip-address.js';
 import type { AllowAddress } from '../settings.js';
 import { resolveName } from './dns.js';
 import type { Phases } from './phases.js';
 import { connectTcp } from './tcp.js';
 
-function unreachable(phases: Phases, cause: unknown, withheld = false): never {
+function unreachable(phases: Phases, cause: unknown, text = messageOf(cause)): never {
   const { bindAddress } = phases.settings;
   let cure = '';
   if (codeOf(cause) === 'ECONNREFUSED') cure = '. Is sshd running, and on this port?';
   if (codeOf(cause) === 'EADDRNOTAVAIL' && bindAddress)
     cure = `. BindAddress is ${bindAddress}: does this machine have that address?`;
-  throw phases.failure('unreachable', `${quoteThrown(cause, withheld)}${cure}`, cause);
+  throw phases.failure('unreachable', `${text}${cure}`, cause);
 }
 
 /** Drops those that `allowAddress` does not pass. The error names none, since they may be the service's own. */
@@ -38,15 +38,16 @@ function allowedOf(phases: Phases, addresses: string[]): string[] {
   };
   const allowed = addresses.filter((address) => addressRules.every((allow) => passes(address, allow)));
   if (allowed.length > 0) return allowed;
-  const failure = cause === undefined ? '' : `, as allowAddress failed: ${quoteThrown(cause, true)}`;
+  const failure =
+    cause === undefined ? '' : `, as allowAddress failed: ${quoteThrown(cause, phases.settings.untrusted)}`;
   throw phases.error('config', `host has no address that is allowed${failure}`, { cause, option: 'host' });
 }
 
 function addressesOf(phases: Phases, name: string, lookup?: LookupFunction): Promise<string[]> {
-  const { untrusted } = phases.settings;
+  const { untrusted, family } = phases.settings;
   return phases.wait(
-    resolveName(name, lookup, phases.signal).catch((cause: unknown) =>
-      unreachable(phases, cause, untrusted && lookup !== undefined),
+    resolveName(name, family, lookup, phases.signal).catch((cause: unknown) =>
+      unreachable(phases, cause, lookup && quoteThrown(cause, untrusted)),
     ),
     (time) => `could not resolve ${name}: no DNS answer within ${time}`,
   );
@@ -93,15 +94,14 @@ export async function reachByTcp(
 }
 
 /** `dialer` is the host's last jump host, or else its `via`. */
-export async function reachThrough(phases: Phases, dialer: Dialer): Promise<Duplex> {
-  const { hostname: host, port, jump, untrusted } = phases.settings;
+export async function reachThrough(phases: Phases, dialer: Dialer, host: string): Promise<Duplex> {
+  const { port, jump, untrusted } = phases.settings;
   const way = jump ? `jump host ${jump.name}` : 'via';
   // The deadline is ours, by the signal, and not the dialer's default.
   const options = { signal: phases.signal, timeoutMs: MAX_TIMER_MS };
   const dialed = dialScoped(dialer, { host, port }, options).catch((cause: unknown) => {
     const final = cause instanceof TunnelError && !cause.retryable;
-    const withheld = untrusted && !jump && !hasOnlyOwnText(cause);
-    const message = `could not connect through ${way}: ${quoteThrown(cause, withheld)}`;
+    const message = `could not connect through ${way}: ${quoteThrown(cause, untrusted && !jump)}`;
     if (!final) throw phases.error('unreachable', message, { cause });
     const { reason, hostKey } = cause;
     throw phases.error(reason, message, { cause, hostKey, option: reason === 'config' ? 'via' : undefined });

@@ -13,6 +13,17 @@ export interface HostKeyContext {
   signal: AbortSignal;
 }
 
+/** Where a context holds its `Route`. As a symbol it is no public field, and yet survives a caller's copy. */
+export const ROUTE = Symbol('route');
+
+/** What ssh's settings for one host cannot know, since the caller adds it with `jump` or `via`. */
+export interface Route {
+  /** This process has connected to the host itself. */
+  isDirect: boolean;
+  /** It is a jump host, and the policy is that of the host behind it. */
+  isInherited: boolean;
+}
+
 export interface HostKeyRefusal {
   reason: 'host-key-unknown' | 'host-key-changed' | 'host-key-revoked';
   /** Ends the error's message, after the host and its fingerprint: where the key was sought, and the cure. */

@@ -101,7 +101,7 @@ t.test("after the login too, the error of a via's stream is only the cause", asy
     t.equal(jump.length > 0 ? error.cause.cause : error.cause, cause);
   }
   const trusted = await tunnelTo(t, sshd, { via });
-  t.match((await cutOf(await trusted.dial(echo.address))).message, /secret/);
+  t.notMatch((await cutOf(await trusted.dial(echo.address))).message, /secret/);
 });
 
 t.test("what a via's stream knows of its trouble stays out of the message", async (t) => {

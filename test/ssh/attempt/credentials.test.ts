@@ -34,7 +34,10 @@ t.test('calls a password function only if the host takes a password, and gives i
 
   const cases = [
     [() => 987654, { reason: 'auth', message: /password \(its function gave no string\)/ }],
-    [() => Promise.reject('no terminal'), { reason: 'auth', message: /function failed: no terminal/ }],
+    [
+      () => Promise.reject('no terminal'),
+      { reason: 'auth', message: /function failed/, cause: 'no terminal' },
+    ],
     [() => new Promise(() => {}), { reason: 'timeout', message: /prompt got no answer/ }],
   ];
   for (const [password, expected] of cases) {
@@ -72,7 +75,7 @@ t.test('reports an answer that is wrong, malformed or thrown', async (t) => {
   const cases = [
     [() => ['wrong'], /keyboard-interactive/],
     [() => password, /keyboardInteractive|keyboard-interactive/],
-    [() => Promise.reject(new Error('no terminal')), /no terminal/],
+    [() => Promise.reject(new Error('no terminal')), /keyboardInteractive failed/],
   ];
   for (const [keyboardInteractive, message] of cases) {
     const error = await refusal(prompting, { auth: { keyboardInteractive } });
@@ -138,7 +141,10 @@ t.test('gives a password to a host that asks for it only by keyboard-interactive
 
 t.test('reports an auth function that throws, gives a bad key or hangs', async (t) => {
   const cause = new Error('the vault is sealed');
-  t.match(await refusal(sshd, { auth: () => Promise.reject(cause) }), { message: /vault is sealed/, cause });
+  t.match(await refusal(sshd, { auth: () => Promise.reject(cause) }), {
+    message: /auth function failed/,
+    cause,
+  });
   t.match(await refusal(sshd, { auth: () => ({ privateKey: '~/.ssh/id_rsa' }) }), {
     reason: 'config',
     message: /looks like a path/,

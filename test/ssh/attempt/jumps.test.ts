@@ -146,6 +146,6 @@ t.test('a via that hangs is given up at connectMs, and one that fails says why',
   t.ok(signal.aborted);
   t.match(await refusal(last, { via: { dial: () => Promise.reject(new Error('no route')) } }), {
     reason: 'unreachable',
-    message: /no route/,
+    cause: { message: 'no route' },
   });
 });

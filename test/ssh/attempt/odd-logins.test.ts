@@ -126,7 +126,9 @@ t.test('an askPrompt that repeats itself, or fails, does not use up its tries', 
   t.same(heard, ['prompt', 'prompt', 'password']);
 
   const cancel = t.captureFn(() => Promise.reject(new Error('cancelled')));
-  await t.rejects(logInAsking(cancel, 'PreferredAuthentications password'), { message: /cancelled/ });
+  await t.rejects(logInAsking(cancel, 'PreferredAuthentications password'), {
+    cause: { message: 'cancelled' },
+  });
   t.equal(cancel.calls.length, 1);
 });
 

@@ -1,24 +1,15 @@
 // Hosts whose entries somebody else has typed, and the fields of an error that a form reads.
-import { PassThrough } from 'node:stream';
 import t from 'tap';
-import {
-  connect,
-  createPool,
-  insecureAcceptAnyHostKey,
-  knownHosts,
-  pinnedHostKeys,
-  TunnelError,
-} from 'tunnelpool';
+import { connect, createPool, knownHosts, pinnedHostKeys } from 'tunnelpool';
 import { openTunnel } from '../../../dist/ssh/attempt/attempt.js';
 import { createResources } from '../../../dist/ssh/resources.js';
 import { checkDefaults, hostSettings } from '../../../dist/ssh/settings.js';
-import { failingDialer, plainDialer } from '../../fixtures/dialers.js';
+import { plainDialer } from '../../fixtures/dialers.js';
 import { makeKey } from '../../fixtures/keys.js';
-import { sshdFor } from '../../fixtures/logins.js';
 import { fails, isError, own, poolOf, tunnelTo } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startTarget } from '../../fixtures/targets.js';
-import { rejection, until } from '../../fixtures/waits.js';
+import { until } from '../../fixtures/waits.js';
 
 const sshd = await own(t, startSshd());
 const { address, port, options } = sshd;
@@ -187,42 +178,4 @@ t.test("an untrusted entry never gets the process's keys or known_hosts", async 
     await fails(t, openUntrusted({ hostKeys, auth: { privateKey } }), { option: 'auth.privateKey' });
   await fails(t, openUntrusted({ hostKeys }, { jump: [address] }), { option: 'auth' });
   await t.resolves(openUntrusted({ auth, hostKeys, username }, { jump: [address] }));
-});
-
-t.test("for an untrusted entry, what a caller's function threw is only the cause", async (t) => {
-  const cause = new Error('secret');
-  const fail = () => Promise.reject(cause);
-  const prompting = await sshdFor(t, { flavour: 'openssh', password: 'hunter2', keyboardInteractive: true });
-  const asked = { ...prompting.options, host: prompting.address };
-  const entries = [
-    { auth: fail },
-    { hostKeys: { verify: fail } },
-    { hostKeys: { ...insecureAcceptAnyHostKey(), keyTypes: fail } },
-    { host: 'db.test', lookup: fail },
-    { via: failingDialer(cause) },
-    { via: failingDialer(new TunnelError('auth', 'it quotes a secret', { cause })) },
-    { via: { dial: async () => new PassThrough({ write: (_chunk, _encoding, done) => done(cause) }) } },
-    { via: { dial: async () => new PassThrough().destroy(cause) } },
-    { jump: [{ host: address, auth: fail }] },
-    { ...asked, auth: { password: fail } },
-    { ...asked, auth: { keyboardInteractive: fail } },
-  ];
-  for (const entry of entries) {
-    const error = await rejection(openUntrusted(entry, options));
-    t.notMatch(error.message, /secret/);
-    t.ok([error.cause, error.cause?.cause].includes(cause), error.message);
-  }
-
-  const via = await tunnelTo(t, sshd);
-  await fails(t, openUntrusted({ host: '127.0.0.1:1', via }, options), { reason: 'unreachable' }, /refused/i);
-  await fails(
-    t,
-    openUntrusted({ auth: () => ({ privateKey: locked.privateKey }) }, options),
-    {},
-    /is encrypted/,
-  );
-  t.notMatch(
-    (await rejection(connect(address, { ...options, hostKeys: { verify: fail } }))).message,
-    /secret/,
-  );
 });
