@@ -1,10 +1,10 @@
 import { execFile, execFileSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import { relative } from 'node:path';
-import bcrypt from 'bcrypt-pbkdf';
 import t from 'tap';
 import { connect } from 'tunnelpool';
 import { resolveHost } from 'tunnelpool/ssh-config';
+import { countDecryptions } from '../fixtures/key-thread.js';
 import { makeKey, sshKeygen } from '../fixtures/keys.js';
 import { sshdFor } from '../fixtures/logins.js';
 import { fileWith, hostBlock, loginBlock, netcat, sshConfig } from '../fixtures/ssh-client.js';
@@ -78,12 +78,12 @@ t.test('decrypts a key once, for resolveHost and every login', async (t) => {
   const key = makeKey();
   sshd.authorize(key.publicKey);
   sshKeygen('-p', '-a', '1', '-N', 'open sesame', '-f', key.path);
-  const decryptions = t.capture(bcrypt, 'pbkdf', bcrypt.pbkdf);
+  const decryptions = countDecryptions();
   const askPassphrase = async () => 'open sesame';
   const host = resolve(hostBlock('node', sshd, `IdentityFile ${key.path}`), { askPassphrase });
   await logIn(host);
   await logIn(host);
-  t.equal(decryptions().length, 1);
+  t.equal(decryptions(), 1);
 });
 
 t.test('asks for a password, unless a key works or the configuration forbids it', async (t) => {

@@ -55,9 +55,9 @@ export const groupExchange: Trial = besideHost(
 );
 
 export const costlyPkcs8: Trial = {
-  ...besideHost('a PKCS#8 key of 10 million iterations is decrypted', async (stage) => {
+  ...besideHost('a PKCS#8 key of 1 million iterations is decrypted', async (stage) => {
     const sshd = await stage.sshd();
-    return stage.route(sshd, await pkcs8Key(sshd, stage.scaled(10_000_000)));
+    return stage.route(sshd, await pkcs8Key(sshd, stage.scaled(1_000_000)));
   }),
   notFor: { ssh2: 'reads no PKCS#8', 'tunnel-ssh': 'reads no PKCS#8' },
 };

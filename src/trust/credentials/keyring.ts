@@ -243,9 +243,7 @@ export class Keyring {
     keys.readings.push(reading);
     const pair = reading.outcome && pairOrThrow(name, reading.outcome);
     const certificate = optional(certificateName, given.certificate, (_, value) =>
-      named(certificateName, () =>
-        readCertificate(checkContents(certificateName, value), reading.publicBlob),
-      ),
+      named(certificateName, () => readCertificate(checkContents(certificateName, value), pair?.publicBlob)),
     );
 
     let signers: Signer[] = pair ? keySigners(pair, certificate) : [];

@@ -3,10 +3,8 @@ import { isCertificateType } from '../keys/certificate.js';
 import { decodePublicKey, fingerprintOf, KEY_FIELDS, MIN_RSA_BITS, rsaBitsOf } from '../keys/public-key.js';
 import { nameIn } from '../keys/signature.js';
 import { CERTIFICATE_TYPES, HostCertificate } from './host-certificate.js';
-import { checkSomeUsable, wordsOfKeyLine } from './pinned-host-keys.js';
+import { checkSomeUsable, firstFew, wordsOfKeyLine } from './pinned-host-keys.js';
 import type { HostKey, HostKeyContext, HostKeyPolicy } from './policy.js';
-
-const MAX_AUTHORITIES_SHOWN = 3;
 
 function readAuthority(name: string, value: unknown): Buffer {
   const words = wordsOfKeyLine(name, value, "the authority's public key").filter((word) => word !== '');
@@ -32,15 +30,13 @@ export function hostAuthorities(keys: string[]): HostKeyPolicy {
   const name = 'hostAuthorities: keys';
   const authorities = checkArray(name, keys, readAuthority);
   checkSomeUsable(name, authorities.map(nameIn));
-  const shown = authorities.slice(0, MAX_AUTHORITIES_SHOWN).map(fingerprintOf).join(', ');
-  const more = authorities.length - MAX_AUTHORITIES_SHOWN;
+  const trusted = firstFew(authorities.map(fingerprintOf));
 
   async function faultOf(key: HostKey, context: HostKeyContext): Promise<string | undefined> {
     const certificate = HostCertificate.of(key);
     if (!certificate) return 'It showed no certificate. Set HostCertificate on the host';
     if (authorities.some((blob) => blob.equals(certificate.fields.authority)))
       return certificate.fault(context);
-    const trusted = more > 0 ? `${shown} and ${more} more` : shown;
     return `Its certificate is signed by ${certificate.signer}, another authority than ${trusted}`;
   }
 

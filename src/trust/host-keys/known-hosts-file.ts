@@ -4,6 +4,7 @@ import { dirname } from 'node:path';
 import { ignore } from '../../core/callback.js';
 import { codeOf, messageOf } from '../../core/errors.js';
 import { KnownHostsIndex } from './known-hosts-index.js';
+import { sharedRead } from './shared-read.js';
 import { WeakCache } from '../../core/weak-cache.js';
 
 const MAX_FILE_BYTES = 256 * 1024 * 1024;
@@ -28,8 +29,6 @@ export class KnownHostsFile {
 
   readonly path: string;
   #last: { stamp: string | undefined; bytes: Buffer; index: KnownHostsIndex } | undefined;
-  #reading: Promise<unknown> = Promise.resolve();
-  #nextRead: Promise<Snapshot> | undefined;
   #appending: Promise<unknown> = Promise.resolve();
   readonly #turns = new Map<string, Promise<unknown>>();
 
@@ -37,19 +36,13 @@ export class KnownHostsFile {
     this.path = path;
   }
 
-  /** The file as it is now. Callers share a read, but never one that began before they asked. Never rejects. */
-  read(): Promise<Snapshot> {
-    if (this.#nextRead) return this.#nextRead;
-    this.#nextRead = this.#reading.then(() => {
-      this.#nextRead = undefined;
-      return this.#refresh().catch((thrown: unknown) => {
-        const code = codeOf(thrown) ?? messageOf(thrown);
-        return this.#empty(code === 'ENOENT' || code === 'ENOTDIR' ? undefined : `cannot be read (${code})`);
-      });
-    });
-    this.#reading = this.#nextRead;
-    return this.#nextRead;
-  }
+  /** The file as it is now. Never rejects. */
+  readonly read: () => Promise<Snapshot> = sharedRead(() =>
+    this.#refresh().catch((thrown: unknown) => {
+      const code = codeOf(thrown) ?? messageOf(thrown);
+      return this.#empty(code === 'ENOENT' || code === 'ENOTDIR' ? undefined : `cannot be read (${code})`);
+    }),
+  );
 
   #empty(problem?: string): Snapshot {
     this.#last = undefined;

@@ -5,7 +5,7 @@ import { withoutEncodingMarks } from '../keys/pasted-text.js';
 import { bestFirst, decodePublicKey, fingerprintOf, KEY_FIELDS } from '../keys/public-key.js';
 
 const MAX_PIN_LENGTH = 16 * 1024;
-const MAX_PINS_SHOWN = 3;
+const MAX_SHOWN = 3;
 
 interface Pin {
   fingerprint: string;
@@ -31,6 +31,11 @@ export function checkSomeUsable(name: string, types: (string | undefined)[]): vo
     name,
     `has only keys whose signatures we cannot check (${types[0] ?? ''}). Add an Ed25519, ECDSA or RSA key`,
   );
+}
+
+export function firstFew(fingerprints: string[]): string {
+  const more = fingerprints.length - MAX_SHOWN;
+  return fingerprints.slice(0, MAX_SHOWN).join(', ') + (more > 0 ? ` and ${more} more` : '');
 }
 
 /** It reads no `blob`, so that a key that has been stored as JSON will do. */
@@ -80,20 +85,14 @@ export function pinnedHostKeys(keys: (string | Pick<HostKey, 'type' | 'fingerpri
   const fingerprints = new Set(pins.map((pin) => pin.fingerprint));
   const types = bestFirst(pins.flatMap((pin) => pin.type ?? []));
 
-  const shown = [...fingerprints].slice(0, MAX_PINS_SHOWN).join(', ');
-  const more = fingerprints.size > MAX_PINS_SHOWN ? ` and ${fingerprints.size - MAX_PINS_SHOWN} more` : '';
+  const shown = firstFew([...fingerprints]);
   const hint = pins.every((pin) => pin.type)
     ? ''
     : ". A fingerprint can only match the key that was negotiated: to use the host's key of another type, " +
       "pin that key's whole line";
   return {
     keyTypes: () => [...types],
-    verify: ({ fingerprint, sentBlob }) =>
-      fingerprints.has(fingerprint) ||
-      // A pin may have been taken from the bytes that the host sends.
-      (sentBlob !== undefined && fingerprints.has(fingerprintOf(sentBlob))) || {
-        reason: 'host-key-changed',
-        detail: `Pinned: ${shown}${more}${hint}`,
-      },
+    verify: ({ fingerprint }) =>
+      fingerprints.has(fingerprint) || { reason: 'host-key-changed', detail: `Pinned: ${shown}${hint}` },
   };
 }

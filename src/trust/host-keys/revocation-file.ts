@@ -1,14 +1,13 @@
 // One RevokedHostKeys file on disk. It is read for every verdict, and parsed again only when it has changed.
 import { readFile, stat } from 'node:fs/promises';
 import { resolve } from 'node:path';
-import { ignore } from '../../core/callback.js';
-import { detached } from '../../core/context.js';
 import { codeOf, messageOf } from '../../core/errors.js';
 import { WeakCache } from '../../core/weak-cache.js';
 import { TurnBudget } from '../keys/work/turn-budget.js';
 import { HostCertificate } from './host-certificate.js';
 import type { HostKey, HostKeyRefusal } from './policy.js';
 import { RevocationList } from './revocation-list.js';
+import { sharedRead } from './shared-read.js';
 
 const MAX_FILE_BYTES = 16 * 1024 * 1024;
 
@@ -25,27 +24,18 @@ export class RevocationFile {
 
   readonly #path: string;
   #last: { bytes: Buffer; list: RevocationList } | undefined;
-  #reading: Promise<unknown> = Promise.resolve();
-  #nextRead: Promise<RevocationList> | undefined;
 
   private constructor(path: string) {
     this.#path = path;
   }
 
-  /** The list as it is now. Callers share a read, but never one that began before they asked. */
-  read(): Promise<RevocationList> {
-    return (this.#nextRead ??= detached(() => {
-      const read = this.#reading.then(() => {
-        this.#nextRead = undefined;
-        return this.#refresh().catch((cause: unknown) => {
-          const problem = codeOf(cause) ?? messageOf(cause);
-          throw new Error(`RevokedHostKeys ${this.#path} cannot be read (${problem})`, { cause });
-        });
-      });
-      this.#reading = read.catch(ignore);
-      return read;
-    }));
-  }
+  /** The list as it is now. */
+  readonly read: () => Promise<RevocationList> = sharedRead(() =>
+    this.#refresh().catch((cause: unknown) => {
+      const problem = codeOf(cause) ?? messageOf(cause);
+      throw new Error(`RevokedHostKeys ${this.#path} cannot be read (${problem})`, { cause });
+    }),
+  );
 
   /** As in ssh, a list that cannot be read refuses every host. */
   async refusalOf(key: HostKey, signal?: AbortSignal): Promise<HostKeyRefusal | undefined> {
@@ -59,7 +49,7 @@ export class RevocationFile {
       reason: 'host-key-revoked',
       detail: `${subject} is in RevokedHostKeys ${this.#path}`,
     });
-    if (list.hasKey(key.blob) || (key.sentBlob && list.hasKey(key.sentBlob))) return revoked('It');
+    if (list.hasKey(key.blob)) return revoked('It');
     const certificate = HostCertificate.of(key);
     if (!certificate) return undefined;
     if (list.hasKey(certificate.fields.authority)) {

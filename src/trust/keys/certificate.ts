@@ -4,14 +4,7 @@ import { clip } from '../../core/text.js';
 import { encode, Reader } from '../../core/encoding.js';
 import { damaged, KeyProblem } from './key-problem.js';
 import { decodeBase64, looksLikePath, pastedText, squeeze } from './pasted-text.js';
-import {
-  canonicalKey,
-  decodePublicKey,
-  fingerprintOf,
-  KEY_FIELDS,
-  keyTypeOf,
-  MAX_KEY_FIELDS,
-} from './public-key.js';
+import { decodePublicKey, fingerprintOf, KEY_FIELDS, keyTypeOf, MAX_KEY_FIELDS } from './public-key.js';
 
 const SUFFIX = '-cert-v01@openssh.com';
 const USER_CERTIFICATE = 1;

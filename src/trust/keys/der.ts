@@ -43,9 +43,9 @@ export function numberOf(value: DerValue | undefined): number {
   return bodyOf(value, INTEGER).reduce((sum, byte) => sum * 256 + byte, 0);
 }
 
-/** An AlgorithmIdentifier: its object identifier, with dots, and its parameters. */
-export function algorithmOf(value: DerValue | undefined): [id: string, parameters: DerValue | undefined] {
-  const [id, parameters] = fieldsOf(value);
+/** The object identifier of an AlgorithmIdentifier, with dots. */
+export function idOf(value: DerValue | undefined): string {
+  const id = readDer(bodyOf(value, SEQUENCE));
   const arcs: number[] = [];
   let arc = 0;
   for (const byte of bodyOf(id, OBJECT_IDENTIFIER).subarray(0, 64)) {
@@ -56,5 +56,5 @@ export function algorithmOf(value: DerValue | undefined): [id: string, parameter
     arcs.push(...(arcs.length === 0 ? [top, arc - 40 * top] : [arc]));
     arc = 0;
   }
-  return [arcs.join('.'), parameters];
+  return arcs.join('.');
 }

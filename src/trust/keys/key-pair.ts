@@ -1,5 +1,12 @@
 // The mathematics of the three key types: from their numbers to a checked key, and from a key to a signature.
-import { createECDH, createPrivateKey, sign, type JsonWebKey, type KeyObject } from 'node:crypto';
+import {
+  createECDH,
+  createPrivateKey,
+  sign,
+  type JsonWebKey,
+  type JsonWebKeyInput,
+  type KeyObject,
+} from 'node:crypto';
 import { encode, toBigInt, toMpint } from '../../core/encoding.js';
 import { damaged, type KeyProblem, SizeProblem, unsupportedType } from './key-problem.js';
 import { MAX_RSA_BITS, MIN_RSA_BITS } from './public-key.js';
@@ -43,14 +50,14 @@ function toBytes(value: bigint, length = 0): Buffer {
   return Buffer.from(hex.length % 2 ? `0${hex}` : hex, 'hex');
 }
 
-function importJwk(names: JsonWebKey, numbers: Record<string, Buffer>): KeyObject {
+export function jwkOf(names: JsonWebKey, numbers: Record<string, Buffer>): JsonWebKeyInput {
   const fields = Object.entries(numbers).map(([name, bytes]) => [name, bytes.toString('base64url')] as const);
-  return createPrivateKey({ format: 'jwk', key: { ...names, ...Object.fromEntries(fields) } });
+  return { format: 'jwk', key: { ...names, ...Object.fromEntries(fields) } };
 }
 
 export function ed25519Pair(seed: Buffer, point: Buffer): KeyPair {
   const type = 'ssh-ed25519';
-  const key = importJwk({ kty: 'OKP', crv: 'Ed25519' }, { d: seed, x: point });
+  const key = createPrivateKey(jwkOf({ kty: 'OKP', crv: 'Ed25519' }, { d: seed, x: point }));
   if (key.export({ format: 'jwk' }).x !== point.toString('base64url')) throw damaged();
   return {
     type,
@@ -67,7 +74,7 @@ export function ecdsaPair(curve: Curve, scalar: Buffer, point: Buffer): KeyPair 
   derived.setPrivateKey(d);
   if (!derived.getPublicKey().equals(point)) throw damaged();
   const [x, y] = [point.subarray(1, 1 + curve.bytes), point.subarray(1 + curve.bytes)];
-  const key = importJwk({ kty: 'EC', crv: curve.jwk }, { d, x, y });
+  const key = createPrivateKey(jwkOf({ kty: 'EC', crv: curve.jwk }, { d, x, y }));
   return {
     type,
     publicBlob: encode(type, curve.ssh, point),
@@ -103,21 +110,19 @@ export function rsaPair(parts: Record<'n' | 'e' | 'd' | 'p' | 'q' | 'qi', Buffer
   }
   const primeBits = bitsOf(p > q ? p : q);
   const isSlow = hasLongExponent || primeBits > QUICK_PRIME_BITS;
-  const numbers = Object.entries({ n, e, d, p, q, dp, dq, qi });
-  const key = importJwk(
-    { kty: 'RSA' },
-    Object.fromEntries(numbers.map(([name, value]) => [name, toBytes(value)])),
+  const numbers = Object.entries({ n, e, d, p, q, dp, dq, qi }).map(
+    ([name, value]) => [name, toBytes(value)] as const,
   );
+  const key = createPrivateKey(jwkOf({ kty: 'RSA' }, Object.fromEntries(numbers)));
   return {
     type: 'ssh-rsa',
     publicBlob: encode('ssh-rsa', toMpint(e), toMpint(n)),
     async sign(data, algorithm, signal) {
       const digest = RSA_HASHES[algorithm];
-      const costMs = (primeBits / 1024) ** 3;
       const signed = isSlow
-        ? await runOnKeyThread({ kind: 'sign', digest, data, key }, costMs, signal)
-        : undefined;
-      return encode(algorithm, signed ?? (await signatures.run(() => sign(digest, data, key), signal)));
+        ? runOnKeyThread({ kind: 'sign', digest, data, key }, (primeBits / 1024) ** 3, signal)
+        : signatures.run(() => sign(digest, data, key), signal);
+      return encode(algorithm, await signed);
     },
   };
 }

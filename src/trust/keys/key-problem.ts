@@ -7,13 +7,12 @@ export class SizeProblem extends KeyProblem {}
 /** The key may be sound: its passphrase is missing or wrong. */
 export class PassphraseProblem extends KeyProblem {}
 
-/** Gives a KeyProblem as a value. */
+/** Gives a KeyProblem as a value. Any other error means damage, and is dropped: Node's quote the values that they refuse. */
 export function orProblem<T>(read: () => T): T | KeyProblem {
   try {
     return read();
   } catch (thrown) {
-    if (thrown instanceof KeyProblem) return thrown;
-    throw thrown;
+    return thrown instanceof KeyProblem ? thrown : damaged();
   }
 }
 

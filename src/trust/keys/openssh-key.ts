@@ -3,7 +3,7 @@ import { createDecipheriv } from 'node:crypto';
 import { Reader } from '../../core/encoding.js';
 import { checkKeyType, curveOf, ecdsaPair, ed25519Pair, rsaPair, type KeyPair } from './key-pair.js';
 import { cutShort, damaged, KeyProblem, missingPassphrase, wrongPassphrase } from './key-problem.js';
-import { LockedKey } from './locked-key.js';
+import { LockedKey } from './work/derivation.js';
 
 const MAGIC = Buffer.from('openssh-key-v1\0');
 
@@ -100,6 +100,5 @@ export function readOpenSshKey(bytes: Buffer, passphrase: string): KeyPair | Loc
   return new LockedKey(
     { kind: 'bcrypt', password: Buffer.from(passphrase), salt, rounds, length },
     (derived) => open(decrypt(secret, cipher, derived)),
-    publicBlob,
   );
 }

@@ -1,6 +1,6 @@
 // How OpenSSL's forms are encrypted: PKCS#8 (RFC 8018, 7914 and 7292), and PEM's older DEK-Info header.
 import { type CipherInfo, createDecipheriv, createHash, getCipherInfo } from 'node:crypto';
-import { algorithmOf, bodyOf, type DerValue, fieldsOf, numberOf, OCTET_STRING, SEQUENCE } from './der.js';
+import { bodyOf, type DerValue, fieldsOf, idOf, numberOf, OCTET_STRING, SEQUENCE } from './der.js';
 import { damaged, KeyProblem, wrongPassphrase } from './key-problem.js';
 import type { Derivation } from './work/algorithms.js';
 
@@ -25,14 +25,14 @@ const HMACS = new Map(
   ]),
 );
 
-export interface Encryption {
+interface Encryption {
   derivation: Derivation;
   decrypt: (secret: Buffer, derived: Buffer) => Buffer;
 }
 
 function retired(): KeyProblem {
   return new KeyProblem(
-    'is encrypted with a cipher that OpenSSL 3 has retired. Convert it with: ' +
+    'is encrypted with a rare or retired cipher. Convert it with: ' +
       'openssl pkey -provider legacy -provider default -aes256 -in FILE -out NEW_FILE',
   );
 }
@@ -72,33 +72,28 @@ export function decryptPem(header: string, secret: Buffer, passphrase: string): 
 
 /** The length is the cipher's. The one that a file may state is not heeded, so it cannot add to the cost. */
 function pbes2Derivation(kdf: DerValue | undefined, password: Buffer, length: number): Derivation {
-  const [id, parameters] = algorithmOf(kdf);
+  const [id, parameters] = [idOf(kdf), fieldsOf(kdf)[1]];
   const [salt, cost, ...rest] = fieldsOf(parameters);
   const common = { password, salt: bodyOf(salt, OCTET_STRING), length };
   if (id === SCRYPT) {
     return { kind: 'scrypt', ...common, N: numberOf(cost), r: numberOf(rest[0]), p: numberOf(rest[1]) };
   }
   const hmac = rest.find(({ tag }) => tag === SEQUENCE);
-  const digest = hmac ? HMACS.get(algorithmOf(hmac)[0]) : 'sha1';
+  const digest = hmac ? HMACS.get(idOf(hmac)) : 'sha1';
   if (id !== PBKDF2 || !digest) throw damaged();
   return { kind: 'pbkdf2', ...common, rounds: numberOf(cost), digest };
 }
 
-/** The iterations of a scheme of any cipher. It throws a RangeError if there are none. */
-export function iterationsOf(scheme: DerValue | undefined): number {
-  const [id, parameters] = algorithmOf(scheme);
-  const [kdf, kdfParameters] = id === PBES2 ? algorithmOf(fieldsOf(parameters)[0]) : [PBKDF2, parameters];
-  return kdf === PBKDF2 ? numberOf(fieldsOf(kdfParameters)[1]) : Infinity;
-}
-
 /** Reads the first field of an EncryptedPrivateKeyInfo. */
 export function pkcs8Encryption(scheme: DerValue | undefined, passphrase: string): Encryption {
-  const [id, parameters] = algorithmOf(scheme);
+  const [id, parameters] = [idOf(scheme), fieldsOf(scheme)[1]];
   if (id === PBES2) {
     const [kdf, encryption] = fieldsOf(parameters);
-    const [cipherId, iv] = algorithmOf(encryption);
+    const cipherId = idOf(encryption);
     const cipher = usableCipher(PBES2_CIPHERS.get(cipherId) ?? cipherId);
-    // RC2's parameters are more than an IV.
+    // OpenSSL writes junk as the parameters of key wrap, and those of RC2 are more than an IV.
+    if (cipher.mode === 'wrap') throw retired();
+    const [, iv] = fieldsOf(encryption);
     if (iv?.tag === SEQUENCE) throw retired();
     return {
       derivation: pbes2Derivation(kdf, Buffer.from(passphrase), cipher.keyLength),

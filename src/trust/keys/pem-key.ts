@@ -1,7 +1,7 @@
 // The forms that OpenSSL reads: PKCS#1, SEC 1 and PKCS#8, plain or encrypted. OpenSSL does whatever work a
-// file asks of it, so it gets only keys whose size and cost we have seen.
+// file asks of it, so it gets only keys whose size and cost we have seen. That is why we decrypt them ourselves.
 import { createPrivateKey, type KeyObject } from 'node:crypto';
-import { algorithmOf, type DerValue, fieldsOf, INTEGER, OCTET_STRING, readDer, SEQUENCE } from './der.js';
+import { type DerValue, fieldsOf, idOf, INTEGER, OCTET_STRING, readDer, SEQUENCE } from './der.js';
 import { pairOf, type KeyPair } from './key-pair.js';
 import {
   cutShort,
@@ -11,9 +11,9 @@ import {
   unsupportedType,
   wrongPassphrase,
 } from './key-problem.js';
-import { LockedKey } from './locked-key.js';
+import { LockedKey } from './work/derivation.js';
 import { decodeBase64 } from './pasted-text.js';
-import { decryptPem, type Encryption, iterationsOf, pkcs8Encryption } from './pem-encryption.js';
+import { decryptPem, pkcs8Encryption } from './pem-encryption.js';
 
 /** With no line break after it, only the cipher tells where the IV ends. */
 const ENCRYPTION_HEADERS =
@@ -29,16 +29,12 @@ const KEY_TYPES = new Map([
   ['1.3.101.112', 'ed25519'],
   ['1.3.101.113', 'ed448'],
 ]);
-const MAX_RSA_BYTES = 20 * 1024;
 /** About twice the largest: RSA of 16,384 bits, and P-521 with its curve spelled out. */
 const MAX_BYTES = new Map([
-  ['rsa', MAX_RSA_BYTES],
+  ['rsa', 20 * 1024],
   ['ec', 1536],
   ['ed25519', 1536],
 ]);
-
-/** OpenSSL takes under 20 ms for these, and writes 2,048. */
-const MAX_BLOCKING_ITERATIONS = 10_000;
 
 function orUndefined<T>(read: () => T): T | undefined {
   try {
@@ -58,7 +54,7 @@ function formOf(bytes: Buffer): { form: 'pkcs1' | 'sec1' | 'pkcs8'; type: string
   if (version?.tag !== INTEGER) return undefined;
   if (second?.tag === INTEGER) return { form: 'pkcs1', type: 'rsa' };
   if (second?.tag === OCTET_STRING) return { form: 'sec1', type: 'ec' };
-  return { form: 'pkcs8', type: KEY_TYPES.get(algorithmOf(second)[0]) ?? '' };
+  return { form: 'pkcs8', type: KEY_TYPES.get(idOf(second)) ?? '' };
 }
 
 function readPlain(bytes: Buffer): KeyPair | undefined {
@@ -79,28 +75,11 @@ function readDecrypted(bytes: Buffer, passphrase: string): KeyPair {
   return pair;
 }
 
-/** For ciphers that only OpenSSL reads: AES key wrap, and the retired ones where Node has its legacy provider. */
-function readRare(bytes: Buffer, scheme: DerValue, passphrase: string): KeyPair | undefined {
-  const key = orUndefined(() => {
-    if (bytes.length > MAX_RSA_BYTES || iterationsOf(scheme) > MAX_BLOCKING_ITERATIONS) return undefined;
-    return createPrivateKey({ key: bytes, format: 'der', type: 'pkcs8', passphrase });
-  });
-  return key && pairOf(key);
-}
-
 function readPlainOrLocked(bytes: Buffer, passphrase: string): KeyPair | LockedKey | undefined {
   const [scheme, secret] = orUndefined((): DerValue[] => fieldsOf(readDer(bytes))) ?? [];
   if (scheme?.tag !== SEQUENCE || secret?.tag !== OCTET_STRING) return readPlain(bytes);
   if (!passphrase) throw missingPassphrase();
-  let encryption: Encryption;
-  try {
-    encryption = pkcs8Encryption(scheme, passphrase);
-  } catch (problem) {
-    const pair = readRare(bytes, scheme, passphrase);
-    if (pair) return pair;
-    throw problem;
-  }
-  const { derivation, decrypt } = encryption;
+  const { derivation, decrypt } = pkcs8Encryption(scheme, passphrase);
   return new LockedKey(derivation, (derived) => readDecrypted(decrypt(secret.body, derived), passphrase));
 }
 

@@ -1,7 +1,7 @@
 // Tells which form a private key has, or which mistake was made in its place.
 import type { KeyPair } from './key-pair.js';
 import { cutShort, damaged, KeyProblem, PassphraseProblem, unsupportedType } from './key-problem.js';
-import { LockedKey } from './locked-key.js';
+import type { LockedKey } from './work/derivation.js';
 import { isOpenSshKey, readOpenSshKey } from './openssh-key.js';
 import { decodeBase64, isTooLong, looksLikePath, pastedText, squeeze, TOO_LONG } from './pasted-text.js';
 import { readDerKey, readPemKey } from './pem-key.js';
@@ -55,16 +55,10 @@ function read(
   return decoded && read(decoded, passphrase, false);
 }
 
-/** Does all but the costly part of decrypting. Throws nothing but a KeyProblem. An empty passphrase is none. */
+/** Does all but the costly part of decrypting. An empty passphrase is none. */
 export function parsePrivateKey(input: string | Buffer, passphrase: string): KeyPair | LockedKey {
   if (isTooLong(passphrase)) throw new PassphraseProblem(`cannot be decrypted: the passphrase ${TOO_LONG}`);
-  let key: KeyPair | LockedKey | undefined;
-  try {
-    key = read(input, passphrase, true);
-  } catch (thrown) {
-    // Not kept as a cause: Node's errors quote the values that they refuse.
-    throw thrown instanceof KeyProblem ? thrown : damaged();
-  }
+  const key = read(input, passphrase, true);
   if (key) return key;
   if (squeeze(pastedText(input)) === '') throw new KeyProblem('is empty');
   if (looksLikePath(input)) {
@@ -73,10 +67,4 @@ export function parsePrivateKey(input: string | Buffer, passphrase: string): Key
   throw new KeyProblem(
     'is not a private key in OpenSSH, PEM, PKCS#8 or PuTTY form: it has no "BEGIN ... PRIVATE KEY" line',
   );
-}
-
-/** Blocks for as long as decrypting takes, which a KeyReading does not. */
-export function readPrivateKey(input: string | Buffer, passphrase = ''): KeyPair {
-  const key = parsePrivateKey(input, passphrase);
-  return key instanceof LockedKey ? key.open() : key;
 }

@@ -1,7 +1,7 @@
 // Checks an SSH signature (RFC 4253, 5656, 8332 and 8709, and OpenSSH's PROTOCOL.u2f for hardware keys).
-import { createHash, createPublicKey, type JsonWebKey, verify } from 'node:crypto';
+import { createHash, createPublicKey, verify } from 'node:crypto';
 import { Reader, toBigInt } from '../../core/encoding.js';
-import { CURVES, curveOf, RSA_HASHES } from './key-pair.js';
+import { CURVES, curveOf, jwkOf, RSA_HASHES } from './key-pair.js';
 import { keyTypeOf, MAX_RSA_BITS } from './public-key.js';
 
 const HARDWARE_TYPES = ['sk-ssh-ed25519@openssh.com', 'sk-ecdsa-sha2-nistp256@openssh.com'];
@@ -33,13 +33,8 @@ function padded(bytes: Buffer, length: number): Buffer {
   return Buffer.concat([Buffer.alloc(length - bytes.length), bytes]);
 }
 
-function importKey(names: JsonWebKey, numbers: Record<string, Buffer>): ReturnType<typeof createPublicKey> {
-  const fields = Object.entries(numbers).map(([name, bytes]) => [name, bytes.toString('base64url')] as const);
-  return createPublicKey({ format: 'jwk', key: { ...names, ...Object.fromEntries(fields) } });
-}
-
 function ed25519(fields: Reader): Verifier {
-  const key = importKey({ kty: 'OKP', crv: 'Ed25519' }, { x: fields.bytes() });
+  const key = createPublicKey(jwkOf({ kty: 'OKP', crv: 'Ed25519' }, { x: fields.bytes() }));
   return (data, signature) => verify(null, data, key, signature);
 }
 
@@ -47,7 +42,7 @@ function ecdsa(fields: Reader, curve: (typeof CURVES)[number]): Verifier {
   const [name, point] = [fields.text(), fields.bytes()];
   expect(name === curve.ssh && point[0] === 4 && point.length === 1 + 2 * curve.bytes);
   const [x, y] = [point.subarray(1, 1 + curve.bytes), point.subarray(1 + curve.bytes)];
-  const key = importKey({ kty: 'EC', crv: curve.jwk }, { x, y });
+  const key = createPublicKey(jwkOf({ kty: 'EC', crv: curve.jwk }, { x, y }));
   return (data, signature) => {
     const reader = new Reader(signature);
     const both = [reader.bytes(), reader.bytes()].map((each) => padded(magnitude(each), curve.bytes));
@@ -60,7 +55,7 @@ function rsa(fields: Reader, hash: string): Verifier {
   const [e, n] = [magnitude(fields.bytes()), magnitude(fields.bytes())];
   // Under an exponent of 1, anyone can sign.
   expect(n.length <= MAX_RSA_BITS / 8 && e.length <= n.length && toBigInt(e) > 1n);
-  const key = importKey({ kty: 'RSA' }, { e, n });
+  const key = createPublicKey(jwkOf({ kty: 'RSA' }, { e, n }));
   // Some signers drop the zeros in front, and OpenSSH puts them back.
   return (data, signature) => verify(hash, data, key, padded(signature, n.length));
 }

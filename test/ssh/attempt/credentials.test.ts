@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { inspect } from 'node:util';
-import bcrypt from 'bcrypt-pbkdf';
 import t from 'tap';
 import { connect, createPool } from 'tunnelpool';
+import { countDecryptions } from '../../fixtures/key-thread.js';
 import { PASSPHRASE, rewrite } from '../../fixtures/key-forms.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { logIn, refusal, sshdFor } from '../../fixtures/logins.js';
@@ -106,7 +106,7 @@ t.test('passes a key and then a prompt', async (t) => {
 t.test('calls an auth function for every attempt, and decrypts its key once for the pool', async (t) => {
   const server = await sshdFor(t);
   const privateKey = rewrite(server.userKey, PASSPHRASE);
-  const decryptions = t.capture(bcrypt, 'pbkdf', bcrypt.pbkdf);
+  const decryptions = countDecryptions();
   const auth = t.captureFn(async () => ({ privateKey, passphrase: PASSPHRASE }));
   const first = { name: 'first', host: server.address };
   const pool = createPool({ ...server.options, auth, hosts: [first] });
@@ -123,7 +123,7 @@ t.test('calls an auth function for every attempt, and decrypts its key once for 
     { name: 'second', host: server.address, auth: { privateKey, passphrase: PASSPHRASE } },
   ]);
   await pool.ready({ count: 2 });
-  t.equal(decryptions().length, 1);
+  t.equal(decryptions(), 1);
 });
 
 t.test('an auth function may give nothing, and the error says what the host accepts', async (t) => {

@@ -6,6 +6,7 @@ import t from 'tap';
 import { Keyring } from '../../../dist/trust/credentials/keyring.js';
 import { WeakCache } from '../../../dist/core/weak-cache.js';
 import { PASSPHRASE, rewrite } from '../../fixtures/key-forms.js';
+import { countDecryptions } from '../../fixtures/key-thread.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { until } from '../../fixtures/waits.js';
 
@@ -14,12 +15,9 @@ const gc = runInNewContext('gc');
 const collect = () => new Promise((resolve) => setImmediate(() => resolve(gc())));
 const { signal } = new AbortController();
 const key = makeKey();
-const privateKey = rewrite(key, PASSPHRASE, '-a', '4');
+const privateKey = rewrite(key, PASSPHRASE);
 const sourceOf = (keyring, auth) => keyring.source(auth).logins;
-// With one key at a time, each decryption starts the thread anew.
-const threads = [];
-process.on('worker', (worker) => threads.push(worker));
-const decryptions = () => threads.splice(0);
+const decryptions = countDecryptions();
 const freshKey = () => generateKeyPairSync('ed25519').privateKey.export({ format: 'pem', type: 'pkcs8' });
 
 t.test('decrypts a key once, for all hosts, attempts and options that give it', async (t) => {
@@ -30,13 +28,13 @@ t.test('decrypts a key once, for all hosts, attempts and options that give it', 
     sourceOf(keyring, () => ({ privateKey, passphrase: PASSPHRASE })),
   ];
   for (const source of sources) for (const host of ['a', 'a', 'b']) await source({ host, signal });
-  t.equal(decryptions().length, 1);
+  t.equal(decryptions(), 1);
 
   const wrong = sourceOf(keyring, () => ({ privateKey, passphrase: 'wrong' }));
   for (const host of ['a', 'b']) {
     await t.rejects(wrong({ host, signal }), { reason: 'config', message: /^auth\(\).privateKey.*is wrong/ });
   }
-  t.equal(decryptions().length, 1, 'and tries a wrong passphrase once');
+  t.equal(decryptions(), 1, 'and tries a wrong passphrase once');
 });
 
 t.test('keeps the key of each of 5,000 hosts, and lets a rotated key go', async (t) => {
@@ -51,7 +49,7 @@ t.test('keeps the key of each of 5,000 hosts, and lets a rotated key go', async 
   for (let host = 1; host < 5000; host++) await attempt(`host-${host}`);
   await collect();
   await attempt('first');
-  t.equal(decryptions().length, 1);
+  t.equal(decryptions(), 1);
 
   for (let turn = 0; turn < 100; turn++) {
     first = { privateKey: freshKey() };
@@ -59,7 +57,7 @@ t.test('keeps the key of each of 5,000 hosts, and lets a rotated key go', async 
   }
   await collect();
   await sourceOf(keyring, { privateKey, passphrase: PASSPHRASE })({ host: 'a', signal });
-  t.equal(decryptions().length, 1, 'the old key had to be decrypted anew');
+  t.equal(decryptions(), 1, 'the old key had to be decrypted anew');
 });
 
 t.test('the cache holds on to its last few values only', async (t) => {

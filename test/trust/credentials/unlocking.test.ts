@@ -22,7 +22,7 @@ import { bcryptKey, largestRsaKey, pbeKey, pbkdf2Key } from '../keys/costly-keys
 const sshd = await sshdFor(t);
 const auth = { privateKey: rewrite(sshd.userKey, PASSPHRASE, '-a', '4'), passphrase: PASSPHRASE };
 const wrong = { ...auth, passphrase: 'other' };
-const endless = [pbkdf2Key(10_000_000), pbeKey(2_000_000), bcryptKey(1024)].map((privateKey) => ({
+const endless = [bcryptKey(1000), pbeKey(2_000_000), bcryptKey(1024)].map((privateKey) => ({
   privateKey,
   passphrase: 'secret',
 }));
@@ -87,6 +87,35 @@ t.test(
     await t.resolves(threadsEnded());
   },
 );
+
+t.test(
+  "a stranger's costliest keys leave libuv's threads free, and a usual key goes ahead of them",
+  async (t) => {
+    const controller = new AbortController();
+    const options = { ...sshd.options, signal: controller.signal };
+    const costly = { privateKey: pbkdf2Key(1_000_000), passphrase: 'secret' };
+    const calls = Array.from({ length: 200 }, () =>
+      rejection(connect(sshd.address, { ...options, auth: costly })),
+    );
+    await nextEvent(process, 'worker');
+    await Promise.all([logIn(sshd, { auth }), lookup('localhost'), readFile(sshd.userKey.path)]);
+    controller.abort('gone');
+    t.ok((await Promise.all(calls)).filter((error) => error === 'gone').length > 100);
+    await t.resolves(threadsEnded());
+  },
+);
+
+t.test('keys that are given up again and again start no second thread', async (t) => {
+  const [first, second] = [0, 1].map(() =>
+    settingsOf({ auth: { ...wrong, privateKey: pbkdf2Key(1_000_000) } }),
+  );
+  const controller = new AbortController();
+  const left = rejection(first.unlockKeys(controller.signal));
+  await nextEvent(process, 'worker');
+  controller.abort();
+  await Promise.all([left, rejection(second.unlockKeys(signal))]);
+  t.equal(threads.length, 1);
+});
 
 t.test("a fixed key's time does not count against authMs", async (t) => {
   const error = await refusal(sshd, {

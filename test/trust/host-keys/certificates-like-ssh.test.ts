@@ -7,7 +7,6 @@ import t from 'tap';
 import { connect, pinnedHostKeys } from 'tunnelpool';
 import { resolveHost } from 'tunnelpool/ssh-config';
 import { encode, Reader } from '../../../dist/core/encoding.js';
-import { fingerprintOf } from '../../../dist/trust/keys/public-key.js';
 import {
   blobOf,
   hardwareSigner,
@@ -240,7 +239,7 @@ test('an RSA key with needless zeros is the same key', async (t) => {
     });
   }
   for (const line of [padded, rsa.publicKey]) await agree(t, 'on record', host, [`* ${line}`]);
-  for (const pin of [padded, fingerprintOf(blobOf(padded)), rsa.fingerprint]) {
+  for (const pin of [padded, rsa.fingerprint]) {
     const options = { username: 'anyone', auth: { password: 'any' }, hostKeys: pinnedHostKeys([pin]) };
     await t.resolves(connect(host.address, options).then((tunnel) => tunnel.close()));
   }

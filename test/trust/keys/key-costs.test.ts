@@ -1,7 +1,5 @@
 import { createCipheriv, createHash, pbkdf2Sync } from 'node:crypto';
 import t from 'tap';
-import { readPrivateKey } from '../../../dist/trust/keys/private-key.js';
-import { KeyReading } from '../../../dist/trust/keys/work/key-reading.js';
 import { openssl, PASSPHRASE, rewrite } from '../../fixtures/key-forms.js';
 import { makeKey } from '../../fixtures/keys.js';
 import {
@@ -17,16 +15,14 @@ import {
   scryptKey,
   sequence,
 } from './costly-keys.js';
+import { readKey } from './read-key.js';
 
 const key = makeKey({ type: 'ecdsa', format: 'PEM' });
 const huge = (bytes) => (1n << BigInt(8 * bytes)) - 1n;
-const shown = (outcome) => outcome.message ?? `${outcome.type} ${outcome.publicBlob.toString('base64')}`;
-const inBackground = async (text, passphrase) =>
-  shown(await new KeyReading(text, passphrase).finish(undefined));
-const refuses = (t, input, message) =>
-  t.throws(() => readPrivateKey(input, 'secret'), { message }, String(message));
+const refuses = async (t, input, message) =>
+  t.match(await readKey(input, 'secret'), message, String(message));
 
-t.test('each way to stretch a passphrase gives the same key on the thread as at once', async (t) => {
+t.test('each way to stretch a passphrase opens what the tools write', async (t) => {
   const pkcs8 = (passphrase, flags) =>
     openssl(['pkcs8', '-topk8', '-passout', `pass:${passphrase}`, ...flags.split(' ')], key.privateKey);
   const long = `🔑${'long '.repeat(40)}`;
@@ -45,6 +41,7 @@ t.test('each way to stretch a passphrase gives the same key on the thread as at 
       pkcs8(long, `${flags} -iter 6000`),
       long,
     ]),
+    ['the most iterations', pkcs8(PASSPHRASE, '-iter 1000000'), PASSPHRASE],
     ['scrypt', pkcs8(PASSPHRASE, '-scrypt'), PASSPHRASE],
     ...['aes128-ctr', 'aes192-cbc', 'aes256-ctr', 'chacha20-poly1305@openssh.com'].map((cipher) => [
       cipher,
@@ -54,9 +51,8 @@ t.test('each way to stretch a passphrase gives the same key on the thread as at 
   ];
   await Promise.all(
     cases.map(async ([name, text, passphrase]) => {
-      t.equal(shown(readPrivateKey(text, passphrase)), key.publicKey, name);
-      const [right, wrong] = await Promise.all([passphrase, 'other'].map((each) => inBackground(text, each)));
-      t.equal(right, key.publicKey, `${name}, on the thread`);
+      const [right, wrong] = await Promise.all([passphrase, 'other'].map((each) => readKey(text, each)));
+      t.equal(right, key.publicKey, name);
       t.match(wrong, /passphrase is wrong$/);
     }),
   );
@@ -64,7 +60,7 @@ t.test('each way to stretch a passphrase gives the same key on the thread as at 
 
 t.test('refuses a cost past its limit, in DER and under any label', async (t) => {
   const cases = [
-    [pbkdf2Key(30_000_000), /30000000 iterations, and the limit is 10000000.*openssl pkey/],
+    [pbkdf2Key(1_000_001), /1000001 iterations, and the limit is 1000000\..*openssl pkey/],
     [pbkdf2Key(2n ** 64n + 1n), /iterations, and the limit/],
     [pbkdf2Key(2048, 60_000), /salt of 60000 bytes/],
     [pbkdf2Key(0), /damaged/],
@@ -78,15 +74,20 @@ t.test('refuses a cost past its limit, in DER and under any label', async (t) =>
   ];
   for (const [bytes, message] of cases) {
     for (const input of [bytes, pem('ENCRYPTED', bytes), pem('', bytes), pem('RSA', bytes)])
-      refuses(t, input, message);
+      await refuses(t, input, message);
   }
-  refuses(t, bcryptKey(2 ** 32 - 1), /rounds, and the limit is 1024/);
-  refuses(t, bcryptKey(16, 60_000), /salt of 60000 bytes/);
-  refuses(t, bcryptKey(0), /damaged/);
+  await refuses(t, bcryptKey(2 ** 32 - 1), /rounds, and the limit is 1024/);
+  await refuses(t, bcryptKey(16, 60_000), /salt of 60000 bytes/);
+  await refuses(t, bcryptKey(0), /damaged/);
+});
+
+t.test('a key under a rare cipher is never handed to OpenSSL unseen', async (t) => {
+  const flags = ['-topk8', '-passout', 'pass:secret', '-v2', 'id-aes128-wrap-pad'];
+  await refuses(t, openssl(['pkcs8', ...flags], key.privateKey), /rare or retired cipher.*openssl pkey/);
 });
 
 t.test('derives no more than the cipher needs, whatever length the file states', async (t) => {
-  refuses(t, pbkdf2Key(2048, 8, 2 ** 31 - 1), /passphrase is wrong/);
+  await refuses(t, pbkdf2Key(2048, 8, 2 ** 31 - 1), /passphrase is wrong/);
 });
 
 t.test('does no arithmetic on huge numbers, also where they are hidden by encryption', async (t) => {
@@ -114,11 +115,11 @@ t.test('does no arithmetic on huge numbers, also where they are hidden by encryp
   const scheme = pbkdf2Key(1).subarray(3, -66);
   const headers = `Proc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,${iv.toString('hex')}\n\n`;
   for (const [bytes, message] of cases) {
-    refuses(t, bytes, message);
+    await refuses(t, bytes, message);
     const modern = encrypt('aes-256-cbc', pbkdf2Sync('secret', salt, 1, 32, 'sha1'), bytes);
-    refuses(t, sequence(scheme, der(0x04, modern)), message);
+    await refuses(t, sequence(scheme, der(0x04, modern)), message);
     const old = encrypt('aes-128-cbc', createHash('md5').update('secret').update(salt).digest(), bytes);
-    refuses(t, pem('RSA', old).replace('\n', `\n${headers}`), message);
+    await refuses(t, pem('RSA', old).replace('\n', `\n${headers}`), message);
   }
-  refuses(t, largestRsaKey(2n ** 521n - 1n), /exponent has 521 bits/);
+  await refuses(t, largestRsaKey(2n ** 521n - 1n), /exponent has 521 bits/);
 });

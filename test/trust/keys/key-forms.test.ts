@@ -1,26 +1,19 @@
 import { createPrivateKey } from 'node:crypto';
 import t from 'tap';
 import { readCertificate } from '../../../dist/trust/keys/certificate.js';
-import { readPrivateKey } from '../../../dist/trust/keys/private-key.js';
+import { blobOf } from '../../fixtures/host-certificates.js';
 import { certify, KEY_KINDS, keyForms, PASSPHRASE, PASTES, rewrite } from '../../fixtures/key-forms.js';
 import { makeKey } from '../../fixtures/keys.js';
-
-function read(input, passphrase?) {
-  try {
-    const pair = readPrivateKey(input, passphrase);
-    return `${pair.type} ${pair.publicBlob.toString('base64')}`;
-  } catch (error) {
-    return error.message;
-  }
-}
+import { readKey } from './read-key.js';
 
 for (const kind of Object.keys(KEY_KINDS)) {
   t.test(`reads each form of ${kind} key, however it was pasted`, async (t) => {
     for (const { name, text, passphrase, publicKey } of keyForms(kind)) {
-      t.equal(read(text, passphrase), publicKey, name);
-      const misread = Object.entries(PASTES)
-        .map(([how, paste]) => [how, read(paste(text), passphrase)])
-        .filter(([, result]) => result !== publicKey);
+      t.equal(await readKey(text, passphrase), publicKey, name);
+      const results = await Promise.all(
+        Object.entries(PASTES).map(async ([how, paste]) => [how, await readKey(paste(text), passphrase)]),
+      );
+      const misread = results.filter(([, result]) => result !== publicKey);
       t.same(misread, [], `${name}, pasted`);
     }
   });
@@ -34,38 +27,39 @@ t.test('reads OpenSSH keys under each cipher that ssh-keygen offers', async (t) 
   );
   for (const cipher of [...aes, '3des-cbc', ...authenticated]) {
     const text = rewrite(key, PASSPHRASE, '-Z', cipher);
-    t.equal(read(text, PASSPHRASE), key.publicKey, cipher);
-    t.match(read(text, 'other'), /passphrase is wrong/);
+    t.equal(await readKey(text, PASSPHRASE), key.publicKey, cipher);
+    t.match(await readKey(text, 'other'), /passphrase is wrong/);
   }
 });
 
 t.test('reads DER, and a body that lost both its BEGIN and END lines', async (t) => {
   const key = makeKey({ type: 'ecdsa', format: 'PEM' });
   const object = createPrivateKey(key.privateKey);
-  for (const type of ['pkcs8', 'sec1']) t.equal(read(object.export({ format: 'der', type })), key.publicKey);
+  for (const type of ['pkcs8', 'sec1'])
+    t.equal(await readKey(object.export({ format: 'der', type })), key.publicKey);
   const locked = object.export({
     format: 'der',
     type: 'pkcs8',
     cipher: 'aes-256-cbc',
     passphrase: PASSPHRASE,
   });
-  t.equal(read(locked, PASSPHRASE), key.publicKey);
-  t.match(read(locked), /no passphrase/);
+  t.equal(await readKey(locked, PASSPHRASE), key.publicKey);
+  t.match(await readKey(locked), /no passphrase/);
   for (const text of [key.privateKey, rewrite(key, '')]) {
-    t.equal(read(text.replace(/^-.*$/gm, '')), key.publicKey);
+    t.equal(await readKey(text.replace(/^-.*$/gm, '')), key.publicKey);
   }
 });
 
 t.test('finds the key beside its public half, and ignores a passphrase that it does not need', async (t) => {
   const key = makeKey();
-  t.equal(read(`${key.publicKey}\n${key.privateKey}`), key.publicKey);
-  t.equal(read(key.privateKey, 'unused'), key.publicKey);
+  t.equal(await readKey(`${key.publicKey}\n${key.privateKey}`), key.publicKey);
+  t.equal(await readKey(key.privateKey, 'unused'), key.publicKey);
 });
 
 t.test('reads a certificate, however it was pasted', async (t) => {
   const key = makeKey();
   const [type, base64] = certify(makeKey(), key, '-n', 'ann').trim().split(' ');
-  const { publicBlob } = readPrivateKey(key.privateKey);
+  const publicBlob = blobOf(key.publicKey);
   for (const [how, paste] of Object.entries(PASTES)) {
     const { blob } = readCertificate(paste(`${type} ${base64} ann@laptop\n`), publicBlob);
     t.equal(blob.toString('base64'), base64, how);

@@ -8,7 +8,7 @@ import { PASSPHRASE, rewrite } from '../../fixtures/key-forms.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { spawnOwned, tempDir } from '../../fixtures/processes.js';
 import { within } from '../../fixtures/waits.js';
-import { pbeKey, pbkdf2Key, pem, scryptKey } from './costly-keys.js';
+import { bcryptKey, pbeKey, pbkdf2Key, pem, scryptKey } from './costly-keys.js';
 
 const folder = tempDir();
 const keys = [
@@ -22,7 +22,7 @@ const program = `
   const controller = new AbortController();
   let replies = 0;
   process.on('worker', (worker) => {
-    worker.on('message', () => replies++).unref();
+    worker.on('message', ({ bytes }) => bytes && replies++).unref();
     if (end) setTimeout(() => (end === 'exit' ? process.exit() : controller.abort(new Error('aborted'))), 300);
   });
   const via = { dial: () => Promise.reject(new Error('opened')) };
@@ -79,7 +79,7 @@ t.test('works in a bundle, with no node_modules', async (t) => {
 
 t.test('work that nobody waits for does not hold the exit', async (t) => {
   // Together these would take many minutes.
-  const keys = Array(50).fill(pem('ENCRYPTED', pbkdf2Key(10_000_000)));
+  const keys = Array(50).fill(bcryptKey(1024));
   t.same(await run([plain], { keys, end: 'exit' }), { stdout: '', stderr: '', code: 0 });
   t.match(await run([plain], { keys, end: 'abort' }), { stdout: /^(aborted\n){50}0 on/, code: 0 });
 });

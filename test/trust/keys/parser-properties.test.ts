@@ -3,39 +3,38 @@ import t from 'tap';
 import { readCertificate } from '../../../dist/trust/keys/certificate.js';
 import { KeyProblem } from '../../../dist/trust/keys/key-problem.js';
 import { covers, parseLine } from '../../../dist/trust/host-keys/known-hosts-line.js';
-import { readPrivateKey } from '../../../dist/trust/keys/private-key.js';
+import { blobOf } from '../../fixtures/host-certificates.js';
 import { certify, keyForms } from '../../fixtures/key-forms.js';
 import { makeKey } from '../../fixtures/keys.js';
+import { readKey } from './read-key.js';
 
 const forms = ['ed25519', 'ecdsa-256', 'rsa'].flatMap((kind) => keyForms(kind));
 const form = fc.constantFrom(...forms);
 const plainForm = fc.constantFrom(...forms.filter((each) => !each.passphrase));
 
 function holds(name, numRuns, property) {
-  t.test(name, async (t) => t.doesNotThrow(() => fc.assert(property, { seed: 4251, numRuns })));
+  t.test(name, async (t) => t.resolves(async () => fc.assert(property, { seed: 4251, numRuns })));
 }
 
 /** The key's base64, or nothing if it is refused in the proper way. */
-function read(input, passphrase?) {
-  try {
-    return readPrivateKey(input, passphrase).publicBlob.toString('base64');
-  } catch (error) {
-    if (!(error instanceof KeyProblem) || /[A-Za-z\d+/]{20}/.test(error.message)) throw error;
-    return undefined;
-  }
+async function read(input, passphrase?) {
+  const result = await readKey(input, passphrase);
+  if (/^(?:ssh|ecdsa)-/.test(result)) return result.split(' ')[1];
+  if (/[A-Za-z\d+/]{20}/.test(result)) throw new Error(result);
+  return undefined;
 }
 
 holds(
   'white space anywhere changes nothing',
   300,
-  fc.property(
+  fc.asyncProperty(
     form,
     fc.array(fc.tuple(fc.nat(), fc.constantFrom(' ', '\t', '\n', '\r\n', '\u00a0', '\u200b'))),
-    ({ text, passphrase, publicKey }, inserts) => {
+    async ({ text, passphrase, publicKey }, inserts) => {
       for (const [at, space] of inserts) {
         text = text.slice(0, at % text.length) + space + text.slice(at % text.length);
       }
-      return read(text, passphrase) === publicKey.split(' ')[1];
+      return (await read(text, passphrase)) === publicKey.split(' ')[1];
     },
   ),
 );
@@ -43,14 +42,14 @@ holds(
 holds(
   'a damaged key is refused or read as itself, never as another',
   2000,
-  fc.property(
+  fc.asyncProperty(
     plainForm,
     fc.nat(),
     fc.nat(70),
     fc.stringMatching(/^[A-Za-z0-9+/=:-]{0,4}$/),
-    ({ name, text, publicKey }, place, length, insert) => {
+    async ({ name, text, publicKey }, place, length, insert) => {
       const at = place % text.length;
-      const result = read(
+      const result = await read(
         text.slice(0, at) + insert + text.slice(at + (length % 8 ? insert.length : length)),
       );
       // This form is 32 bytes of seed and no public half, so every change of them is a sound key.
@@ -62,27 +61,27 @@ holds(
 holds(
   'a key cut at any point is refused or whole',
   500,
-  fc.property(form, fc.nat(), ({ text, passphrase, publicKey }, at) =>
-    [undefined, publicKey.split(' ')[1]].includes(read(text.slice(0, at % text.length), passphrase)),
+  fc.asyncProperty(form, fc.nat(), async ({ text, passphrase, publicKey }, at) =>
+    [undefined, publicKey.split(' ')[1]].includes(await read(text.slice(0, at % text.length), passphrase)),
   ),
 );
 
 holds(
   'noise is refused, bare or between BEGIN and END',
   1000,
-  fc.property(
+  fc.asyncProperty(
     fc.uint8Array({ maxLength: 300 }),
     fc.constantFrom('OPENSSH ', 'RSA ', 'EC ', ''),
-    (noise, kind) => {
+    async (noise, kind) => {
       const body = Buffer.concat([Buffer.from(kind === 'OPENSSH ' ? 'openssh-key-v1\0' : ''), noise]);
       const text = `-----BEGIN ${kind}PRIVATE KEY-----\n${body.toString('base64')}\n-----END ${kind}PRIVATE KEY-----`;
-      return read(body) === undefined && read(text) === undefined;
+      return (await read(body)) === undefined && (await read(text)) === undefined;
     },
   ),
 );
 
 const key = makeKey();
-const keyBlob = readPrivateKey(key.privateKey).publicBlob;
+const keyBlob = blobOf(key.publicKey);
 const [certificateType, certificate] = certify(makeKey(), key, '-n', 'ann,bob').trim().split(' ');
 holds(
   'a damaged certificate is refused, or is still for this key',
@@ -134,7 +133,7 @@ holds(
 t.test('inputs that would make a regular expression backtrack come to an end', async (t) => {
   for (const unit of ['\\', '-', ' ', 'A', '-BEGIN', '-END', 'Public-Lines:', 'DES-']) {
     for (const start of ['', '-BEGIN RSA PRIVATE KEY-', 'PuTTY-User-Key-File-2:']) {
-      t.equal(read(start + unit.repeat(120_000 / unit.length)), undefined);
+      t.equal(await read(start + unit.repeat(120_000 / unit.length)), undefined);
     }
   }
   t.notOk(covers(parseLine(`${'*a'.repeat(200)}b ${key.publicKey}`, 1), 'a'.repeat(255)));

@@ -1,5 +1,5 @@
-// The costly algorithms, written as loops that can be paused and dropped. One call into OpenSSL cannot be:
-// it runs to its end, even in a thread that was terminated, and the process cannot exit until then.
+// The costly work on keys. A call into OpenSSL runs to its end, so its limit keeps it to about a second. What
+// node:crypto lacks is written here, as loops that can be paused and dropped.
 import type * as Crypto from 'node:crypto';
 
 interface Stretching {
@@ -18,20 +18,18 @@ type Scrypt = Stretching & { kind: 'scrypt'; N: number; r: number; p: number };
 export type Derivation = Bcrypt | Pbkdf2 | Pkcs12 | Scrypt;
 export type Job = Derivation | { kind: 'sign'; digest: string; data: Uint8Array; key: Crypto.KeyObject };
 
-/** Yields wherever it may be paused. */
-export type Steps = Generator<undefined, Uint8Array, undefined>;
-
 export interface Algorithms {
   run(job: Job): Steps;
-  pbkdf2(job: Pbkdf2): Steps;
   pkcs12(job: Pkcs12, purpose: number, length: number): Steps;
   bcrypt(job: Bcrypt): Steps;
   bcryptHash(password: Buffer, salt: Buffer): Buffer;
   expandKey(state: Int32Array, key: Buffer, salt?: Buffer): void;
   encipher(state: Int32Array, block: Int32Array): void;
   initialState(): Int32Array;
-  xor(sum: Uint8Array, bytes: Uint8Array): void;
 }
+
+/** Yields wherever it may be paused. */
+export type Steps = Generator<undefined, Uint8Array, undefined>;
 
 /**
  * A bundle has no file to start a thread from, so the thread gets this function as text. It may use only its
@@ -44,42 +42,15 @@ export function algorithms(crypto: typeof Crypto): Algorithms {
       switch (job.kind) {
         case 'bcrypt':
           return yield* this.bcrypt(job);
-        case 'pbkdf2':
-          return yield* this.pbkdf2(job);
         case 'pkcs12':
           return Buffer.concat([yield* this.pkcs12(job, 1, job.length), yield* this.pkcs12(job, 2, 8)]);
-        // These two cannot be paused, so their limits keep them short.
+        case 'pbkdf2':
+          return crypto.pbkdf2Sync(job.password, job.salt, job.rounds, job.length, job.digest);
         case 'scrypt':
           return crypto.scryptSync(job.password, job.salt, job.length, { N: job.N, r: job.r, p: job.p });
         case 'sign':
           return crypto.sign(job.digest, job.data, job.key);
       }
-    },
-
-    /** RFC 8018, section 5.2. With HMAC spelled out, a round makes no Buffer, and runs three times as fast. */
-    *pbkdf2({ password, salt, rounds, digest, length }) {
-      const padBytes = /^sha(?:384|512)/.test(digest) ? 128 : 64;
-      const key = password.length > padBytes ? crypto.hash(digest, password, 'buffer') : password;
-      const paddedKey = Buffer.concat([key], padBytes);
-      let derived = Buffer.alloc(0);
-      for (let block = 1; derived.length < length; block++) {
-        const sum = crypto
-          .createHmac(digest, key)
-          .update(salt)
-          .update(Buffer.of(0, 0, 0, block))
-          .digest();
-        const inner = Buffer.concat([paddedKey.map((byte) => byte ^ 0x36), sum]);
-        const outer = Buffer.concat([paddedKey.map((byte) => byte ^ 0x5c), sum]);
-        const last = inner.subarray(padBytes);
-        for (let round = 1; round < rounds; round++) {
-          outer.write(crypto.hash(digest, inner, 'binary'), padBytes, 'binary');
-          last.write(crypto.hash(digest, outer, 'binary'), 'binary');
-          this.xor(sum, last);
-          if (round % 1024 === 0) yield;
-        }
-        derived = Buffer.concat([derived, sum]);
-      }
-      return derived.subarray(0, length);
     },
 
     /** RFC 7292, appendix B.2, with SHA-1. */
@@ -114,7 +85,7 @@ export function algorithms(crypto: typeof Crypto): Algorithms {
         let last: Buffer = Buffer.concat([salt, Buffer.of(0, 0, 0, block + 1)]);
         for (let round = 0; round < rounds; round++) {
           last = this.bcryptHash(key, crypto.hash('sha512', last, 'buffer'));
-          this.xor(sum, last);
+          last.forEach((byte, at) => (sum[at] = sum.readUInt8(at) ^ byte));
           yield;
         }
         for (let at = block; at < length; at += blocks) derived[at] = sum.readUInt8((at - block) / blocks);
@@ -182,10 +153,6 @@ export function algorithms(crypto: typeof Crypto): Algorithms {
         digitsOfPi = Int32Array.from({ length: words }, (_, index) => fraction.readInt32BE(4 * index));
       }
       return digitsOfPi.slice();
-    },
-
-    xor(sum, bytes) {
-      for (let at = 0; at < sum.length; at++) sum[at] = (sum[at] ?? 0) ^ (bytes[at] ?? 0);
     },
   };
 }

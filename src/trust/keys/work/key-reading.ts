@@ -4,15 +4,12 @@ import { detached } from '../../../core/context.js';
 import { TunnelError } from '../../../core/errors.js';
 import { boundedWait } from '../../../core/time/deadline.js';
 import type { KeyPair } from '../key-pair.js';
-import { KeyProblem, orProblem } from '../key-problem.js';
-import { LockedKey } from '../locked-key.js';
+import { damaged, type KeyProblem, orProblem } from '../key-problem.js';
 import { parsePrivateKey } from '../private-key.js';
-import { costMsOf } from './derivation.js';
+import { LockedKey } from './derivation.js';
 import { runOnKeyThread } from './key-thread.js';
 import { TurnBudget } from './turn-budget.js';
 
-/** Starting a thread takes about as long. */
-const TRIVIAL_MS = 20;
 /** So many keys are parsed on the spot however slow the machine is, so that a small pool always behaves alike. */
 const KEYS_AT_ONCE = 8;
 /** Text that is longer than any key has no such promise, since it can take 20 ms. */
@@ -42,12 +39,6 @@ export class KeyReading {
   get outcome(): Outcome | undefined {
     const state = this.#state;
     return typeof state === 'function' || state instanceof LockedKey ? undefined : state;
-  }
-
-  /** Some keys show it before they are decrypted. */
-  get publicBlob(): Buffer | undefined {
-    const state = this.#state;
-    return typeof state === 'function' || state instanceof KeyProblem ? undefined : state.publicBlob;
   }
 
   /** Rejects only with the signal's reason. The work stops when its last waiter gives up. */
@@ -84,19 +75,15 @@ export class KeyReading {
   async #readInBackground(signal: AbortSignal): Promise<Outcome> {
     const key = await budget.run(() => this.#parse(), signal);
     if (!(key instanceof LockedKey)) return key;
-    const costMs = costMsOf(key.derivation);
-    const derived = costMs > TRIVIAL_MS ? await runOnKeyThread(key.derivation, costMs, signal) : undefined;
+    const derived = await runOnKeyThread(key.derivation, key.costMs, signal).catch(() =>
+      signal.throwIfAborted(),
+    );
     // A result that has been paid for is kept, even if nobody waits for it any more.
-    return budget.run(() => this.#open(derived), derived ? undefined : signal);
+    return budget.run(() => (this.#state = derived ? orProblem(() => key.decrypt(derived)) : damaged()));
   }
 
   #parse(): LockedKey | Outcome {
     const state = this.#state;
     return (this.#state = typeof state === 'function' ? orProblem(state) : state);
-  }
-
-  #open(derived?: Buffer): Outcome {
-    const key = this.#parse();
-    return (this.#state = key instanceof LockedKey ? orProblem(() => key.open(derived)) : key);
   }
 }

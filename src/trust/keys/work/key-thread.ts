@@ -1,5 +1,6 @@
 // The one thread that does the costly work on keys for the whole process. It lives only while it has a job.
 // libuv's threads would not do: they cannot be stopped, and DNS lookups and file reads wait for them.
+import * as crypto from 'node:crypto';
 import { type MessagePort, Worker } from 'node:worker_threads';
 import { warn } from '../../../core/callback.js';
 import { detached } from '../../../core/context.js';
@@ -9,6 +10,7 @@ import { type Algorithms, algorithms, type Job, type Steps } from './algorithms.
 
 /** One with no job cancels the earlier request of its id. */
 type Request = { id: number; job: Job; costMs: number } | { id: number; job?: undefined };
+/** Each job gets one. It has no bytes if the job failed or was cancelled. */
 interface Reply {
   id: number;
   bytes?: Uint8Array;
@@ -16,51 +18,59 @@ interface Reply {
 
 /**
  * The thread's program, which gets there as text, as `algorithms` does. It takes each step on the cheapest
- * job, so a costly key holds up no other.
+ * job, so a costly key holds up another for one step at most.
  */
 function serve(port: MessagePort, library: Algorithms): void {
-  let jobs: { id: number; costMs: number; steps: Steps }[] = [];
-  let isScheduled = false;
+  const jobs: { id: number; costMs: number; steps: Steps }[] = [];
+  let isRunning = false;
   const scheduler = {
-    schedule(): void {
-      if (!isScheduled && jobs.length > 0) setImmediate(() => scheduler.step());
-      isScheduled ||= jobs.length > 0;
+    end(id: number, bytes?: Uint8Array): void {
+      const index = jobs.findIndex((job) => job.id === id);
+      if (index < 0) return;
+      jobs.splice(index, 1);
+      port.postMessage({ id, bytes } satisfies Reply);
     },
     step(): void {
-      isScheduled = false;
       const job = jobs[0];
+      isRunning = job !== undefined;
       if (!job) return;
-      let reply: Reply | undefined;
       try {
         const step = job.steps.next();
-        if (step.done) reply = { id: job.id, bytes: new Uint8Array(step.value) };
+        if (step.done) scheduler.end(job.id, new Uint8Array(step.value));
       } catch {
-        reply = { id: job.id };
+        scheduler.end(job.id);
       }
-      if (reply) {
-        jobs.shift();
-        port.postMessage(reply);
-      }
-      scheduler.schedule();
+      setImmediate(() => scheduler.step());
     },
   };
   port.on('message', (request: Request) => {
     if (request.job) jobs.push({ id: request.id, costMs: request.costMs, steps: library.run(request.job) });
-    else jobs = jobs.filter(({ id }) => id !== request.id);
+    else scheduler.end(request.id);
     jobs.sort((one, other) => one.costMs - other.costMs);
-    scheduler.schedule();
+    if (!isRunning) setImmediate(() => scheduler.step());
+    isRunning = true;
   });
 }
 
-const waiting = new Map<number, (bytes?: Uint8Array) => void>();
+/** The jobs that the thread has not answered. A cancelled one counts, or a second thread might start beside a long step. */
+const unanswered = new Map<number, (bytes?: Uint8Array) => void>();
 let thread: Worker | undefined;
 let lastId = 0;
 let hasWarned = false;
 
+function settle({ id, bytes }: Reply): void {
+  const resolve = unanswered.get(id);
+  unanswered.delete(id);
+  resolve?.(bytes);
+  if (unanswered.size > 0) return;
+  void thread?.terminate();
+  thread = undefined;
+}
+
 function giveUp(cause: unknown): void {
   if (!hasWarned) warn(`keys will block the event loop, since their thread failed: ${messageOf(cause)}`);
   hasWarned = true;
-  for (const settle of [...waiting.values()]) settle();
+  for (const id of [...unanswered.keys()]) settle({ id });
 }
 
 function startThread(): Worker {
@@ -68,41 +78,33 @@ function startThread(): Worker {
     require('node:worker_threads').parentPort, (${String(algorithms)})(require('node:crypto')))`;
   // With the process's own flags and NODE_OPTIONS, it would load the application's loaders and agents.
   const worker = new Worker(program, { eval: true, execArgv: [], env: {} });
-  worker.on('message', ({ id, bytes }: Reply) => waiting.get(id)?.(bytes));
-  worker.on('error', (error) => {
+  worker.on('message', settle).on('error', (error) => {
     if (thread === worker) giveUp(error);
   });
   worker.unref();
   return worker;
 }
 
-function post(request: Request): void {
-  thread?.postMessage(request);
-}
-
 /**
- * Gives the job's result, or nothing if the thread could not do it, as where Node's permissions forbid threads.
- * An abort stops the job. The wait does not keep the process alive.
+ * Gives the job's result. An abort stops the job, and the wait does not keep the process alive. Where the thread cannot
+ * do the job, as where Node's permissions forbid threads, this blocks to do it.
  */
-export function runOnKeyThread(job: Job, costMs: number, signal?: AbortSignal): Promise<Buffer | undefined> {
-  return boundedWait({
+export async function runOnKeyThread(job: Job, costMs: number, signal: AbortSignal): Promise<Buffer> {
+  const id = ++lastId;
+  let bytes = await boundedWait<Uint8Array | undefined>({
     signal,
     start(resolve) {
-      const id = ++lastId;
-      waiting.set(id, (bytes) => resolve(bytes && Buffer.from(bytes)));
+      unanswered.set(id, resolve);
       try {
-        thread ??= detached(startThread);
-        post({ id, job, costMs });
+        (thread ??= detached(startThread)).postMessage({ id, job, costMs } satisfies Request);
       } catch (error) {
         giveUp(error);
       }
       return () => {
-        waiting.delete(id);
-        post({ id });
-        if (waiting.size > 0) return;
-        void thread?.terminate();
-        thread = undefined;
+        if (unanswered.has(id)) thread?.postMessage({ id } satisfies Request);
       };
     },
   });
+  for (const steps = algorithms(crypto).run(job); !bytes;) bytes = steps.next().value;
+  return Buffer.from(bytes);
 }
