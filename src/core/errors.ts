@@ -90,6 +90,11 @@ export class TunnelError extends Error {
   declare readonly option?: string;
   /** On `host-key-*`: the key that the host showed. `pinnedHostKeys` takes it as it is. */
   declare readonly hostKey?: HostKey;
+  /** These four are the result of an `exec` that was rejected because its stdout is not UTF-8. */
+  declare readonly stdout?: Buffer;
+  declare readonly stderr?: Buffer;
+  declare readonly exitCode?: number | null;
+  declare readonly signal?: string | null;
   /** These four are set on the errors of a socket, as on those of a `net.Socket`. */
   declare readonly syscall?: string;
   declare readonly errno?: number;

@@ -136,7 +136,7 @@ export interface Remote extends Dialer {
   /** Runs a command, and gives its output as bytes. */
   exec(command: string, options: ExecOptions & { encoding: 'buffer' }): Promise<ExecResult<Buffer>>;
   /** Runs a command in the user's shell on the host. An exit code other than 0 is no rejection. */
-  exec(command: string, options?: ExecOptions): Promise<ExecResult>;
+  exec(command: string, options?: ExecOptions & { encoding?: 'utf8' }): Promise<ExecResult>;
   /** Starts a command in the user's shell on the host, and gives its streams. */
   spawn(command: string, options?: SpawnOptions): Promise<RemoteCommand>;
   /** Has the host listen, like `ssh -R`. Port 0 takes a free one. */

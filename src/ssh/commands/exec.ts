@@ -1,3 +1,4 @@
+import { isUtf8 } from 'node:buffer';
 import { ignore } from '../../core/callback.js';
 import type { Channel } from '../channels/channel.js';
 import type { ExecResult } from '../types.js';
@@ -37,5 +38,14 @@ export async function execOn(channel: Channel, command: ExecCommand): Promise<Ex
     collect(running, 'stderr', command.maxBuffer),
   ]);
   if (command.encoding === 'buffer') return { stdout, stderr, ...exit };
+  // stderr is for people to read, so a stray byte in it does not fail a command that has run.
+  if (command.encoding === undefined && !isUtf8(stdout)) {
+    const message = `the command's stdout is not UTF-8. Pass encoding: 'buffer', or 'utf8' to replace the bad bytes`;
+    throw Object.assign(running.error('config', message, { option: 'encoding' }), {
+      stdout,
+      stderr,
+      ...exit,
+    });
+  }
   return { stdout: stdout.toString(), stderr: stderr.toString(), ...exit };
 }

@@ -28,11 +28,17 @@ export interface Command extends CallerLimits {
 export interface ExecCommand extends Command {
   stdin: Buffer;
   maxBuffer: number;
-  encoding: 'buffer' | undefined;
+  encoding: 'buffer' | 'utf8' | undefined;
+}
+
+/** UTF-8 has no bytes for half of a character, and Node would send those of U+FFFD in its place. */
+function checkWellFormed(name: string, text: string): string {
+  if (!/\p{Surrogate}/u.test(text)) return text;
+  throw optionError(name, 'holds a lone surrogate, which UTF-8 cannot carry. Was it cut inside a character?');
 }
 
 function checkCommand(command: unknown, given: { signal?: unknown; timeoutMs?: unknown }): Command {
-  const line = checkString('command', command);
+  const line = checkWellFormed('command', checkString('command', command));
   if (line.includes('\0')) throw optionError('command', 'holds a NUL character');
   if (Buffer.byteLength(line) > MAX_COMMAND_BYTES) {
     throw optionError('command', `is longer than ${MAX_COMMAND_BYTES} bytes. Pass a script as stdin`);
@@ -57,11 +63,11 @@ export function checkExec(command: unknown, options: unknown): ExecCommand {
   const { stdin = '', maxBuffer = 16 * 1024 * 1024, encoding } = given;
   if (typeof stdin !== 'string' && !Buffer.isBuffer(stdin))
     throw wrongValue('stdin', 'a string or a Buffer', stdin);
-  if (encoding !== undefined && encoding !== 'buffer')
-    throw optionError('encoding', 'must be "buffer", or be left out for UTF-8 text');
+  if (encoding !== undefined && encoding !== 'buffer' && encoding !== 'utf8')
+    throw optionError('encoding', 'must be "buffer" or "utf8", or be left out for exact UTF-8 text');
   return {
     ...checked,
-    stdin: typeof stdin === 'string' ? Buffer.from(stdin) : stdin,
+    stdin: typeof stdin === 'string' ? Buffer.from(checkWellFormed('stdin', stdin)) : stdin,
     maxBuffer: checkInteger('maxBuffer', maxBuffer, 0, MAX_BUFFER_BYTES),
     encoding,
   };
