@@ -28,11 +28,7 @@ export function checkNodeOptions<T extends object>(name: string, value: T | unde
  * nor aborts it, nor counts it for `maxSockets`.
  */
 export function openPlain(dialer: Dialer, to: Endpoint, fail: Fail): Socket {
-  const socket = TunnelSocket.unconnected(dialer, {
-    fail: (error) => fail(socket, error),
-    reportsAfterEof: (failedWrite) => failedWrite,
-    underTls: false,
-  }).connect(to) as unknown as Socket;
+  const socket = TunnelSocket.unconnected(dialer, (error) => fail(socket, error)).connect(to) as Socket;
   return socket;
 }
 
@@ -52,12 +48,7 @@ export function openSecure(
   fail: Fail,
   startTls: (lower: Duplex) => TLSSocket,
 ): TLSSocket {
-  const lower = TunnelSocket.unconnected(dialer, {
-    fail: (error) => fail(secure, error),
-    // TLS answers a close with a goodbye of its own, which nobody is left to hear.
-    reportsAfterEof: (failedWrite) => failedWrite && !(secure.writableEnded && secure.writableLength === 0),
-    underTls: true,
-  }).connect(to);
+  const lower = TunnelSocket.unconnected(dialer, (error) => fail(secure, error)).connect(to);
   let secure: TLSSocket;
   try {
     secure = startTls(lower);
@@ -65,8 +56,6 @@ export function openSecure(
     lower.destroy();
     throw error;
   }
-  // It took this from the lower stream.
-  secure.allowHalfOpen = false;
   // Node passes these on only to a real socket, and an idle connection would hold up a drain.
   secure.ref = () => (lower.ref(), secure);
   secure.unref = () => (lower.unref(), secure);

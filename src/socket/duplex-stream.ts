@@ -13,13 +13,10 @@ type Extras = { via?: unknown; ref?(): unknown; unref?(): unknown } & Partial<
 /** The stream of any dialer, under a TunnelSocket. */
 export class DuplexStream implements ByteStream {
   readonly #stream: Duplex & Extras;
-  readonly #reportsAfterEof: (failedWrite: boolean) => boolean;
   #sink: ByteSink | undefined;
 
-  /** After the EOF every byte is here. `reportsAfterEof` says whether a failure still matters then. */
-  constructor(stream: Duplex, reportsAfterEof: (failedWrite: boolean) => boolean = () => true) {
+  constructor(stream: Duplex) {
     this.#stream = stream;
-    this.#reportsAfterEof = reportsAfterEof;
   }
 
   get via(): string | undefined {
@@ -31,7 +28,7 @@ export class DuplexStream implements ByteStream {
     const stream = this.#stream;
     const closed = (error: unknown = stream.errored): void => {
       if (!stream.readableEnded) this.#fail(error);
-      else if (isError(error) && this.#reportsAfterEof(false)) sink.failAfterEnd(error);
+      else if (isError(error)) sink.failAfterEnd(error);
     };
     stream.on('data', (chunk: Buffer) => sink.data(chunk) || stream.pause());
     stream.on('end', () => sink.eof()).on('error', closed);
@@ -42,7 +39,7 @@ export class DuplexStream implements ByteStream {
 
   write(chunk: Buffer, done: () => void): void {
     this.#stream.write(chunk.subarray(0, SLICE_BYTES), (error) => {
-      if (error) this.#failOrForgive(true, done);
+      if (error) this.#fail();
       else if (chunk.length <= SLICE_BYTES) done();
       else {
         this.#sink?.progress();
@@ -52,9 +49,9 @@ export class DuplexStream implements ByteStream {
   }
 
   end(done: () => void): void {
-    if (this.#stream.errored) this.#failOrForgive(false, done);
+    if (this.#stream.errored) this.#fail();
     else if (this.#stream.writableEnded || this.#stream.destroyed) done();
-    else this.#stream.end((error?: Error | null) => (error ? this.#failOrForgive(false, done) : done()));
+    else this.#stream.end((error?: Error | null) => (error ? this.#fail() : done()));
   }
 
   resume(): void {
@@ -72,11 +69,6 @@ export class DuplexStream implements ByteStream {
 
   close(): void {
     this.#stream.destroy();
-  }
-
-  #failOrForgive(failedWrite: boolean, done: () => void): void {
-    if (this.#stream.readableEnded && !this.#reportsAfterEof(failedWrite)) done();
-    else this.#fail();
   }
 
   #fail(error: unknown = this.#stream.errored): void {

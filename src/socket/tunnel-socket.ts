@@ -17,16 +17,11 @@ export type { SocketConnectOptions };
 type Callback = (error?: Error | null) => void;
 
 /**
- * What an HTTP client changes about its socket.
- * @internal
+ * Node's TLS and HTTP/2 put a wrapper around a socket that has no system handle, and do not tell it. All that shows is
+ * the wrapper's `data` listener, which hands each chunk to a handle of its own.
  */
-export interface SocketOwner {
-  /** Takes the place of `destroy(error)`. It must destroy what the client holds: the socket, or TLS on top of it. */
-  fail(error: Error): void;
-  /** Whether a failure that comes after the EOF is reported. */
-  reportsAfterEof: (failedWrite: boolean) => boolean;
-  /** Node destroys a TLS socket, unread bytes and all, as soon as the stream under it closes. So that stays open. */
-  underTls: boolean;
+function isNodeWrapper(dataListener: unknown): boolean {
+  return String(dataListener).includes('this._handle.readBuffer(');
 }
 
 type State =
@@ -51,7 +46,12 @@ export class TunnelSocket extends Duplex {
   bytesRead = 0;
   /** What `setTimeout` set. */
   timeout: number | undefined;
-  readonly #owner: SocketOwner | undefined;
+  declare once: ((event: 'close', listener: (hadError: boolean) => void) => this) &
+    ((event: 'error', listener: (error: Error) => void) => this) &
+    // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Node's types say the same.
+    ((event: string | symbol, listener: (...args: any[]) => void) => this);
+  /** An HTTP client's own way to `destroy(error)` what it holds: this socket, or TLS on top of it. */
+  readonly #failOwner: ((error: Error) => void) | undefined;
   #state: State;
   /** Its events run in the AsyncLocalStorage context of whoever dialed it. */
   #context = NO_CONTEXT;
@@ -64,23 +64,10 @@ export class TunnelSocket extends Duplex {
   #listenerThrew = false;
   #receivedEof = false;
   #hadError = false;
-
-  // A program may put its own values under these names, which a getter alone would answer with a throw.
-  static {
-    for (const name of [
-      'pending',
-      'readyState',
-      'bufferSize',
-      'remoteFamily',
-      'autoSelectFamilyAttemptedAddresses',
-    ]) {
-      Object.defineProperty(this.prototype, name, {
-        set(this: TunnelSocket, value: unknown) {
-          Object.defineProperty(this, name, { value, writable: true, enumerable: true, configurable: true });
-        },
-      });
-    }
-  }
+  /** Node's TLS or HTTP/2 runs on it. As on TCP, that then decides when the socket ends and closes. */
+  #wrapped = false;
+  /** Why the wrapper's writes fail, while what it has to read is whole. */
+  #writeError: Error | undefined;
 
   /** @internal */
   static open(stream: ByteStream, peer: Endpoint, allowHalfOpen = false): TunnelSocket {
@@ -92,14 +79,13 @@ export class TunnelSocket extends Duplex {
   }
 
   /** @internal */
-  static unconnected(dialer: Dialer, owner?: SocketOwner): TunnelSocket {
-    return new TunnelSocket(dialer, owner);
+  static unconnected(dialer: Dialer, failOwner?: (error: Error) => void): TunnelSocket {
+    return new TunnelSocket(dialer, failOwner);
   }
 
-  private constructor(dialer: Dialer | undefined, owner?: SocketOwner) {
-    const underTls = owner?.underTls ?? false;
-    super({ allowHalfOpen: underTls, autoDestroy: !underTls });
-    this.#owner = owner;
+  private constructor(dialer: Dialer | undefined, failOwner?: (error: Error) => void) {
+    super({ allowHalfOpen: false });
+    this.#failOwner = failOwner;
     this.#state = { name: 'unconnected', dialer };
   }
 
@@ -139,10 +125,6 @@ export class TunnelSocket extends Duplex {
     return this.#sentBytes + (this.destroyed ? 0 : this.writableLength);
   }
 
-  set bytesWritten(bytes: number) {
-    this.#sentBytes += bytes - this.bytesWritten;
-  }
-
   /** Always empty, as for a unix socket: the SSH host does not tell its own end of the connection. */
   address(): Partial<AddressInfo> {
     return {};
@@ -167,6 +149,19 @@ export class TunnelSocket extends Duplex {
     else if (signal) this.once('close', onAbort(signal, abort));
     this.#dial(dialer, options, dial.signal).catch((error: unknown) => this.#destroyWith(asError(error)));
     return this;
+  }
+
+  override on(event: 'close', listener: (hadError: boolean) => void): this;
+  override on(event: 'error', listener: (error: Error) => void): this;
+  // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Node's types say the same.
+  override on(event: string | symbol, listener: (...args: any[]) => void): this;
+  override on(event: string | symbol, listener: (...args: never[]) => void): this {
+    if (event === 'data' && isNodeWrapper(listener)) {
+      this.#wrapped = true;
+      // Node destroys a TLS socket, unread bytes and all, as soon as the one under it closes.
+      (this as unknown as { _readableState: { autoDestroy: boolean } })._readableState.autoDestroy = false;
+    }
+    return super.on(event, listener as () => void);
   }
 
   /** Emits `timeout` after this long without traffic, and closes nothing. 0 turns it off. */
@@ -252,6 +247,11 @@ export class TunnelSocket extends Duplex {
    */
   override emit(event: string | symbol, ...args: unknown[]): boolean {
     if (event === 'close' && args.length === 0) return super.emit(event, this.#hadError);
+    if (event === 'end' && this.#wrapped && this.isPaused()) {
+      // A system handle that is not read reports no EOF. HTTP/2 relies on that, and would drop unread responses.
+      this.once('resume', () => this.emit('end'));
+      return true;
+    }
     if (event !== 'data') return super.emit(event, ...args);
     // Other listeners have missed a chunk, and must not get those after it.
     if (this.#listenerThrew) return false;
@@ -266,16 +266,21 @@ export class TunnelSocket extends Duplex {
 
   /**
    * Once the target's EOF has closed the socket, a write is a broken pipe and no mistake of the caller's.
+   * Node's wrapper hears of a broken pipe by its callback alone, as from the system. TLS then fails if the write held
+   * data, and ignores it if that was only its goodbye.
    * @internal
    */
   override write(chunk: unknown, encoding?: BufferEncoding | Callback, callback?: Callback): boolean {
-    if (!this.writableEnded || !this.readableEnded || this.allowHalfOpen)
-      return super.write(chunk, encoding as BufferEncoding, callback);
-    const error = writeAfterEofError(this.via);
     const done = typeof encoding === 'function' ? encoding : callback;
-    if (typeof done === 'function') process.nextTick(done, error);
-    this.destroy(error);
-    return false;
+    if (this.writableEnded && (this.#wrapped || (this.readableEnded && !this.allowHalfOpen))) {
+      const error = writeAfterEofError(this.via);
+      if (typeof done === 'function') process.nextTick(done, error);
+      if (!this.#wrapped) this.destroy(error);
+      return false;
+    }
+    if (this.#wrapped && typeof encoding === 'function')
+      return super.write(chunk, (error) => encoding(error ?? this.#writeError));
+    return super.write(chunk, encoding as BufferEncoding, callback);
   }
 
   /** @internal */
@@ -322,13 +327,13 @@ export class TunnelSocket extends Duplex {
       dialed.destroy();
       return;
     }
-    this.#adopt(new DuplexStream(dialed, this.#owner?.reportsAfterEof), to);
+    this.#adopt(new DuplexStream(dialed), to);
     const announce = (): void => {
       this.emit('connect');
       this.emit('ready');
     };
     // An HTTP client runs its caller's code on `connect`, and an exception there is no failed dial.
-    if (this.#owner) process.nextTick(() => this.destroyed || announce());
+    if (this.#failOwner) process.nextTick(() => this.destroyed || announce());
     else announce();
   }
 
@@ -348,6 +353,8 @@ export class TunnelSocket extends Duplex {
       eof: () =>
         this.#guard(() => {
           this.#receivedEof = true;
+          // TLS has copied the owner's choice, and applies it once its own reader has reached the end.
+          if (this.#wrapped) this.allowHalfOpen = true;
           this.push(null);
           // As on a net.Socket, `end` comes even if nobody reads, but not before the owner could listen.
           if (!this.readableFlowing) setImmediate(() => void this.read(0));
@@ -391,8 +398,14 @@ export class TunnelSocket extends Duplex {
   #fail(failure: Error): void {
     if (this.#state.name !== 'open') return;
     const error = streamError(failure, this.#pending ? 'write' : 'read', this.#receivedEof);
+    if (this.#receivedEof && this.#wrapped && this.#pending?.bytes) this.#writeError = error;
+    // After the EOF every byte of a response is here, so an HTTP client only needs to hear of a write that fails.
+    if (this.#writeError || (this.#receivedEof && this.#failOwner && !this.#pending?.bytes)) {
+      this.#complete();
+      return;
+    }
     this.#state = { name: 'failing', stream: this.#state.stream };
-    if (this.#owner) {
+    if (this.#failOwner) {
       this.#destroyWith(error);
       return;
     }
@@ -404,8 +417,8 @@ export class TunnelSocket extends Duplex {
 
   #destroyWith(error: Error): void {
     if (this.destroyed) return;
-    this.#owner?.fail(error);
-    this.destroy(this.#owner ? undefined : error);
+    this.#failOwner?.(error);
+    this.destroy(this.#failOwner ? undefined : error);
   }
 
   /** The owner's listeners run inside ssh2's parser, where a throw would take down the whole tunnel. */

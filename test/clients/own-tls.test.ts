@@ -1,4 +1,4 @@
-// Callers who put TLS on a socket themselves, in the ways that docs/recipes.md gives.
+// Callers who put TLS on a pool's socket themselves. test/socket/under-tls.test.ts compares that with plain TCP.
 import { once } from 'node:events';
 import { connect, createSecureServer, createServer } from 'node:http2';
 import { connect as connectTls, createServer as createTlsServer } from 'node:tls';
@@ -17,7 +17,7 @@ t.teardown(() => bastion.close());
 const { ca, issue } = makeCertificates();
 const { key, cert } = issue('localhost');
 
-t.test('with allowHalfOpen on the lower socket, a late reader gets every byte', async (t) => {
+t.test('a program that keeps the lower socket half-open gets every byte too', async (t) => {
   const server = await listen(
     createTlsServer({ key, cert }, (peer) => seededStream(5000).pipe(peer.resume())),
   );

@@ -209,13 +209,3 @@ if ('setTypeOfService' in net.Socket.prototype)
   ]);
 
 for (const [kinds, name, ...rest] of differences) compare(kinds, `differs: ${name}`, ...rest);
-
-t.test('a program may still put its own values under the names of net.Socket', async (t) => {
-  const values = { pending: false, readyState: 'mine', remoteFamily: 'IPv6', bufferSize: 1, bytesWritten: 7 };
-  const socket = Object.assign(createSocket(tunnel), values);
-  t.strictSame(
-    Object.keys(values).map((name) => socket[name]),
-    Object.values(values),
-  );
-  t.equal(createSocket(tunnel).readyState, 'open');
-});

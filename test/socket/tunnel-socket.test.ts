@@ -3,11 +3,9 @@ import http from 'node:http';
 import net from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Duplex, PassThrough } from 'node:stream';
-import tls from 'node:tls';
 import t from 'tap';
 import { createSocket } from 'tunnelpool';
-import { caughtUp } from '../fixtures/barriers.js';
-import { freePort, listen } from '../fixtures/listen.js';
+import { freePort } from '../fixtures/listen.js';
 import { startRelay } from '../fixtures/relay.js';
 import { MiB, NEVER_MS, own, tunnelTo } from '../fixtures/scene.js';
 import { startSshd } from '../fixtures/sshd.js';
@@ -173,29 +171,6 @@ t.test("Node's own HTTP agent keeps one alive between requests", async (t) => {
     t.equal(await readText(response), `hello from ${path}`);
   }
   t.equal(web.accepted, 1);
-});
-
-t.test("with allowHalfOpen, a caller's own TLS gives a late reader every byte", async (t) => {
-  const psk = Buffer.alloc(32, 1);
-  const settings = { ciphers: 'PSK', maxVersion: 'TLSv1.2' } as const;
-  const server = tls.createServer({ ...settings, pskCallback: () => psk }, (socket) =>
-    socket
-      .on('error', () => {})
-      .resume()
-      .end('x'.repeat(5000)),
-  );
-  const target = await own(t, listen(server));
-  const socket = await tunnel.dial(target.address, { allowHalfOpen: true });
-  const secure = tls.connect({
-    ...settings,
-    socket,
-    pskCallback: () => ({ psk, identity: 'test' }),
-    checkServerIdentity: () => undefined,
-  });
-  await once(secure, 'secureConnect');
-  await until(() => socket.readableEnded);
-  await caughtUp(tunnel);
-  t.equal((await readText(secure)).length, 5000);
 });
 
 t.test('a large write that makes progress holds off the idle timeout', async (t) => {

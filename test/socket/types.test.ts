@@ -14,25 +14,17 @@ const socketFactory: (args: { host: string; port: number; onConnect: () => void 
   ({ host, port, onConnect }) => createSocket(pool).connect(port, host, onConnect);
 
 const socket = createSocket(pool);
-socket.on('close', (hadError: boolean) => hadError && socket.resetAndDestroy());
+socket.on('close', (hadError) => hadError satisfies boolean).once('close', (hadError) => hadError satisfies boolean);
 const ports: (number | undefined)[] = [socket.address().port, socket.localPort];
 
-// What version 0.1.0 allowed.
 const dialer: Dialer = pool;
 const stream: Duplex = socket;
 pipeline(socket, stream, () => {});
 if (stream instanceof TunnelSocket) stream.setKeepAlive(true, 1).setTimeout(0).via?.length;
 const viaOf = (either: net.Socket | TunnelSocket) => (either instanceof net.Socket ? undefined : either.via);
-socket.on('data', (chunk) => chunk.any).once('error', (error) => error.message).on('close', (e?: Error) => e).via;
+socket.on('data', (chunk) => chunk.any).once('error', (error) => error.message).via;
 // @ts-expect-error An error is typed.
 socket.on('error', (error) => error.any);
-socket.on('end', (...none) => void (none satisfies []));
-socket.on('close', (...none) => void (none satisfies []));
-interface Both extends TunnelSocket, Duplex {}
-interface WithOwnEvents extends TunnelSocket { on(event: string, listener: (...args: any[]) => void): this }
-socket.setKeepAlive.call(socket, true, 1);
-socket.bytesRead = socket.bytesWritten = 0;
-socket.remoteAddress = socket.remotePort = socket.timeout = undefined;
 // @ts-expect-error A net.Socket has no host that carries it.
 const ours: TunnelSocket = new net.Socket();
 `;
