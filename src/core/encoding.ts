@@ -4,19 +4,45 @@
 export type Field = number | boolean | string | Uint8Array;
 
 export function encode(...fields: Field[]): Buffer {
-  return Buffer.concat(
-    fields.flatMap((field) => {
-      if (typeof field === 'boolean') return [Buffer.of(Number(field))];
-      if (typeof field === 'number') return [uint32(field)];
-      const bytes = typeof field === 'string' ? Buffer.from(field) : field;
-      return [uint32(bytes.length), bytes];
-    }),
-  );
+  return encodeFrom(0, fields);
 }
 
 /** A message: its number, then its fields. */
 export function encodeMessage(type: number, ...fields: Field[]): Buffer {
-  return Buffer.concat([Buffer.of(type), encode(...fields)]);
+  const message = encodeFrom(1, fields);
+  message[0] = type;
+  return message;
+}
+
+function encodeFrom(start: number, fields: Field[]): Buffer {
+  let length = start;
+  for (const field of fields) {
+    if (typeof field === 'boolean') length += 1;
+    else length += typeof field === 'number' ? 4 : 4 + Buffer.byteLength(field);
+  }
+  const bytes = Buffer.allocUnsafe(length);
+  let at = start;
+  for (const field of fields) {
+    if (typeof field === 'boolean') at = bytes.writeUInt8(Number(field), at);
+    else if (typeof field === 'number') at = bytes.writeUInt32BE(field, at);
+    else {
+      if (typeof field !== 'string') bytes.set(field, at + 4);
+      const size = typeof field === 'string' ? bytes.write(field, at + 4) : field.length;
+      at = bytes.writeUInt32BE(size, at) + size;
+    }
+  }
+  return bytes;
+}
+
+/** A copy in memory of its own. One in Node's shared pool would keep all of that alive, and show it. */
+export function copyOf(...parts: Uint8Array[]): Buffer {
+  const copy = Buffer.allocUnsafeSlow(parts.reduce((length, part) => length + part.length, 0));
+  let at = 0;
+  for (const part of parts) {
+    copy.set(part, at);
+    at += part.length;
+  }
+  return copy;
 }
 
 export function toBigInt(bytes: Buffer): bigint {
@@ -30,18 +56,14 @@ export function toMpint(value: bigint): Buffer {
   return Buffer.from(padding + digits, 'hex');
 }
 
-function uint32(value: number): Buffer {
-  const bytes = Buffer.allocUnsafe(4);
-  bytes.writeUInt32BE(value);
-  return bytes;
-}
-
 /** Reads fields in order. Throws a RangeError where the data ends early. */
 export class Reader {
   readonly #data: Buffer;
+  readonly #what: string;
   #offset = 0;
 
-  constructor(data: Buffer) {
+  constructor(data: Buffer, what = 'the data') {
+    this.#what = what;
     this.#data = data;
   }
 
@@ -50,12 +72,19 @@ export class Reader {
   }
 
   take(length: number): Buffer {
-    if (length > this.remaining) throw new RangeError('the data is cut short');
-    return this.#data.subarray(this.#offset, (this.#offset += length));
+    return this.#data.subarray(this.#advance(length), this.#offset);
+  }
+
+  byte(): number {
+    return this.#data.readUInt8(this.#advance(1));
+  }
+
+  boolean(): boolean {
+    return this.byte() !== 0;
   }
 
   uint32(): number {
-    return this.take(4).readUInt32BE();
+    return this.#data.readUInt32BE(this.#advance(4));
   }
 
   uint64(): bigint {
@@ -68,5 +97,11 @@ export class Reader {
 
   text(): string {
     return this.bytes().toString();
+  }
+
+  /** Gives where the next field begins, and moves past it. */
+  #advance(length: number): number {
+    if (length > this.remaining) throw new RangeError(`${this.#what} is cut short`);
+    return (this.#offset += length) - length;
   }
 }

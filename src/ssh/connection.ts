@@ -1,4 +1,4 @@
-// What a tunnel needs of a logged-in SSH connection. transport/ provides it over ssh2. Every callback comes
+// What a tunnel needs of a logged-in SSH connection. transport/ provides it. Every callback comes
 // later than the call that caused it, and none comes once the connection has failed or been ended.
 import type { Endpoint } from '../core/address.js';
 
@@ -21,6 +21,7 @@ export interface Failure {
 }
 
 export interface ChannelEvents {
+  /** The chunk is borrowed for the time of the call. */
   data(chunk: Buffer): void;
   /** A second stream under the same window, which carries a command's stderr. */
   extendedData(chunk: Buffer): void;

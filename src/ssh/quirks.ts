@@ -33,3 +33,18 @@ export function closesWaitingSessions(serverVersion: string): boolean {
 export function maxCommandBytes(serverVersion: string): number {
   return isDropbear(serverVersion) ? DROPBEAR_COMMAND_BYTES : Infinity;
 }
+
+/** The largest prime to ask for in a group exchange. Cisco's server hangs up on a request for more than 4,096 bits. */
+export function maxGroupBits(serverVersion: string): number {
+  return /^SSH-[\d.]+-Cisco-1\./.test(serverVersion) ? 4096 : Infinity;
+}
+
+/** OpenSSH 7.4 takes RSA signatures with SHA-2, and does not say so. */
+export function hidesSha2(serverVersion: string): boolean {
+  return /^SSH-[\d.]+-OpenSSH_7\.4/.test(serverVersion);
+}
+
+/** OpenSSH before 7.8 knows an RSA certificate only by its name with SHA-1. */
+export function lacksSha2Certificates(serverVersion: string): boolean {
+  return /^SSH-[\d.]+-OpenSSH_([2-6]\.|7\.[0-7])/.test(serverVersion);
+}

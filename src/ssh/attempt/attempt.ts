@@ -10,10 +10,10 @@ import { type Algorithms, preferKeyTypes } from '../transport/algorithms.js';
 import type { Failure } from '../connection.js';
 import { objectionTo, policyFailure } from '../../trust/host-keys/verdict.js';
 import { Addresses } from './addresses.js';
-import { LoginExchange } from './login.js';
+import { LoginExchange } from '../userauth/login.js';
 import { turnOffHostDelay } from './no-delay.js';
 import { remoteOf } from '../remote.js';
-import { Ssh2Connection } from '../transport/ssh2-connection.js';
+import { SshConnection } from '../transport/ssh-connection.js';
 import { hostKeyContextOf, type HostSettings, rekeyLimitsOf } from '../settings.js';
 import { type PoolResources, resourcesForJumps } from '../resources.js';
 import { Phases } from './phases.js';
@@ -135,7 +135,7 @@ class Attempt {
     const rekey = rekeyLimitsOf(this.#settings);
     const connection = detached(
       () =>
-        new Ssh2Connection({
+        new SshConnection({
           transport,
           algorithms,
           rekey,
@@ -155,12 +155,12 @@ class Attempt {
 
     this.#phases.enter('handshake');
     let stalled = 'the key exchange did not finish';
-    const verified = connection.handshake.hostKey.then(async (key) => {
+    const verified = connection.handshake.secured.then(async ({ key, userauth }) => {
       this.metServer = true;
       stalled = 'the hostKeys policy gave no verdict';
-      return { key, objection: await objectionTo(key, hostKeys, context) };
+      return { key, userauth, objection: await objectionTo(key, hostKeys, context) };
     });
-    const { key, objection } = await this.#phases.wait(
+    const { key, userauth, objection } = await this.#phases.wait(
       verified,
       (time) => `in the handshake, ${stalled} within ${time}`,
     );
@@ -173,7 +173,7 @@ class Attempt {
     this.#phases.complete(`${key.type} ${key.fingerprint}`);
 
     this.#phases.enter('auth');
-    const login = new LoginExchange(connection.handshake, this.#settings, logins, this.#signal);
+    const login = new LoginExchange(userauth, this.#settings, logins, this.#signal);
     await this.#logIn(login);
     this.#phases.complete(`as ${this.#settings.username}`);
 

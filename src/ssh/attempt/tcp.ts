@@ -7,17 +7,15 @@ import { boundedWait } from '../../core/time/deadline.js';
 /** How long one address has before the next is tried beside it (RFC 8305). */
 const NEXT_ADDRESS_MS = 250;
 /** Every connection reads into this. Node would allocate as much for each read, however small, and then shrink it. */
-const landing = Buffer.allocUnsafeSlow(64 * 1024);
+const landing = Buffer.allocUnsafeSlow(256 * 1024);
 
 /**
  * A paused socket that reads nothing until it is resumed, and then gives its bytes only as `data` events. Each chunk is
- * memory of its own, since ssh2 decrypts in place and sockets get views of it.
+ * a view of `landing`, which the next read of any connection overwrites.
  */
 function connectTo(options: TcpNetConnectOpts): Socket {
   const callback = (bytes: number): boolean => {
-    const chunk = Buffer.allocUnsafeSlow(bytes);
-    landing.copy(chunk, 0, 0, bytes);
-    socket.emit('data', chunk);
+    socket.emit('data', landing.subarray(0, bytes));
     return !socket.isPaused();
   };
   const socket = connect({ ...options, noDelay: true, onread: { buffer: landing, callback } });

@@ -9,7 +9,7 @@ import type { HostSettings } from '../settings.js';
 import type { SilenceDetector } from '../silence.js';
 import type { PoolResources } from '../resources.js';
 import type { WindowNudge } from '../flow/host-delay.js';
-import { ReceiveBuffer, wipe } from '../flow/receive-buffer.js';
+import { ReceiveBuffer } from '../flow/receive-buffer.js';
 import type { WindowTuner } from '../flow/window-tuner.js';
 import { ReceiveWindow } from '../flow/receive-window.js';
 import { Delivery } from './delivery.js';
@@ -370,16 +370,12 @@ export class Channel implements ByteStream, Upload {
       if (this.#onOutput) this.#onOutput(name, chunk);
       else this.consumed(chunk.length);
     }
-    wipe(chunk);
   }
 
   #receive(chunk: Buffer): void {
-    if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) {
-      wipe(chunk);
-      return;
-    }
+    if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return;
     this.#delivery.inDoubt = false;
-    this.#unread.push(chunk, this.#context.tuner.receivedBytes);
+    this.#unread.push(chunk);
     this.#deliver();
   }
 

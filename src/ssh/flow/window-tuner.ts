@@ -11,8 +11,6 @@ const MIN_SAMPLE_GAP_MS = 40;
 
 /** While downloads run, keeps a ping in flight, and tunes each window by what it received meanwhile. */
 export class WindowTuner {
-  /** All payload bytes so far. */
-  receivedBytes = 0;
   readonly #liveness: Liveness;
   readonly #scheduler: SendScheduler;
   readonly #ceilingBytes: number;
@@ -38,7 +36,6 @@ export class WindowTuner {
   }
 
   received(window: ReceiveWindow, bytes: number): void {
-    this.receivedBytes += bytes;
     this.#liveness.trafficBytes += bytes;
     this.#bytesSinceSample += bytes;
     if (this.#sample) this.#sample.set(window, (this.#sample.get(window) ?? 0) + bytes);

@@ -1,7 +1,9 @@
 import type { Duplex } from 'node:stream';
+import { copyOf } from '../../core/encoding.js';
 import { asError } from '../../core/errors.js';
 import { Queue } from '../../core/queue.js';
 import type { Pacer } from '../../core/time/pacer.js';
+import { MSG } from '../messages.js';
 
 /** A read this large is part of a download. */
 const BULK_READ_BYTES = 16 * 1024;
@@ -16,8 +18,6 @@ const LOGIN_PACKETS = 64;
 const AHEAD_BYTES = 4 * 1024 * 1024;
 const AHEAD_BYTES_IN_LOGIN = 64 * 1024;
 const BYTES_PER_CHUNK = 256;
-/** The message numbers of a key exchange (RFC 4250, section 4.1.2). */
-const KEX_MESSAGES = { first: 20, last: 49 };
 
 /** A packet's payload, or an event of the transport that is yet to be passed on. */
 type Input = Buffer | (() => void);
@@ -27,12 +27,17 @@ export interface ReaderEvents {
   data(chunk: Buffer): void;
   nextPacket(): Buffer | undefined;
   packet(payload: Buffer): void;
+  /** The rest of the chunk has to wait for a later turn, and so must be copied. */
+  keepRest(): void;
   closed(error?: Error): void;
 }
 
 /**
  * The reading side of a connection's byte stream. It decides when to read and when to handle each packet, so that
  * no host holds the event loop, and keeps the events in order. It does nothing before `start`.
+ *
+ * A chunk is borrowed for the time of its `data` event, since all TCP connections read into one buffer. Whatever has to
+ * wait is copied.
  */
 export class TransportReader {
   /** Whether the latest read was part of a download. */
@@ -54,10 +59,13 @@ export class TransportReader {
     transport.pause().on('data', (chunk: Buffer) => {
       this.bulk = chunk.length >= BULK_READ_BYTES;
       this.#noteAhead(chunk.length + BYTES_PER_CHUNK);
+      const read = { chunk, waits: true };
       this.#inOrder(() => {
-        this.#noteAhead(-chunk.length - BYTES_PER_CHUNK);
-        events.data(chunk);
+        read.waits = false;
+        this.#noteAhead(-read.chunk.length - BYTES_PER_CHUNK);
+        events.data(read.chunk);
       });
+      if (read.waits) read.chunk = copyOf(chunk);
     });
     transport.on('error', (error) => this.#inOrder(() => events.closed(asError(error))));
     for (const event of ['end', 'close']) transport.on(event, () => this.#inOrder(() => events.closed()));
@@ -96,7 +104,8 @@ export class TransportReader {
           : packets < untimedPackets || performance.now() <= (sliceEnd ??= this.#pacer.sliceEnd());
         if (!mayRun && input !== first) {
           waits = true;
-          const goOn = this.#work.bind(this, input);
+          const goOn = this.#work.bind(this, typeof input === 'function' ? input : copyOf(input));
+          this.#events.keepRest();
           if (isStep) this.#pacer.queueStep(goOn, this.#loginPacketsLeft === 0);
           else setImmediate(goOn);
           return;
@@ -116,7 +125,7 @@ export class TransportReader {
   #isStep(input: Input): boolean {
     if (this.#loginPacketsLeft > 0) return true;
     const type = typeof input === 'function' ? 0 : (input[0] ?? 0);
-    return type >= KEX_MESSAGES.first && type <= KEX_MESSAGES.last;
+    return type >= MSG.KEXINIT && type <= MSG.LAST_KEX;
   }
 
   #handle(input: Input): void {

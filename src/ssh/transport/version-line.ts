@@ -13,22 +13,13 @@ function withoutReturns(line: string): string {
   return line.slice(0, end);
 }
 
-/** ssh2 takes fewer forms of the line than ssh does. It needs only the software's name, for its workarounds. */
-export function lineForSsh2(line: string): Buffer {
-  const software = /^SSH-[^-]+-([!-~]{1,200})/.exec(line)?.[1] ?? 'unknown';
-  return Buffer.from(`SSH-2.0-${software}\r\n`);
-}
-
 export type Greeting =
   | { state: 'partial' }
   | { state: 'refused'; problem: string }
   /** `rest` is whatever followed the line. */
   | { state: 'whole'; line: string; rest: Buffer };
 
-/**
- * Finds the host's version line, which other lines may precede (RFC 4253, 4.2). ssh2 corrupts a line that
- * arrives in three or more chunks, and marks its end by no event.
- */
+/** Finds the host's version line, which other lines may precede (RFC 4253, 4.2). */
 export class VersionLineReader {
   #bytes = 0;
   #line = '';

@@ -1,15 +1,17 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
+import { copyOf } from '../../core/encoding.js';
 import type { Pacer } from '../../core/time/pacer.js';
-import { NagleHold } from './nagle-hold.js';
 
 /** A batch this large is written at once, so that the peer can work on it meanwhile. */
 const BATCH_BYTES = 128 * 1024;
-/** Below this, one copy costs less than a write of many pieces. */
-const JOIN_BYTES = 16 * 1024;
+/** For pieces below this size on average, one copy costs less than a write of each. */
+const SMALL_BYTES = 4 * 1024;
 const CONGESTED_BYTES = 256 * 1024;
 /** Uploads stop at `CONGESTED_BYTES`. Only a peer that asks for replies and never reads them gets here. */
 const MAX_BACKLOG_BYTES = 16 * 1024 * 1024;
+/** What a write that waits in the transport holds beside its bytes. */
+const BYTES_PER_WRITE = 512;
 /** How long a peer has to answer our goodbye. */
 const GOODBYE_MS = 250;
 const LULL_MS = 2;
@@ -29,14 +31,12 @@ export class TransportWriter {
   readonly #transport: Duplex;
   readonly #pacer: Pacer;
   readonly #events: WriterEvents;
-  readonly #hold: NagleHold | undefined;
   #batch: Buffer[] = [];
   #batchBytes = 0;
   #turnEnd: NodeJS.Immediate | undefined;
   #turnPackets = 0;
   #lastTurnPackets = 0;
-  /** Whether the last write was a close, hurried in this turn, and nothing has come since. */
-  #closing = false;
+  #waitingWrites = 0;
   #sliceEnd: number | undefined;
   #owesAcknowledgement = false;
   #lull: NodeJS.Timeout | undefined;
@@ -47,7 +47,6 @@ export class TransportWriter {
     this.#pacer = pacer;
     this.#transport = transport;
     this.#events = events;
-    this.#hold = NagleHold.of(transport, () => this.#settleAcknowledgement());
   }
 
   /** A host that reads as fast as we encrypt never fills the transport, so the turn's time counts too. */
@@ -73,23 +72,15 @@ export class TransportWriter {
 
   /** Somebody awaits an answer to the last write. It leaves now, unless other writes are likely to join it. */
   hurry(): void {
-    if (this.#mayHurry()) this.#flush(this.#closing);
-  }
-
-  /** The last write is a close that the host will answer at once. It can do so while we prepare the next open. */
-  hurryClose(): void {
-    if (!this.#mayHurry()) return;
-    this.#flush();
-    this.#closing = true;
+    // Any other stream might bring the answer before its `write` returns.
+    if (!(this.#transport instanceof Socket)) return;
+    if (Math.max(this.#turnPackets, this.#lastTurnPackets) <= LONE_PACKETS) this.#flush();
   }
 
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
   acknowledge(bulk: boolean): void {
     this.#owesAcknowledgement = true;
-    this.#closing = false;
     this.#downloading ||= bulk;
-    // The held write has carried it, unless a bare ACK let that go first. The hold's expiry sees to that case.
-    if (this.#hold?.end()) return;
     // In a download more is sure to follow, or a grant to leave, unless this was its end.
     if (bulk && !this.#lull) this.#awaitLull();
     this.#settleAcknowledgement();
@@ -113,14 +104,7 @@ export class TransportWriter {
   destroy(): void {
     this.#batch = [];
     clearTimeout(this.#lull);
-    this.#hold?.destroy();
     this.#transport.destroy();
-  }
-
-  #mayHurry(): boolean {
-    // Any other stream might bring the answer before its `write` returns.
-    if (!(this.#transport instanceof Socket)) return false;
-    return Math.max(this.#turnPackets, this.#lastTurnPackets) <= LONE_PACKETS;
   }
 
   #settleAcknowledgement(): void {
@@ -148,31 +132,30 @@ export class TransportWriter {
     });
   }
 
-  #flush(held = false): void {
-    const transport = this.#transport;
-    const join = this.#batch.length > 1 && this.#batchBytes < JOIN_BYTES;
-    const chunks = join ? [Buffer.concat(this.#batch, this.#batchBytes)] : this.#batch;
+  #flush(): void {
+    const [transport, batch, bytes] = [this.#transport, this.#batch, this.#batchBytes];
     this.#batch = [];
     this.#batchBytes = 0;
-    this.#owesAcknowledgement = this.#closing = false;
-    const last = chunks.pop();
-    if (!last || !transport.writable) return;
-    if (transport.writableLength > MAX_BACKLOG_BYTES) {
+    this.#owesAcknowledgement = false;
+    if (!batch[0] || !transport.writable) return;
+    if (transport.writableLength + this.#waitingWrites * BYTES_PER_WRITE > MAX_BACKLOG_BYTES) {
       transport.destroy(new Error('the host keeps asking for replies and reads none'));
-      return;
+    } else if (bytes < SMALL_BYTES && transport.writableLength === 0) {
+      // One small write to an empty stream holds nobody up, so nobody has to hear of its end.
+      transport.write(batch.length > 1 ? Buffer.concat(batch, bytes) : batch[0]);
+    } else {
+      const pieces = bytes < batch.length * SMALL_BYTES ? [copyOf(...batch)] : batch;
+      const last = pieces.pop();
+      this.#waitingWrites++;
+      transport.cork();
+      for (const piece of pieces) transport.write(piece);
+      transport.write(last, this.#written);
+      transport.uncork();
     }
-    if (held) this.#hold?.begin();
-    else this.#hold?.end();
-    // One small write to an empty stream holds nobody up, so nobody has to hear of its end.
-    if (chunks.length === 0 && last.length < JOIN_BYTES && transport.writableLength === 0) {
-      transport.write(last);
-      return;
-    }
-    transport.cork();
-    for (const chunk of chunks) transport.write(chunk);
-    transport.write(last, this.#written);
-    transport.uncork();
   }
 
-  readonly #written = (): void => this.#events.drained();
+  readonly #written = (): void => {
+    this.#waitingWrites--;
+    this.#events.drained();
+  };
 }

@@ -19,17 +19,12 @@ t.test("small unread chunks do not keep other sockets' bytes alive", async (t) =
   t.ok(pinned <= Buffer.poolSize, `the largest is a view of ${pinned} bytes`);
 });
 
-t.test('a thin stream beside a download is copied, and the download is not', async (t) => {
-  const [thin, bulk] = [new ReceiveBuffer(), new ReceiveBuffer()];
-  const slab = Buffer.alloc(512 * 1024);
-  let [tunnelBytes, last] = [0, {}];
-  for (let round = 0; round < 10; round++) {
-    for (let packet = 0; packet < 15; packet++) bulk.push(slab.subarray(0, 32_768), (tunnelBytes += 32_768));
-    thin.push(slab.subarray(0, 20_000), (tunnelBytes += 20_000));
-    t.not(thin.shift().buffer, slab.buffer);
-    while (!bulk.empty) last = bulk.shift();
-  }
-  t.equal(last.buffer, slab.buffer);
+t.test('a packet in memory of its own is not copied, and a part of a read is', async (t) => {
+  const unread = new ReceiveBuffer();
+  const [packet, read] = [Buffer.alloc(32_768 + 16), Buffer.alloc(32_768 + 64)];
+  for (const bytes of [packet, read]) unread.push(bytes.subarray(10, 10 + 32_768));
+  t.equal(unread.shift().buffer, packet.buffer);
+  t.equal(unread.shift().buffer.byteLength, 32_768);
 });
 
 t.test("no chunk's buffer shows the bytes of another socket, whatever their sizes", async (t) => {
@@ -64,17 +59,4 @@ t.test("no chunk's buffer shows the bytes of another socket, whatever their size
     leaks.map((count) => count()),
     [0, 0, 0, 0],
   );
-});
-
-t.test('of two downloads in one read, one gets views and the other leaves no trace in it', async (t) => {
-  const [one, two] = [new ReceiveBuffer(), new ReceiveBuffer()];
-  let [read, tunnelBytes, chunks] = [undefined, 0, []];
-  for (let reads = 0; reads < 20; reads++) {
-    read = Buffer.concat([Buffer.alloc(2 ** 17, 1), Buffer.alloc(2 ** 17, 2)]);
-    one.push(read.subarray(0, 2 ** 17), (tunnelBytes += 2 ** 17));
-    two.push(read.subarray(2 ** 17), (tunnelBytes += 2 ** 17));
-    chunks = [one.shift(), two.shift()];
-  }
-  t.strictSame([chunks[0].buffer === read.buffer, read.includes(2)], [true, false]);
-  t.ok(chunks[1].equals(Buffer.alloc(2 ** 17, 2)));
 });

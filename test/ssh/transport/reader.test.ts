@@ -19,6 +19,7 @@ function slowReader() {
         data: (chunk) => packets.push(chunk.subarray(0, 1), chunk.subarray(1)),
         nextPacket: () => packets.shift(),
         packet: (payload) => seen.push(payload),
+        keepRest() {},
         closed: () => resolve(Buffer.concat(seen).length),
       },
     );

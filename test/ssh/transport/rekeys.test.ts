@@ -4,7 +4,7 @@ import t from 'tap';
 import { connect, hostAuthorities } from 'tunnelpool';
 import { resolveHost } from 'tunnelpool/ssh-config';
 import { encode, encodeMessage } from '../../../dist/core/encoding.js';
-import { RekeySchedule } from '../../../dist/ssh/transport/kex/rekey-schedule.js';
+import { RekeySchedule } from '../../../dist/ssh/transport/rekey-schedule.js';
 import { hostCertificate } from '../../fixtures/host-certificates.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { listen } from '../../fixtures/listen.js';

@@ -18,8 +18,6 @@ async function connected(t) {
   const log = [];
   const events = { drained() {}, unacknowledged: () => log.push('acknowledge') };
   const writer = new TransportWriter(socket, { sliceEnd: () => Infinity }, events);
-  const setNoDelay = socket.setNoDelay.bind(socket);
-  socket.setNoDelay = (on) => log.push(on ? 'let go' : 'hold') && setNoDelay(on);
   t.teardown(() => {
     clock.uninstall();
     writer.destroy();
@@ -29,65 +27,26 @@ async function connected(t) {
   return { writer, socket, peer, clock, events, log };
 }
 
-async function close(t, otherPackets = 0) {
-  const rig = await connected(t);
-  for (let count = 0; count <= otherPackets; count++) rig.writer.write(PACKET);
-  rig.writer.hurryClose();
-  return rig;
-}
-
-t.test("a lone caller's quick close leaves at once, and one among other packets with them", async (t) => {
-  await t.test('alone', async (t) => t.equal((await close(t)).socket.bytesWritten, PACKET.length));
-  await t.test('among others', async (t) => {
-    const { socket } = await close(t, 5);
-    t.equal(socket.bytesWritten, 0);
-    await nextTurn();
-    t.equal(socket.bytesWritten, 6 * PACKET.length);
-  });
+t.test("a lone caller's request leaves at once, and one among other packets with them", async (t) => {
+  const { writer, socket } = await connected(t);
+  writer.write(PACKET);
+  writer.hurry();
+  t.equal(socket.bytesWritten, PACKET.length);
+  for (let count = 0; count < 5; count++) writer.write(PACKET);
+  writer.hurry();
+  t.equal(socket.bytesWritten, PACKET.length);
+  await nextTurn();
+  t.equal(socket.bytesWritten, 6 * PACKET.length);
 });
 
-/** Each step is the whole of a turn. */
-const STEPS = {
-  answer: ({ writer }) => writer.acknowledge(false),
-  write: ({ writer }) => writer.write(PACKET),
-  wait: ({ clock }) => clock.tick(2),
-  destroy: ({ writer }) => writer.destroy(),
-};
-
-for (const [title, steps, expected] of [
-  ["the next open is held for the close's answer, which needs no packet", ['answer'], ['let go']],
-  ['nor later, if something else was written', ['answer', 'write', 'wait'], ['let go']],
-  ['if nothing follows, it gets one after all', ['answer', 'wait'], ['let go', 'acknowledge']],
-  ['the next answer gets one at once', ['answer', 'answer'], ['let go', 'acknowledge']],
-  ['a host that does not answer holds the open for 2 ms', ['wait'], ['let go']],
-  ['no later write is held', ['write', 'answer'], ['let go', 'acknowledge']],
-  ['a hold leaves no timer behind', ['destroy', 'wait'], []],
-]) {
-  t.test(title, async (t) => {
-    const rig = await close(t);
-    rig.writer.write(PACKET);
-    rig.writer.hurry();
-    await nextTurn();
-    for (const step of steps) {
-      STEPS[step](rig);
-      await nextTurn();
-    }
-    t.same(rig.log, ['hold', ...expected]);
-  });
-}
-
-for (const [title, between] of [
-  ['an open in a later turn is not held', nextTurn],
-  ['nor one after the answer has come', STEPS.answer],
-]) {
-  t.test(title, async (t) => {
-    const rig = await close(t);
-    await between(rig);
-    rig.writer.write(PACKET);
-    rig.writer.hurry();
-    t.same(rig.log, []);
-  });
-}
+t.test('a read is acknowledged in its turn, unless a write does that or a download goes on', async (t) => {
+  const { writer, clock, log } = await connected(t);
+  const after = async (step) => (step(), await nextTurn(), log.splice(0).length);
+  t.equal(await after(() => writer.acknowledge(false)), 1);
+  t.equal(await after(() => (writer.acknowledge(false), writer.write(PACKET))), 0);
+  t.equal(await after(() => writer.acknowledge(true)), 0);
+  t.equal(await after(() => clock.tick(2)), 1);
+});
 
 t.test('small writes that fill the socket are told when it has drained', async (t) => {
   const { writer, socket, peer, events } = await connected(t);

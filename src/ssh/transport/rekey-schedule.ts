@@ -1,7 +1,7 @@
 // When we start a rekey (RFC 4253, section 9), and how long any rekey may take.
-import { detached } from '../../../core/context.js';
-import { formatMs } from '../../../core/text.js';
-import { afterRunTime, afterWallTime, type Cancel } from '../../../core/time/clock.js';
+import { detached } from '../../core/context.js';
+import { formatMs } from '../../core/text.js';
+import { afterRunTime, afterWallTime, type Cancel } from '../../core/time/clock.js';
 
 const GIB = 2 ** 30;
 /** 16 kbit/s. A link that moves data more slowly is not working off a queue. */

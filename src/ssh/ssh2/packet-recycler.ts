@@ -1,13 +1,10 @@
-const KEPT_PACKETS = 16;
-const HEADER_BYTES = 5;
+import type { Cipher } from './contract.js';
 
-/** The part of ssh2's cipher that makes an empty packet: its header, room for the payload, and padding. */
-export interface PacketMaker {
-  allocPacket(payloadBytes: number): Buffer;
-}
+const KEPT_PACKETS = 16;
+export const HEADER_BYTES = 5;
 
 interface Stock {
-  maker: PacketMaker;
+  cipher: Cipher;
   payloadBytes: number;
   header: Buffer;
   packets: Buffer[];
@@ -22,9 +19,11 @@ export class PacketRecycler {
   #stock: WeakRef<Stock> | undefined;
   #inUse = 0;
 
-  take(maker: PacketMaker, payloadBytes: number): Buffer {
+  /** `flushed` says that the kernel has taken every packet so far. */
+  take(cipher: Cipher, payloadBytes: number, flushed: boolean): Buffer {
+    if (flushed) this.#inUse = 0;
     const stock = this.#stock?.deref();
-    const fits = stock?.maker === maker && stock.payloadBytes === payloadBytes;
+    const fits = stock?.cipher === cipher && stock.payloadBytes === payloadBytes;
     const used = fits ? stock.packets[this.#inUse] : undefined;
     if (stock && used) {
       this.#inUse++;
@@ -32,19 +31,14 @@ export class PacketRecycler {
       stock.header.copy(used);
       return used;
     }
-    const packet = maker.allocPacket(payloadBytes);
+    const packet = cipher.allocPacket(payloadBytes);
     if (!fits) {
       const header = Buffer.from(packet.subarray(0, HEADER_BYTES));
-      this.#stock = new WeakRef({ maker, payloadBytes, header, packets: [packet] });
+      this.#stock = new WeakRef({ cipher, payloadBytes, header, packets: [packet] });
       this.#inUse = 1;
     } else if (stock.packets.length < KEPT_PACKETS) {
       this.#inUse = stock.packets.push(packet);
     }
     return packet;
-  }
-
-  /** Call it when the kernel has taken every packet so far. */
-  reclaim(): void {
-    this.#inUse = 0;
   }
 }

@@ -5,9 +5,10 @@ import { clip, printableLines } from '../../core/text.js';
 import type { Login, LoginRules, Prompt, Signer } from '../../trust/credentials/logins.js';
 import { isTooLong, TOO_LONG } from '../../trust/keys/pasted-text.js';
 import type { HostSettings } from '../settings.js';
-import type { Handshake } from '../transport/handshake.js';
-import type { LoginReply } from '../transport/ssh2-internals.js';
-import { type Exchange, LoginMethods, type Outcome } from './login-methods.js';
+import type { LoginReply } from '../messages.js';
+import { isOpenSsh } from '../quirks.js';
+import type { UserauthService } from './service.js';
+import { type Exchange, LoginMethods, type Outcome } from './methods.js';
 
 /** A host could ask for one more factor for ever. */
 const MAX_FACTORS = 8;
@@ -28,7 +29,7 @@ const keyIdOf = (offer: Try): string | undefined =>
 export class LoginExchange {
   /** What a password function threw. */
   passwordFailure: unknown;
-  readonly #handshake: Handshake;
+  readonly #service: UserauthService;
   readonly #methods: LoginMethods;
   readonly #signal: AbortSignal;
   readonly #untrusted: boolean;
@@ -50,15 +51,15 @@ export class LoginExchange {
   #factors = 0;
   #banners = '';
 
-  constructor(handshake: Handshake, settings: HostSettings, logins: Login[], signal: AbortSignal) {
-    this.#handshake = handshake;
-    this.#methods = new LoginMethods(handshake, settings.username, signal);
+  constructor(service: UserauthService, settings: HostSettings, logins: Login[], signal: AbortSignal) {
+    this.#service = service;
+    this.#methods = new LoginMethods(service, settings.username, signal);
     this.#signal = signal;
     this.#untrusted = settings.untrusted;
     this.#pending = [...logins];
     this.#hasPromptAnswerer = logins.some(({ method }) => method === 'keyboard-interactive');
     const { onBanner, name: host } = settings;
-    handshake.login.begin((text) => {
+    service.begin((text) => {
       this.#banners = `${this.#banners}\n${text}`.slice(-QUOTED_BANNER_LENGTH);
       if (onBanner) runCallback('onBanner', () => onBanner(printableLines(text), { host }));
     });
@@ -91,7 +92,7 @@ export class LoginExchange {
     // Some hosts need no credential, and take `none` only as the first request. The others list their methods.
     const none = this.#methods.none();
     // OpenSSH answers requests in turn, and ignores one that follows a success. Go's server would hang up.
-    const sendsKeyAhead = this.#handshake.isOpenSsh;
+    const sendsKeyAhead = isOpenSsh(this.#service.serverVersion);
     for (;;) {
       // A key need not wait a round trip for that list. A secret or a question does.
       const mayGoAhead = sendsKeyAhead && this.#pending[0]?.method === 'publickey';
@@ -177,7 +178,7 @@ export class LoginExchange {
 
   async #listSigners(login: Login & { method: 'publickey' }): Promise<Offer[]> {
     try {
-      const signers = await login.signers(this.#signal, this.#handshake.proof);
+      const signers = await login.signers(this.#signal, this.#service.proof);
       return signers.map((signer) => ({ method: 'publickey', signer, rules: login.rules }));
     } catch (error) {
       this.#signal.throwIfAborted();
@@ -232,7 +233,7 @@ export class LoginExchange {
     if (!isRefusal(outcome)) return outcome;
     this.#refusedAnswers.add(id);
     // Some hosts list the method and refuse it. OpenSSH puts both methods to one judge, which would count two failures.
-    if (this.#mayAnswerPrompt(offer) && !this.#handshake.isOpenSsh) {
+    if (this.#mayAnswerPrompt(offer) && !isOpenSsh(this.#service.serverVersion)) {
       // This goes last, so that it uses up no other credential's try.
       this.#pending.push({ method: 'keyboard-interactive', spare: () => password });
     }

@@ -2,14 +2,12 @@
 import { encode, encodeMessage, type Field } from '../../core/encoding.js';
 import { messageOf } from '../../core/errors.js';
 import { clip, printableLines } from '../../core/text.js';
-import { keyAlgorithmFor } from '../../trust/credentials/key-algorithm.js';
 import type { LoginRules, Prompt, Signer } from '../../trust/credentials/logins.js';
 import { isTooLong, TOO_LONG } from '../../trust/keys/pasted-text.js';
-import type { Handshake } from '../transport/handshake.js';
-import type { LoginReply } from '../transport/ssh2-internals.js';
+import { type LoginReply, MSG } from '../messages.js';
+import { keyAlgorithmFor } from './key-algorithm.js';
+import type { UserauthService } from './service.js';
 
-const USERAUTH_REQUEST = 50;
-const USERAUTH_INFO_RESPONSE = 61;
 const HOST_BOUND_METHOD = 'publickey-hostbound-v00@openssh.com';
 /** Each round that asks the caller has a deadline of its own, so their number needs a limit too. */
 const MAX_PROMPT_ROUNDS = 8;
@@ -32,12 +30,12 @@ export interface Outcome {
 
 export class LoginMethods {
   usedHardwareKey = false;
-  readonly #handshake: Handshake;
+  readonly #service: UserauthService;
   readonly #username: string;
   readonly #signal: AbortSignal;
 
-  constructor(handshake: Handshake, username: string, signal: AbortSignal) {
-    this.#handshake = handshake;
+  constructor(service: UserauthService, username: string, signal: AbortSignal) {
+    this.#service = service;
     this.#username = username;
     this.#signal = signal;
   }
@@ -73,23 +71,23 @@ export class LoginMethods {
 
   async key(signer: Signer, rules: LoginRules | undefined): Promise<Outcome> {
     const { label, keyType, publicBlob } = signer;
-    const handshake = this.#handshake;
-    const algorithm = await keyAlgorithmFor(signer, handshake, rules);
+    const service = this.#service;
+    const algorithm = await keyAlgorithmFor(signer, service, rules);
     if ('unfit' in algorithm) return { label: `${label} (not offered: ${algorithm.unfit})` };
     if (signer.askFirst) {
       const reply = await this.#request('publickey', false, algorithm.name, publicBlob);
       if (reply.type !== 'key-ok') return { label, reply };
     }
     // A forwarded agent signs with a destination-bound key only if the request names the host's key.
-    const bound = signer.hostBound && !rules?.unbound && (await handshake.takesHostBound());
-    const hostKey = bound ? handshake.proof?.hostKey : undefined;
+    const bound = signer.hostBound && !rules?.unbound && (await service.takesHostBound());
+    const hostKey = bound ? service.proof.hostKey : undefined;
     const request = hostKey
       ? this.#encode(HOST_BOUND_METHOD, true, algorithm.name, publicBlob, hostKey)
       : this.#encode('publickey', true, algorithm.name, publicBlob);
     this.usedHardwareKey ||= keyType.startsWith('sk-');
     let signature: Buffer;
     try {
-      const signed = Buffer.concat([encode(handshake.sessionId), request]);
+      const signed = Buffer.concat([encode(service.proof.sessionId), request]);
       signature = await signer.sign(signed, algorithm.rsa ?? 'rsa-sha2-512', this.#signal);
     } catch (error) {
       this.#signal.throwIfAborted();
@@ -97,7 +95,7 @@ export class LoginMethods {
     }
     return {
       label,
-      reply: await handshake.login.request('publickey', Buffer.concat([request, encode(signature)])),
+      reply: await service.request('publickey', Buffer.concat([request, encode(signature)])),
     };
   }
 
@@ -126,23 +124,23 @@ export class LoginMethods {
         return { label: `${label} (it needs one string for each prompt: ${asked})` };
       }
       if (isTooLong(...answers)) return { label: `${label} (not sent: its answer ${TOO_LONG})` };
-      const response = encodeMessage(USERAUTH_INFO_RESPONSE, answers.length, ...answers);
-      reply = await this.#handshake.login.request(method, response);
+      const response = encodeMessage(MSG.USERAUTH_INFO_RESPONSE, answers.length, ...answers);
+      reply = await this.#service.request(method, response);
     }
     return { label, reply, prompted };
   }
 
   /** Text that comes with no question for the caller, such as "approve this on your phone", counts as a banner. */
   #announce(...texts: (string | undefined)[]): void {
-    this.#handshake.login.noteBanner(texts.filter(Boolean).join('\n'));
+    this.#service.noteBanner(texts.filter(Boolean).join('\n'));
   }
 
   #encode(method: string, ...fields: Field[]): Buffer {
-    return encodeMessage(USERAUTH_REQUEST, this.#username, 'ssh-connection', method, ...fields);
+    return encodeMessage(MSG.USERAUTH_REQUEST, this.#username, 'ssh-connection', method, ...fields);
   }
 
   #request(method: string, ...fields: Field[]): Promise<LoginReply> {
-    return this.#handshake.login.request(method, this.#encode(method, ...fields));
+    return this.#service.request(method, this.#encode(method, ...fields));
   }
 }
 

@@ -3,7 +3,7 @@ import { getDiffieHellman, randomBytes } from 'node:crypto';
 import t from 'tap';
 import { connect, insecureAcceptAnyHostKey } from 'tunnelpool';
 import { encode, encodeMessage } from '../../../dist/core/encoding.js';
-import { DiffieHellman, fixedGroup } from '../../../dist/ssh/transport/kex/diffie-hellman.js';
+import { DiffieHellman, fixedGroup } from '../../../dist/ssh/ssh2/kex/diffie-hellman.js';
 import { isError, NEVER_MS, own } from '../../fixtures/scene.js';
 import { startTarget } from '../../fixtures/targets.js';
 import { longestStall, TURN_LIMIT_MS } from '../../fixtures/turns.js';

@@ -1,33 +1,25 @@
 // Which algorithm a key of ours logs in with, if any. The rules are those of OpenSSH's key_sig_algorithm.
-import { bareKeyOf, isCertificateType } from '../keys/certificate.js';
-import { rsaBitsOf } from '../keys/public-key.js';
-import type { LoginRules, RsaAlgorithm, Signer } from './logins.js';
+import { bareKeyOf, isCertificateType } from '../../trust/keys/certificate.js';
+import { rsaBitsOf } from '../../trust/keys/public-key.js';
+import type { LoginRules, RsaAlgorithm, Signer } from '../../trust/credentials/logins.js';
+import { hidesSha2, lacksSha2Certificates } from '../quirks.js';
+import type { UserauthService } from './service.js';
 
 const RSA_ALGORITHMS: readonly RsaAlgorithm[] = ['rsa-sha2-512', 'rsa-sha2-256', 'ssh-rsa'];
-/** It takes SHA-2 signatures, and does not say so. */
-const HIDES_SHA2 = /^SSH-[\d.]+-OpenSSH_7\.4/;
-/** These know an RSA certificate only by its name with SHA-1. */
-const LACKS_SHA2_CERTIFICATES = /^SSH-[\d.]+-OpenSSH_([2-6]\.|7\.[0-7])/;
-
-export interface HostTraits {
-  versionLine: string;
-  /** Its server-sig-algs, or an empty list if it sends none. */
-  signatureAlgorithms(): Promise<string[]>;
-}
 
 /** `name` goes in the request. `unfit` says why the key must not be offered. */
 export type KeyAlgorithm = { name: string; rsa?: RsaAlgorithm } | { unfit: string };
 
-async function rsaAlgorithmsOf(host: HostTraits, certified: boolean): Promise<readonly string[]> {
-  if (certified && LACKS_SHA2_CERTIFICATES.test(host.versionLine)) return ['ssh-rsa'];
-  if (HIDES_SHA2.test(host.versionLine)) return RSA_ALGORITHMS;
+async function rsaAlgorithmsOf(host: UserauthService, certified: boolean): Promise<readonly string[]> {
+  if (certified && lacksSha2Certificates(host.serverVersion)) return ['ssh-rsa'];
+  if (hidesSha2(host.serverVersion)) return RSA_ALGORITHMS;
   const announced = await host.signatureAlgorithms();
   return announced.length > 0 ? announced : ['ssh-rsa'];
 }
 
 export async function keyAlgorithmFor(
   { keyType, publicBlob }: Signer,
-  host: HostTraits,
+  host: UserauthService,
   { minRsaBits, keyAlgorithms }: LoginRules = {},
 ): Promise<KeyAlgorithm> {
   if (!keyType.startsWith('ssh-rsa')) {
