@@ -4,17 +4,7 @@ import { resolve } from 'node:path';
 import { messageOf } from '../core/errors.js';
 import type { Arguments } from './args/arguments.js';
 
-const IGNORED = [
-  'DEBUG',
-  'FIRST_POLL',
-  'LOGLEVEL',
-  'MAXLIFETIME',
-  'MAXSTART',
-  'MESSAGE',
-  'PATH',
-  'POLL',
-  'PORT',
-];
+const IGNORED = 'DEBUG FIRST_POLL LOGLEVEL MAXLIFETIME MAXSTART MESSAGE PATH POLL PORT'.split(' ');
 
 /** Those that are set and have no effect. A monitor port of 0 asks for nothing. */
 export function ignoredVariables(): string[] {

@@ -9,7 +9,7 @@ import type { Ask } from './output/terminal.js';
 export function prompts(
   ask: Ask,
   signal: AbortSignal,
-  goesToBackground = false,
+  goesToBackground: boolean,
 ): Pick<ResolveHostOptions, 'askPassphrase' | 'askPrompt'> {
   const askedKeys = new Set<string>();
   const lastPrompts = new WeakMap<AbortSignal, string>();

@@ -54,7 +54,7 @@ export interface TunnelErrorOptions {
   hostKey?: HostKey;
 }
 
-const KINDS: Record<Reason, readonly [code: string, retryable: boolean]> = {
+export const KINDS: Record<Reason, readonly [code: string, retryable: boolean]> = {
   config: ['EINVAL', false],
   timeout: ['ETIMEDOUT', true],
   unreachable: ['ECONNRESET', true],

@@ -1,32 +1,13 @@
 // The metrics of one registry, summed over its pools. No label holds a host or a target, so their number is fixed.
 import { Counter, Gauge, Histogram, type Metric } from 'prom-client';
 import type { Cancel } from '../core/time/clock.js';
-import { type HostState, type Phase, type Reason, TunnelError } from '../core/errors.js';
+import { type HostState, KINDS, type Phase, TunnelError } from '../core/errors.js';
 import { countersOf } from '../pool/counters.js';
-import type { OnDemandPool, TunnelPool } from '../pool/types.js';
+import type { OnDemandPool, PoolEvents, TunnelPool } from '../pool/types.js';
 
 const STATES: readonly HostState[] = ['connecting', 'ready', 'backoff', 'draining', 'closed'];
 const ATTEMPT_PHASES: readonly Phase[] = ['resolve', 'connect', 'version', 'handshake', 'auth'];
-/** As a record, so that the compiler misses none. */
-const OUTCOMES = Object.keys({
-  ok: 0,
-  aborted: 0,
-  config: 0,
-  timeout: 0,
-  unreachable: 0,
-  protocol: 0,
-  auth: 0,
-  'host-key-unknown': 0,
-  'host-key-changed': 0,
-  'host-key-revoked': 0,
-  'target-unreachable': 0,
-  'target-prohibited': 0,
-  lost: 0,
-  unhealthy: 0,
-  'no-host': 0,
-  overloaded: 0,
-  closed: 0,
-} satisfies Record<Reason | 'ok' | 'aborted', 0>);
+const OUTCOMES = ['ok', 'aborted', ...Object.keys(KINDS)];
 
 /** From a dial on a LAN to the default deadline of a dial. */
 const BUCKETS_SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30];
@@ -51,7 +32,7 @@ export class PoolMetrics {
     collect: () => this.#countHosts(),
   });
   readonly #sockets = this.#make(Gauge, 'open_sockets', 'Sockets that are open', {
-    collect: () => this.#countSockets(),
+    collect: () => this.#countHosts(),
   });
   readonly #attempts = this.#make(Counter, 'attempts_total', 'Attempts to open a tunnel, by outcome', {
     labelNames: ['outcome'],
@@ -117,17 +98,11 @@ export class PoolMetrics {
   }
 
   #listen(pool: AnyPool): Cancel {
-    const onAttempt = ({
-      phasesMs,
-      error,
-    }: {
-      phasesMs: Partial<Record<Phase, number>>;
-      error?: Error;
-    }): void => {
+    const onAttempt = ({ phasesMs, error }: PoolEvents['attempt']): void => {
       this.#attempts.inc({ outcome: outcomeOf(error) });
       for (const [phase, ms] of Object.entries(phasesMs)) this.#phases.observe({ phase }, ms / 1000);
     };
-    const onDial = ({ ms, error }: { ms: number; error?: Error }): void => {
+    const onDial = ({ ms, error }: PoolEvents['dial']): void => {
       this.#dials.inc({ outcome: outcomeOf(error) });
       this.#dialTimes.observe(ms / 1000);
     };
@@ -139,18 +114,11 @@ export class PoolMetrics {
     };
   }
 
-  #statuses(): ReturnType<TunnelPool['status']> {
-    return [...this.#pools.keys()].flatMap((pool) => pool.status());
-  }
-
   #countHosts(): void {
-    const hosts = this.#statuses();
+    const hosts = [...this.#pools.keys()].flatMap((pool) => pool.status());
     for (const state of STATES)
       this.#hosts.set({ state }, hosts.filter((host) => host.state === state).length);
-  }
-
-  #countSockets(): void {
-    this.#sockets.set(this.#statuses().reduce((sum, host) => sum + host.sockets, 0));
+    this.#sockets.set(hosts.reduce((sum, host) => sum + host.sockets, 0));
   }
 
   /** Adds what is new, so that no counter falls when one of several pools is removed. */

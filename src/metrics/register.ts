@@ -8,12 +8,6 @@ export type AnyRegistry = Pick<Registry, 'registerMetric' | 'getSingleMetric' | 
 
 const metricsByRegistry = new WeakMap<AnyRegistry, PoolMetrics>();
 
-function hasMethods(value: unknown, ...names: string[]): boolean {
-  return names.every(
-    (name) => typeof (value as Record<string, unknown> | null | undefined)?.[name] === 'function',
-  );
-}
-
 /** Its owner may have cleared the registry since we last saw it. */
 function namesStillIn(registry: AnyRegistry, metrics: PoolMetrics): string[] {
   return [...metrics.all]
@@ -41,10 +35,9 @@ export function registerMetrics(
   pool: TunnelPool | OnDemandPool,
   registry: AnyRegistry = defaultRegistry,
 ): () => void {
-  if (!hasMethods(pool, 'on', 'off', 'status'))
-    throw wrongValue('pool', 'what createPool or createOnDemandPool returns', pool);
-  if (!hasMethods(registry, 'registerMetric'))
-    throw wrongValue('registry', 'a prom-client Registry', registry);
+  const has = (value: unknown, method: string): boolean => method in Object(value);
+  if (!has(pool, 'on')) throw wrongValue('pool', 'what createPool or createOnDemandPool returns', pool);
+  if (!has(registry, 'registerMetric')) throw wrongValue('registry', 'a prom-client Registry', registry);
   const metrics = metricsIn(registry);
   metrics.add(pool);
 

@@ -1,7 +1,7 @@
 // Who may use a proxy, and for which targets.
 import { createHash, timingSafeEqual } from 'node:crypto';
 import { BlockList, isIPv6 } from 'node:net';
-import { canonicalHost, formatAddress, type Address } from '../core/address.js';
+import { canonicalHost, formatAddress } from '../core/address.js';
 import { runCallback } from '../core/callback.js';
 import {
   checkBoolean,
@@ -11,9 +11,9 @@ import {
   configError,
   optional,
 } from '../core/check.js';
-import type { TunnelError } from '../core/errors.js';
 import { type LocalAddress, resolveListen } from './bind.js';
 import { checkOnError, type OnError } from './client-errors.js';
+import type { ForwardOptions } from './forward.js';
 
 export interface Target {
   host: string;
@@ -25,17 +25,13 @@ export interface Credentials {
   password: string;
 }
 
-export interface ProxyOptions {
-  /** Where to accept clients. A bare port binds 127.0.0.1 and ::1, and port 0 takes a free one. */
-  listen: Address | number;
+export interface ProxyOptions extends Omit<ForwardOptions, 'to'> {
   /** What every client must present. */
   credentials?: Credentials;
   /** Anything but `true` refuses the target. A name comes in lower case, and is not resolved. */
   allow?: (to: Target) => boolean;
   /** Lets a proxy off loopback serve anyone who can reach it. */
   insecureOpenProxy?: boolean;
-  /** Hears once of each client that could not be served, or whose stream was cut. */
-  onError?(error: TunnelError): void;
 }
 
 export const PROXY_OPTIONS = ['listen', 'credentials', 'allow', 'insecureOpenProxy', 'onError'] as const;

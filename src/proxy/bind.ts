@@ -41,7 +41,7 @@ export interface Bound<Kind extends Server> {
   address: Endpoint;
   servers: Kind[];
   /** Stops accepting, and leaves the clients alone. */
-  stop(): void;
+  stop: () => void;
 }
 
 function cannotListen(at: Endpoint, cause: unknown): TunnelError {
@@ -85,7 +85,7 @@ async function listen(server: Server, at: Endpoint): Promise<void> {
   server.on('error', (error) => log(`${formatAddress(at)} could not accept: ${messageOf(error)}`));
 }
 
-/** One port on each of the addresses that this machine has. If a port that was free on the first is busy on another, it picks again. */
+/** One port, on each of the addresses that this machine has. Port 0 is picked anew if it is busy on a later one. */
 async function bindPort<Kind extends Server>(
   create: () => Kind,
   ips: string[],

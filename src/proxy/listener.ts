@@ -52,7 +52,9 @@ async function dialFor(
   closed.throwIfAborted();
   const wanted = new AbortController();
   const onGone = (): void => {
-    if (client.errored instanceof TunnelError) report(client.errored);
+    // A remote listener's client goes with its tunnel.
+    const { errored } = client;
+    if (errored instanceof TunnelError && errored.reason !== 'closed') report(errored);
     wanted.abort(new Error('the client left'));
   };
   const unwatch = onAbort(closed, () => wanted.abort(closed.reason));

@@ -4,8 +4,8 @@ import { setImmediate as turn } from 'node:timers/promises';
 import fc from 'fast-check';
 import t from 'tap';
 import { Greeting, Refusal } from '../../dist/proxy/greeting.js';
-import { connectRequest, MAX_HEAD_BYTES, refusalReply } from '../../dist/proxy/http-connect-messages.js';
-import { login, methods, request } from '../../dist/proxy/socks5-messages.js';
+import { connectRequest, MAX_HEAD_BYTES, refusalReply } from '../../dist/proxy/http-connect.js';
+import { login, methods, request } from '../../dist/proxy/socks5.js';
 
 const settings = { seed: 5, numRuns: 300 };
 const bytes = (options = {}) => fc.uint8Array(options).map((array) => Buffer.from(array));

@@ -2,7 +2,7 @@ import type { Endpoint } from '../../core/address.js';
 import { messageOf } from '../../core/errors.js';
 import { createPool } from '../../index.js';
 import { LACKING } from '../../ssh-config/keywords.js';
-import { parseBind, parseForward, parseTarget } from './forward-spec.js';
+import { parseBind, parseForward, parseTarget, portOf } from './forward-spec.js';
 import type { Bind, Forward, ForwardFlag } from './forward-spec.js';
 import type { Verbosity } from '../output/report.js';
 import { checkDestinationWords, splitSleep } from './remote-command.js';
@@ -21,7 +21,7 @@ export interface Arguments {
   insecureOpenProxy: boolean;
   /** Any destination will do for a target such as localhost. */
   replicas: boolean;
-  background?: boolean;
+  background: boolean;
   logFile?: string;
   /** What has no effect, as the warning names it. */
   ignored: string[];
@@ -51,13 +51,11 @@ const option = (keyword: string, format = quote): Flag => ({
 const setting = (keyword: string, value: string): Flag => ({
   apply: (args) => args.options.push({ keyword, value }),
 });
-const forward = (flag: ForwardFlag): Flag => ({
-  takesValue: true,
-  only: 'run',
-  apply: (args, value) => args.forwards.push(parseForward(flag, value)),
-});
-const alwaysSo: Flag = { apply: () => undefined };
-const ignored: Flag = { apply: (args, _value, name) => args.ignored.push(name) };
+const ofRun = (apply: Flag['apply']): Flag => ({ takesValue: true, only: 'run', apply });
+const forward = (flag: ForwardFlag): Flag =>
+  ofRun((args, value) => args.forwards.push(parseForward(flag, value)));
+const each = (names: string, flag: Flag): Record<string, Flag> =>
+  Object.fromEntries(names.split(' ').map((name) => [name, flag]));
 const ignoredUnlessNone: Flag = {
   takesValue: true,
   apply: (args, value, name) => value === 'none' || args.ignored.push(name),
@@ -69,8 +67,6 @@ const refused = (reason: string, takesValue?: true): Flag => ({
   },
 });
 const unknown = refused('see tunnelpool --help');
-const help: Flag = { apply: (args) => (args.command = 'help') };
-const version: Flag = { apply: (args) => (args.command = 'version') };
 
 const FLAGS: Record<string, Flag | undefined> = {
   '-L': forward('-L'),
@@ -78,7 +74,7 @@ const FLAGS: Record<string, Flag | undefined> = {
   '-D': forward('-D'),
   '-i': option('identityfile'),
   '-l': option('user'),
-  '-p': option('port', checkPort),
+  '-p': option('port', (value) => String(portOf(`-p ${value}`, value, 1))),
   '-J': option('proxyjump', checkJumps),
   '-b': option('bindaddress'),
   '-P': option('tag'),
@@ -90,18 +86,11 @@ const FLAGS: Record<string, Flag | undefined> = {
   '-o': { takesValue: true, apply: addOption },
   '-F': { takesValue: true, apply: (args, value) => (args.configFile = value) },
   '-f': { only: 'run', apply: (args) => (args.background = true) },
-  '-E': { takesValue: true, only: 'run', apply: (args, value) => (args.logFile = value) },
+  '-E': ofRun((args, value) => (args.logFile = value)),
   '-M': { takesValue: true, apply: ignoreMonitorPort },
-  '-2': ignored,
-  '-A': ignored,
-  '-C': ignored,
-  '-K': ignored,
-  '-t': ignored,
-  '-X': ignored,
-  '-Y': ignored,
-  '-y': ignored,
-  '-e': ignoredUnlessNone,
-  '-S': ignoredUnlessNone,
+  ...each('-N -T -n -a -k -x', { apply: () => undefined }),
+  ...each('-2 -A -C -K -t -X -Y -y', { apply: (args, _value, name) => args.ignored.push(name) }),
+  ...each('-e -S', ignoredUnlessNone),
   '-1': refused('tunnelpool speaks only version 2 of SSH'),
   '-B': refused(LACKING.BindInterface, true),
   '-G': refused('run ssh -G'),
@@ -111,52 +100,27 @@ const FLAGS: Record<string, Flag | undefined> = {
   '-s': refused(LACKING.RemoteCommand),
   '-W': refused('tunnelpool does not forward its stdin. Use -L', true),
   '-w': refused(LACKING.Tunnel, true),
-  '-N': alwaysSo,
-  '-T': alwaysSo,
-  '-n': alwaysSo,
-  '-a': alwaysSo,
-  '-k': alwaysSo,
-  '-x': alwaysSo,
   '-q': { apply: (args) => (args.verbosity = 'quiet') },
   '-v': {
     apply: (args) => (args.verbosity = /verbose|debug/.test(args.verbosity ?? '') ? 'debug' : 'verbose'),
   },
-  '-h': help,
-  '--help': help,
-  '-V': version,
-  '--version': version,
-  '--http-connect': {
-    takesValue: true,
-    only: 'run',
-    apply: (args, value) => {
-      const listen = parseBind('--http-connect', value);
-      args.forwards.push({ label: `--http-connect ${value}`, side: 'local', listen, to: 'http-connect' });
-    },
-  },
+  ...each('-h --help', { apply: (args) => (args.command = 'help') }),
+  ...each('-V --version', { apply: (args) => (args.command = 'version') }),
+  '--http-connect': ofRun((args, value, name) => {
+    const listen = parseBind(name, value);
+    args.forwards.push({ label: `${name} ${value}`, side: 'local', listen, to: 'http-connect' });
+  }),
   '--insecure-open-proxy': { only: 'run', apply: (args) => (args.insecureOpenProxy = true) },
   '--replicas': { only: 'run', apply: (args) => (args.replicas = true) },
-  '--status': {
-    takesValue: true,
-    only: 'run',
-    apply: (args, value) => (args.status = parseBind('--status', value)),
-  },
-  '--tunnels': {
-    takesValue: true,
-    only: 'run',
-    apply: (args, value) => (args.tunnels = parseTunnels(value)),
-  },
+  '--status': ofRun((args, value, name) => (args.status = parseBind(name, value))),
+  '--tunnels': ofRun((args, value) => (args.tunnels = parseTunnels(value))),
   '--json': { only: 'check', apply: (args) => (args.json = true) },
   '--target': {
     takesValue: true,
     only: 'check',
-    apply: (args, value) => (args.target = parseTarget('--target', value)),
+    apply: (args, value, name) => (args.target = parseTarget(name, value)),
   },
 };
-
-function checkPort(value: string): string {
-  if (/^\d{1,5}$/.test(value) && Number(value) >= 1 && Number(value) <= 65535) return value;
-  throw new UsageError(`-p ${value}: expected a port from 1 to 65535`);
-}
 
 function parseTunnels(value: string): Arguments['tunnels'] {
   if (!/^\d+(:\d+)?$/.test(value)) throw new UsageError(`--tunnels ${value}: expected MIN or MIN:MAX`);
@@ -212,6 +176,7 @@ export function parseArguments(argv: readonly string[]): Arguments {
     forwards: [],
     insecureOpenProxy: false,
     replicas: false,
+    background: false,
     ignored: [],
     json: false,
   };

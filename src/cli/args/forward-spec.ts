@@ -40,7 +40,7 @@ function fieldsOf(label: string, spec: string): string[] {
 
 const isPath = (field: string | undefined): field is string => field?.includes('/') ?? false;
 
-function portOf(label: string, field: string, min: number): number {
+export function portOf(label: string, field: string, min: number): number {
   if (/^\d{1,5}$/.test(field) && Number(field) >= min && Number(field) <= 65535) return Number(field);
   throw new UsageError(`${label}: "${field}" is not a port from ${min} to 65535`);
 }

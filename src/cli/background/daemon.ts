@@ -1,4 +1,5 @@
 // -f, in the process that stays. Its stderr is the log file, or nothing.
+import { boundedWait } from '../../core/time/deadline.js';
 import { parseArguments } from '../args/arguments.js';
 import { report } from '../output/report.js';
 import type { Ask } from '../output/terminal.js';
@@ -17,22 +18,17 @@ function tell(message: DaemonMessage): void {
 }
 
 const askThroughLauncher: Ask = (question, wanted) =>
-  new Promise((resolve, reject) => {
-    const signal = AbortSignal.any([wanted, detached.signal]);
-    signal.throwIfAborted();
-    const id = ++lastId;
-    const withdraw = (): void => {
-      waiting.delete(id);
-      tell({ type: 'withdraw', id });
-      reject(signal.reason as unknown);
-    };
-    signal.addEventListener('abort', withdraw, { once: true });
-    waiting.set(id, (text) => {
-      waiting.delete(id);
-      signal.removeEventListener('abort', withdraw);
-      resolve(text);
-    });
-    tell({ type: 'ask', id, question });
+  boundedWait({
+    signal: AbortSignal.any([wanted, detached.signal]),
+    start(resolve) {
+      const id = ++lastId;
+      waiting.set(id, resolve);
+      tell({ type: 'ask', id, question });
+      return () => {
+        waiting.delete(id);
+        tell({ type: 'withdraw', id });
+      };
+    },
   });
 
 function detach(): void {

@@ -7,6 +7,7 @@ import { NO_SUCH_ADDRESS } from '../../proxy/bind.js';
 import { isOn, valueOf, type SshSettings } from '../../ssh-config/ssh-settings.js';
 import type { Bind } from '../args/forward-spec.js';
 import { UsageError } from '../args/usage-error.js';
+import { report } from '../output/report.js';
 
 type Listen = (at: Endpoint) => Promise<BoundListener>;
 
@@ -18,11 +19,14 @@ export function openProxyError(label: string): UsageError {
   );
 }
 
-function listenAtPort(
-  { host = 'localhost', port }: { host?: string; port: number },
-  family: string,
-  listen: Listen,
-): Promise<BoundListener> {
+async function listenAt(at: Bind, settings: SshSettings, listen: Listen): Promise<BoundListener> {
+  if ('path' in at) {
+    const isSocket = lstatSync(at.path, { throwIfNoEntry: false })?.isSocket();
+    if (isSocket && isOn(settings, 'streamlocalbindunlink')) unlinkSync(at.path);
+    return listen(at);
+  }
+  const { host = 'localhost', port } = at;
+  const family = valueOf(settings, 'addressfamily') ?? 'any';
   if (host !== '*') return listen({ host: host === 'localhost' ? (LOOPBACK[family] ?? host) : host, port });
   if (family === 'inet') return listen({ host: '0.0.0.0', port });
   // :: takes IPv4 clients too.
@@ -32,23 +36,22 @@ function listenAtPort(
   });
 }
 
-/** Adds the listener to `listeners`, so that the caller can close it whatever fails. Gives its address. */
 export async function openListener(
-  { label, at, settings, listen }: { label: string; at: Bind; settings: SshSettings; listen: Listen },
-  listeners: Set<BoundListener>,
-): Promise<string> {
+  label: string,
+  purpose: string,
+  at: Bind,
+  settings: SshSettings,
+  listen: Listen,
+): Promise<BoundListener> {
+  let listener: BoundListener | undefined;
   try {
-    if ('port' in at) {
-      const listener = await listenAtPort(at, valueOf(settings, 'addressfamily') ?? 'any', listen);
-      listeners.add(listener);
-      return formatAddress(listener.address);
-    }
-    const isSocket = lstatSync(at.path, { throwIfNoEntry: false })?.isSocket();
-    if (isSocket && isOn(settings, 'streamlocalbindunlink')) unlinkSync(at.path);
-    listeners.add(await listen(at));
-    chmodSync(at.path, 0o777 & ~Number.parseInt(valueOf(settings, 'streamlocalbindmask') ?? '177', 8));
-    return at.path;
+    listener = await listenAt(at, settings, listen);
+    const mask = Number.parseInt(valueOf(settings, 'streamlocalbindmask') ?? '177', 8);
+    if ('path' in at) chmodSync(at.path, 0o777 & ~mask);
+    report.info(`listening on ${formatAddress(listener.address)}: ${purpose}`);
+    return listener;
   } catch (error) {
+    await listener?.close({ drainMs: 0 });
     if (codeOf((error as Error).cause) === 'ERR_OPEN_PROXY') throw openProxyError(label);
     throw new Error(`${label}: ${messageOf(error)}`, { cause: error });
   }

@@ -1,7 +1,18 @@
+import type { BoundListener, TunnelPool } from '../../index.js';
 import { isOn } from '../../ssh-config/ssh-settings.js';
 import type { Arguments } from '../args/arguments.js';
 import type { Destination } from '../destinations.js';
 import { forwardsOf, type Forward } from '../args/forward-spec.js';
+
+/** What every forward of one run shares. */
+export interface Running {
+  args: Arguments;
+  pool: TunnelPool;
+  /** Aborts when the command stops. */
+  signal: AbortSignal;
+  /** Each is added as it opens, so that all are closed whatever fails. */
+  listeners: Set<BoundListener>;
+}
 
 export interface PlannedForward extends Forward {
   /** Those that have it: all for a flag, and for a line of the configuration, those that it applies to. */

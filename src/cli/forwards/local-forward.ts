@@ -1,24 +1,19 @@
 import { canonicalHost, formatAddress, type Endpoint } from '../../core/address.js';
 import { configError } from '../../core/check.js';
 import { isHostLocal } from '../../core/ip-address.js';
-import type { BoundListener, Dialer, TunnelError, TunnelPool } from '../../index.js';
+import type { BoundListener, Dialer, TunnelError } from '../../index.js';
 import { forwardLocal, serveHttpConnect, serveSocks5 } from '../../proxy/index.js';
 import { isOn } from '../../ssh-config/ssh-settings.js';
-import type { Arguments } from '../args/arguments.js';
 import { formatPurpose } from '../args/forward-spec.js';
 import { report } from '../output/report.js';
 import { openListener } from './bind.js';
-import type { PlannedForward } from './forward-plan.js';
+import type { PlannedForward, Running } from './forward-plan.js';
 
 /**
  * The destinations that may carry a connection: those that have the forward. A target such as localhost is a different
  * place on each, so it needs --replicas, unless it is a destination's own address.
  */
-function hostsFor(
-  { label, destinations }: PlannedForward,
-  target: Endpoint,
-  { replicas }: Arguments,
-): string[] {
+function hostsFor({ label, destinations }: PlannedForward, target: Endpoint, replicas: boolean): string[] {
   const isOnePlace = replicas || destinations.length === 1 || !isHostLocal(target);
   const address = 'host' in target ? canonicalHost(target.host) : undefined;
   const fit = destinations.filter(({ host }) => isOnePlace || canonicalHost(host.host) === address);
@@ -30,17 +25,16 @@ function hostsFor(
 }
 
 export async function openLocalForward(
-  pool: TunnelPool,
   forward: PlannedForward,
-  args: Arguments,
-  listeners: Set<BoundListener>,
+  { args, pool, listeners }: Running,
 ): Promise<void> {
+  const { replicas, insecureOpenProxy } = args;
   const { label, to, destinations } = forward;
   const [{ settings }] = destinations;
-  if (typeof to === 'object') hostsFor(forward, to, args);
+  if (typeof to === 'object') hostsFor(forward, to, replicas);
   const dialer: Dialer = {
     dial: (target, options) =>
-      pool.dial(target, { ...options, hosts: hostsFor(forward, target as Endpoint, args) }),
+      pool.dial(target, { ...options, hosts: hostsFor(forward, target as Endpoint, replicas) }),
   };
   // The pool's events tell of every other failure.
   const onError = ({ reason, message }: TunnelError): void => {
@@ -49,10 +43,9 @@ export async function openLocalForward(
   const listen = (at: Endpoint): Promise<BoundListener> => {
     if (typeof to === 'object') return forwardLocal(dialer, { listen: at, to });
     const serve = to === 'socks' ? serveSocks5 : serveHttpConnect;
-    return serve(dialer, { listen: at, insecureOpenProxy: args.insecureOpenProxy, onError });
+    return serve(dialer, { listen: at, insecureOpenProxy, onError });
   };
   const isGateway = 'port' in forward.listen && isOn(settings, 'gatewayports');
   const at = isGateway ? { host: '*', ...forward.listen } : forward.listen;
-  const address = await openListener({ label, at, settings, listen }, listeners);
-  report.info(`listening on ${address}: ${formatPurpose(forward)}`);
+  listeners.add(await openListener(label, formatPurpose(forward), at, settings, listen));
 }

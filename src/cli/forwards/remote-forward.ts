@@ -1,33 +1,27 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { formatAddress, type Endpoint } from '../../core/address.js';
-import { TunnelError, type BoundListener, type PoolEvents, type TunnelPool } from '../../index.js';
+import { TunnelError, type BoundListener } from '../../index.js';
 import { isLoopback } from '../../proxy/access.js';
 import { forwardRemote } from '../../proxy/index.js';
 import { isOn } from '../../ssh-config/ssh-settings.js';
 import { openProxyError } from './bind.js';
 import type { Destination } from '../destinations.js';
-import type { PlannedForward } from './forward-plan.js';
+import type { PlannedForward, Running } from './forward-plan.js';
 import { formatPurpose } from '../args/forward-spec.js';
 import { serveRemoteSocks } from './remote-socks.js';
 import { report } from '../output/report.js';
 
 const RETRY_MS = 2000;
 
-/** Any other failure is the tunnel's, which the pool reports and mends. */
-function isRefusal(error: TunnelError): boolean {
-  return error.reason === 'target-prohibited';
-}
-
 /**
  * One -R, on each of its destinations. It asks each host until that has granted the address once. From then on
  * the pool renews the listener, and the log and /readyz follow the pool's `listener` event.
  */
 export class RemoteForward {
-  readonly #pool: TunnelPool;
+  readonly label: string;
   readonly #forward: PlannedForward;
+  readonly #running: Running;
   readonly #listen: Endpoint;
-  readonly #listeners: Set<BoundListener>;
-  readonly #isOpenProxy: boolean;
   readonly #serving = new Set<string>();
   readonly #refused = new Set<string>();
   /** By destination, who waits for the end of its next request. */
@@ -35,24 +29,15 @@ export class RemoteForward {
   #wasGranted = false;
   #mayGiveUp = (): boolean => true;
 
-  constructor(
-    pool: TunnelPool,
-    forward: PlannedForward,
-    insecureOpenProxy: boolean,
-    listeners: Set<BoundListener>,
-  ) {
+  constructor(forward: PlannedForward, running: Running) {
     const { listen, label, to } = forward;
-    this.#pool = pool;
+    this.label = label;
     this.#forward = forward;
-    this.#listeners = listeners;
-    this.#isOpenProxy = insecureOpenProxy;
-    this.#listen =
-      'path' in listen
-        ? listen
-        : { host: listen.host === '*' ? '0.0.0.0' : (listen.host ?? 'localhost'), port: listen.port };
-    const isPrivate =
-      'path' in this.#listen || this.#listen.host === 'localhost' || isLoopback(this.#listen.host);
-    if (to === 'socks' && !isPrivate && !insecureOpenProxy) throw openProxyError(label);
+    this.#running = running;
+    const host = ('port' in listen ? listen.host : undefined) ?? 'localhost';
+    this.#listen = 'path' in listen ? listen : { host: host === '*' ? '0.0.0.0' : host, port: listen.port };
+    const isPrivate = host === 'localhost' || isLoopback(host);
+    if (to === 'socks' && !isPrivate && !running.args.insecureOpenProxy) throw openProxyError(label);
   }
 
   /** Whether some host listens for it now. */
@@ -60,13 +45,10 @@ export class RemoteForward {
     return this.#serving.size > 0;
   }
 
-  /**
-   * Resolves once every destination has granted it. Rejects after the signal, or for ExitOnForwardFailure if
-   * `mayGiveUp` agrees.
-   */
-  async open(signal: AbortSignal, mayGiveUp: () => boolean): Promise<void> {
+  /** Resolves once every destination has granted it. Rejects at a stop, or for ExitOnForwardFailure if `mayGiveUp` agrees. */
+  async open(mayGiveUp: () => boolean): Promise<void> {
     this.#mayGiveUp = mayGiveUp;
-    await Promise.all(this.#forward.destinations.map((destination) => this.#openOn(destination, signal)));
+    await Promise.all(this.#forward.destinations.map((destination) => this.#openOn(destination)));
   }
 
   /** Resolves once this destination has granted or refused it, or a request to it has failed. */
@@ -76,43 +58,37 @@ export class RemoteForward {
     return new Promise((resolve) => this.#awaited.set(name, resolve));
   }
 
-  async #openOn(destination: Destination, signal: AbortSignal): Promise<void> {
-    const listener = await this.#requestUntilGranted(destination, signal);
+  async #openOn(destination: Destination): Promise<void> {
+    const { pool, signal, listeners } = this.#running;
+    const listener = await this.#requestUntilGranted(destination);
     if (signal.aborted) await listener.close({ drainMs: 0 });
     signal.throwIfAborted();
-    this.#listeners.add(listener);
+    listeners.add(listener);
     this.#noteGrant(destination, listener.address);
-    this.#pool.on('listener', (event) => {
+    pool.on('listener', ({ address, error }) => {
       // Two forwards may want one address on one host, so an equal address is not enough.
-      if (event.address === listener.address) this.#follow(destination, event);
+      if (address !== listener.address) return;
+      if (error) this.#noteFailure(destination, error);
+      else this.#noteGrant(destination, address);
     });
   }
 
-  async #requestUntilGranted(destination: Destination, signal: AbortSignal): Promise<BoundListener> {
+  async #requestUntilGranted(destination: Destination): Promise<BoundListener> {
     const { to } = this.#forward;
-    const remote = this.#pool.host(destination.name);
+    const { args, pool, signal } = this.#running;
+    const remote = pool.host(destination.name);
     for (;;) {
       try {
         return await (typeof to === 'object'
           ? forwardRemote(remote, { listen: this.#listen, to })
-          : serveRemoteSocks(remote, this.#listen, destination, this.#isOpenProxy));
+          : serveRemoteSocks(remote, this.#listen, destination, args.insecureOpenProxy));
       } catch (error) {
         if (!(error instanceof TunnelError) || error.reason === 'config') throw error;
-        if (isRefusal(error)) this.#noteRefusal(destination, error);
+        this.#noteFailure(destination, error);
         this.#awaited.get(destination.name)?.();
         await sleep(RETRY_MS, undefined, { signal });
       }
     }
-  }
-
-  #follow(destination: Destination, { address, error }: PoolEvents['listener']): void {
-    if (!error) {
-      this.#noteGrant(destination, address);
-      return;
-    }
-    this.#serving.delete(destination.name);
-    if (isRefusal(error)) this.#noteRefusal(destination, error);
-    else report.detail(`${this.#forward.label} is down, and will be renewed: ${error.message}`);
   }
 
   #noteGrant({ name }: Destination, address: Endpoint): void {
@@ -123,8 +99,14 @@ export class RemoteForward {
     report.info(`${name}: listening on ${formatAddress(address)}: ${formatPurpose(this.#forward)}`);
   }
 
-  #noteRefusal(destination: Destination, error: TunnelError): void {
+  #noteFailure(destination: Destination, error: TunnelError): void {
     const { label, destinations } = this.#forward;
+    const wasServing = this.#serving.delete(destination.name);
+    // Any failure but a refusal is the tunnel's, which the pool reports and mends.
+    if (error.reason !== 'target-prohibited') {
+      if (wasServing) report.detail(`${label} is down, and will be renewed: ${error.message}`);
+      return;
+    }
     const isNews = !this.#refused.has(destination.name);
     this.#refused.add(destination.name);
     const isRefusedByAll = !this.#wasGranted && this.#refused.size === destinations.length;

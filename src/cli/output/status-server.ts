@@ -1,10 +1,14 @@
-import { createServer, type RequestListener } from 'node:http';
-import type { Endpoint } from '../../core/address.js';
+import { createServer, type RequestListener, type Server } from 'node:http';
 import { boundListener } from '../../core/dialer.js';
 import { codeOf, messageOf } from '../../core/errors.js';
 import { printable } from '../../core/text.js';
 import type { BoundListener, TunnelPool } from '../../index.js';
 import { bind, resolveListen } from '../../proxy/bind.js';
+import type { SshSettings } from '../../ssh-config/index.js';
+import type { Bind } from '../args/forward-spec.js';
+import { openListener } from '../forwards/bind.js';
+import type { Running } from '../forwards/forward-plan.js';
+import type { RemoteForward } from '../forwards/remote-forward.js';
 import { report } from './report.js';
 
 interface Answer {
@@ -32,22 +36,32 @@ async function metricsOf(pool: TunnelPool): Promise<() => Promise<Answer>> {
   }
 }
 
-/** `whyNotReady` gives nothing while the command can carry traffic. */
-export async function statusHandler(
-  pool: TunnelPool,
-  whyNotReady: () => string | undefined,
-): Promise<RequestListener> {
+/** Gives nothing while the command can carry traffic. */
+function whyNotReady({ pool, signal }: Running, remote: RemoteForward[]): string | undefined {
+  if (signal.aborted) return 'shutting down';
+  if (!pool.status().some(({ state }) => state === 'ready')) return 'no destination is connected';
+  const unserved = remote.find(({ isServed }) => !isServed);
+  return unserved && `no destination listens for ${unserved.label}`;
+}
+
+export async function serveStatus(
+  running: Running,
+  remote: RemoteForward[],
+  at: Bind,
+  settings: SshSettings,
+): Promise<BoundListener> {
+  const { pool } = running;
   const metrics = await metricsOf(pool);
   const answer = async (method: string | undefined, path: string | undefined): Promise<Answer> => {
     if (method !== 'GET' && method !== 'HEAD') return { status: 405, body: 'use GET\n' };
     if (path === '/healthz') return { status: 200, body: 'ok\n' };
     if (path === '/metrics') return metrics();
     if (path !== '/readyz') return { status: 404, body: 'try /healthz, /readyz or /metrics\n' };
-    const problem = whyNotReady();
+    const problem = whyNotReady(running, remote);
     const lines = [problem ?? 'ok', ...pool.status().map(({ name, state }) => `${name}: ${state}`)];
     return { status: problem === undefined ? 200 : 503, body: `${lines.map(printable).join('\n')}\n` };
   };
-  return (request, response) => {
+  const handler: RequestListener = (request, response) => {
     void answer(request.method, request.url?.split('?')[0])
       .catch((error: unknown): Answer => {
         report.warn(`--status: ${messageOf(error)}`);
@@ -57,17 +71,15 @@ export async function statusHandler(
         response.writeHead(status, { 'content-type': type, allow: 'GET, HEAD' }).end(body);
       });
   };
-}
-
-export async function serveStatus(handler: RequestListener, at: Endpoint): Promise<BoundListener> {
-  const options = { headersTimeout: REQUEST_MS, requestTimeout: REQUEST_MS };
-  const bound = await bind(() => createServer(options, handler), await resolveListen(at));
-  return boundListener({
-    address: bound.address,
-    close() {
-      bound.stop();
-      for (const server of bound.servers) server.closeAllConnections();
+  const create = (): Server =>
+    createServer({ headersTimeout: REQUEST_MS, requestTimeout: REQUEST_MS }, handler);
+  return openListener('--status', 'status', at, settings, async (listen) => {
+    const { address, servers, stop } = await bind(create, await resolveListen(listen));
+    const close = (): Promise<void> => {
+      stop();
+      for (const server of servers) server.closeAllConnections();
       return Promise.resolve();
-    },
+    };
+    return boundListener({ address, close });
   });
 }
