@@ -3,7 +3,7 @@ import { onAbort } from '../core/abort.js';
 import { messageOf, TunnelError } from '../core/errors.js';
 import { type AuthFunction, type Credential, type LoginRules, RULES } from '../trust/credentials/logins.js';
 import { Identities } from './identities.js';
-import type { ResolveHostOptions } from './resolve-host.js';
+import type { ResolveHostOptions } from './options.js';
 import { isOn, minRsaBitsOf, type SshSettings, valueOf } from './ssh-settings.js';
 
 /** Those of ssh's default methods that we have, in its order. */

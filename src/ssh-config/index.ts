@@ -1,3 +1,4 @@
 export { proxyCommand } from './proxy-command.js';
-export { resolveHost, type ResolveHostOptions } from './resolve-host.js';
+export type { ResolveHostOptions } from './options.js';
+export { resolveHost } from './resolve-host.js';
 export { sshSettings, type SshSettings, type SshSettingsOptions } from './ssh-settings.js';

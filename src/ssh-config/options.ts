@@ -1,0 +1,20 @@
+import type { SshSettings, SshSettingsOptions } from './ssh-settings.js';
+
+export interface ResolveHostOptions extends SshSettingsOptions {
+  /** Asked once for an encrypted key that the agent does not hold. An empty answer skips the key. */
+  askPassphrase?: (file: string) => Promise<string>;
+  /** Answers a prompt for a password or a code. `signal` aborts with the attempt. */
+  askPrompt?: (question: {
+    host: string;
+    prompt: string;
+    echo: boolean;
+    /** The host's title and text for a round of prompts, with the first of them. */
+    name?: string;
+    instructions?: string;
+    signal: AbortSignal;
+  }) => Promise<string>;
+  /** Hears, once each, of a key that was skipped and of a setting that has no effect. */
+  onWarning?: (message: string) => void;
+  /** Called wherever `ssh -G` would be, first for the destination itself. Default: `sshSettings`. */
+  readSettings?: (destination: string, options: SshSettingsOptions) => Promise<SshSettings>;
+}
