@@ -64,6 +64,12 @@ export function isPublicAddress(address: string): boolean {
   return GLOBAL_IPV6.check(canonical, 'ipv6') && !NOT_PUBLIC_IPV6.check(canonical, 'ipv6');
 }
 
+/** A system's resolver reads "127.1" and "0x7f000001" as IPv4 addresses, and so does URL. Other text stays as it is. */
+export function withDottedIPv4(host: string): string {
+  const isNumeric = /^\d[\da-fx.]*$/.test(host) && URL.canParse(`http://${host}`);
+  return isNumeric ? new URL(`http://${host}`).hostname : host;
+}
+
 const LOOPBACK_NAME =
   /^(?:(?:.+\.)?localhost|localhost[46]?(?:\.localdomain[46]?)?|ip6-(?:localhost|loopback))$/;
 
@@ -75,8 +81,6 @@ export function isHostLocal(target: Endpoint): boolean {
   if ('path' in target) return true;
   const host = canonicalAddress(target.host);
   if (host.includes(':')) return host === '::1' || host === '::';
-  // A host's resolver reads "127.1" and "0x7f000001" as IPv4 addresses, and so does URL.
-  const isNumeric = /^\d[\da-fx.]*$/.test(host) && URL.canParse(`http://${host}`);
-  const name = isNumeric ? new URL(`http://${host}`).hostname : host;
+  const name = withDottedIPv4(host);
   return isIPv4(name) ? name.startsWith('127.') || name === '0.0.0.0' : LOOPBACK_NAME.test(name);
 }

@@ -14,11 +14,16 @@ import { expandHome } from './tokens.js';
 /** Tells one path that holds spaces from several paths, by what is on the disk. */
 function splitPaths(text: string): string[] {
   if (existsSync(text)) return [text];
-  if (!/^([A-Za-z]:)?[\\/]/.test(text)) return text.split(' ');
-  const end = Array.from(text.matchAll(/ /g), ({ index }) => index)
-    .reverse()
-    .find((index) => isFile(text.slice(0, index)));
-  return end === undefined ? [text] : [text.slice(0, end), ...splitPaths(text.slice(end + 1))];
+  const words = text.split(' ');
+  for (let start = 0; start < words.length; start++) {
+    for (let end = words.length; end > start; end--) {
+      const path = words.slice(start, end).join(' ');
+      if (!isFile(path)) continue;
+      const around = (rest: string[]): string[] => (rest.length > 0 ? splitPaths(rest.join(' ')) : []);
+      return [...around(words.slice(0, start)), path, ...around(words.slice(end))];
+    }
+  }
+  return /^([A-Za-z]:)?[\\/]/.test(text) ? [text] : words;
 }
 
 function isFile(path: string): boolean {

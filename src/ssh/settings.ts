@@ -26,11 +26,13 @@ import {
 } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { type NamedHost, restate, TunnelError } from '../core/errors.js';
+import { isPublicAddress } from '../core/ip-address.js';
 import { digestOfAuth } from '../trust/credentials/auth-digest.js';
 import { type HostKeyContext, type HostKeyPolicy, ROUTE, type Route } from '../trust/host-keys/policy.js';
 import { Keyring, unlockAll } from '../trust/credentials/keyring.js';
 import { knownHosts } from '../trust/host-keys/known-hosts.js';
 import type { LoginSource, UnlockKeys } from '../trust/credentials/logins.js';
+import { checkWithinLimits, refuseAgent, refuseEmptyPassword } from './strangers.js';
 import { type Algorithms, checkAlgorithms, DEFAULT_ALGORITHMS } from './transport/algorithms.js';
 
 export const TUNNEL_OPTIONS = [
@@ -73,6 +75,8 @@ const MAX_JUMPS = 16;
 interface Nesting {
   depth: number;
   optionPrefix: string;
+  /** Set if a stranger wrote the entry: the pool's own options, which bound it. */
+  bounds?: Defaults;
 }
 const OUTERMOST: Nesting = { depth: 0, optionPrefix: '' };
 
@@ -85,8 +89,8 @@ export type AllowAddress = (address: string) => unknown;
 /** What a host takes where its own entry is silent. */
 export interface Defaults {
   /**
-   * If set, `auth` and `hostKeys` have no built-in default, an empty password is refused, an entry can only
-   * narrow `allowAddress`, and no message quotes a TunnelError that a caller's function threw.
+   * Strangers write the entries. So `username`, `auth` and `hostKeys` have no built-in default, `allowAddress` has one,
+   * an entry can only tighten the pool's options, and no message quotes even a TunnelError from a caller's function.
    */
   untrusted: boolean;
   keyring: Keyring;
@@ -104,7 +108,7 @@ export interface Defaults {
   jumps: unknown[];
   via: Dialer | undefined;
   lookup: LookupFunction | undefined;
-  /** An address must pass each. */
+  /** An address must pass each. A host has none if another machine is left to resolve its name. */
   addressRules: readonly AllowAddress[];
   algorithms: Algorithms;
   deadlines: typeof DEADLINES;
@@ -126,6 +130,10 @@ export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, Named
   bindAddress: string | undefined;
   /** The version of IP that names resolve to, or 0 for both. */
   family: number;
+  /** Its entry is a stranger's. That of a pool's own jump host is not. */
+  isStrangers: boolean;
+  /** What its `hostKeys` policy is told that it is called. */
+  nameForPolicy: string;
   /** It is a jump host whose entry has no `hostKeys`. */
   inheritsHostKeys: boolean;
   /** The last jump host, which has the one before it in turn. Only the first has a `via`. */
@@ -147,15 +155,6 @@ function checkRekey(value: unknown, base: Defaults['rekey']): Defaults['rekey'] 
     bytes: optional('rekey.bytes', given.bytes, checkBytes) ?? base.bytes,
     afterMs: optional('rekey.afterMs', given.afterMs, checkMs) ?? base.afterMs,
   };
-}
-
-/** A field that was left empty would reach the host as a wrong password, which it counts against us. */
-function refuseEmptyPassword(auth: unknown): unknown {
-  if (typeof auth === 'function')
-    return async (context: unknown) => refuseEmptyPassword(await checkFunction('auth', auth)(context));
-  const index = [auth].flat().findIndex((each) => (each as { password?: unknown } | null)?.password === '');
-  if (index < 0) return auth;
-  throw optionError(Array.isArray(auth) ? `auth[${index}].password` : 'auth.password', 'is empty');
 }
 
 /** Checks an `auth` option with the keyring of `base`. Without one, it gives what `base` has. */
@@ -194,8 +193,7 @@ function override(base: Defaults, given: GivenOptions): Defaults {
 /** Checks the options that all hosts of a pool share. */
 export function checkDefaults(given: GivenOptions, entries: Entries = 'trusted'): Defaults {
   const untrusted = entries === 'untrusted';
-  // Such hosts come and go by the thousand, and one that has gone must cost no memory.
-  const keyring = untrusted ? new Keyring(0) : new Keyring();
+  const keyring = new Keyring();
   const builtIn: Defaults = {
     untrusted,
     keyring,
@@ -216,7 +214,8 @@ export function checkDefaults(given: GivenOptions, entries: Entries = 'trusted')
     hostNoDelay: false,
     onBanner: undefined,
   };
-  const defaults = override(builtIn, given);
+  const allowAddress = given.allowAddress === undefined && untrusted ? isPublicAddress : given.allowAddress;
+  const defaults = override(builtIn, { ...given, allowAddress });
   // A bad jump host would fail every host, so it is the pool's error. Each host may still bring these three.
   const {
     username = 'unset',
@@ -248,7 +247,7 @@ function throwForJump(index: number, error: unknown): never {
 /** Gives the last jump host, and what unlocks the keys of the host and of all its jump hosts. */
 function chainJumps(
   host: Defaults & Pick<HostSettings, 'logins' | 'hostKeys'>,
-  { depth, optionPrefix }: Nesting,
+  { depth, optionPrefix, bounds }: Nesting,
 ): Pick<HostSettings, 'jump' | 'unlockKeys'> {
   if (depth + host.jumps.length > MAX_JUMPS)
     throw optionError('jump', `leads through over ${MAX_JUMPS} hosts`);
@@ -256,7 +255,7 @@ function chainJumps(
     ...host,
     port: 22,
     jumps: [],
-    algorithms: DEFAULT_ALGORITHMS,
+    algorithms: bounds?.algorithms ?? DEFAULT_ALGORITHMS,
     unlockKeys: undefined,
     // A signature is of no use to a jump host. A password or a code would be.
     logins: async (context) => (await host.logins(context)).filter(({ method }) => method === 'publickey'),
@@ -265,7 +264,7 @@ function chainJumps(
   let last: HostSettings | undefined;
   for (const [index, entry] of host.jumps.entries()) {
     try {
-      const nesting = { depth: depth + 1, optionPrefix: `${optionPrefix}jump[${index}].` };
+      const nesting = { depth: depth + 1, optionPrefix: `${optionPrefix}jump[${index}].`, bounds };
       const hop = settle(entry, last ? { ...inherited, via: undefined } : inherited, nesting);
       if (last && (hop.jump ?? hop.via)) {
         throw configError(
@@ -301,8 +300,10 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
       throw configError(`host and ${key} each give a ${key}, and the two differ`, undefined, key);
     }
   }
+  const { bounds } = nesting;
   const { keyring, jumps, ...own } = override(base, {
     ...given,
+    auth: bounds ? refuseAgent(given.auth) : given.auth,
     port: inline.port ?? given.port,
     username: inline.username ?? given.username,
   });
@@ -311,6 +312,9 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
     throw optionError('auth', 'is needed, such as { privateKey } or { password }. It has no default here');
   if (!hostKeys)
     throw optionError('hostKeys', 'is needed, such as pinnedHostKeys([...]). It has no default here');
+  if (bounds && own.username === undefined)
+    throw optionError('username', 'is needed. It has no default here');
+  if (bounds) checkWithinLimits({ ...own, hostname }, bounds);
   const username = own.username ?? processUser();
   const address = formatAddress({ host: hostname, port: own.port });
   const name = typeof entry === 'string' ? entry : (optional('name', given.name, checkString) ?? address);
@@ -329,26 +333,51 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
     serves: checkArray('serves', given.serves ?? [], checkHostname).map(canonicalHost),
     bindAddress: (given as { [BIND_ADDRESS]?: string })[BIND_ADDRESS],
     family: (given as { [ADDRESS_FAMILY]?: number })[ADDRESS_FAMILY] ?? 0,
+    isStrangers: bounds !== undefined,
+    nameForPolicy: name,
     inheritsHostKeys: nesting.depth > 0 && given.hostKeys === undefined,
-    addressRules: (jump ?? own.via) ? [] : own.addressRules,
+    // A `via` is always the program's own, so a stranger could reach the program's network through it.
+    addressRules: jump || (own.via && !bounds) ? [] : own.addressRules,
     jump,
     unlockKeys,
     via: jump ? undefined : own.via,
   };
 }
 
+/**
+ * A stranger's own jump hosts come after the pool's, which the entry can neither skip nor change. It only lends them
+ * the user, keys and policy that the pool's options lack.
+ */
+function settleStranger(entry: unknown, pool: Defaults): HostSettings {
+  const host = settle(entry, { ...pool, jumps: [] }, { ...OUTERMOST, bounds: pool });
+  let first = host;
+  while (first.jump) {
+    first = first.jump;
+    // The stranger chooses a jump host's name, and could make it that of another tenant.
+    if (first.hostKeys === pool.hostKeys) first.nameForPolicy = host.name;
+  }
+  if (pool.jumps.length === 0) return host;
+  const { username = host.username, logins = host.logins, hostKeys = host.hostKeys } = pool;
+  const { authDigest } = pool.logins ? pool : host;
+  const shared = { ...pool, username, logins, authDigest, hostKeys, via: first.via, addressRules: [] };
+  const { jump, unlockKeys } = chainJumps({ ...shared, unlockKeys: host.unlockKeys }, OUTERMOST);
+  first.jump = jump;
+  first.via = undefined;
+  return { ...host, unlockKeys };
+}
+
 /** Throws a `config` error for a bad entry. What only decrypting can show is left to `unlockKeys`. */
 export function hostSettings(entry: unknown, defaults: Defaults): HostSettings {
-  return settle(entry, defaults, OUTERMOST);
+  return defaults.untrusted ? settleStranger(entry, defaults) : settle(entry, defaults, OUTERMOST);
 }
 
 export function hostKeyContextOf(
   settings: HostSettings,
   signal: AbortSignal,
 ): HostKeyContext & { [ROUTE]: Route } {
-  const { name, hostname, port, jump, via, inheritsHostKeys } = settings;
+  const { nameForPolicy, hostname, port, jump, via, inheritsHostKeys } = settings;
   return {
-    host: name,
+    host: nameForPolicy,
     hostname,
     port,
     signal,

@@ -1,5 +1,3 @@
-import { createSocket } from 'node:dgram';
-import { Resolver } from 'node:dns/promises';
 import { once } from 'node:events';
 import { chmodSync, readdirSync } from 'node:fs';
 import { connect, createServer } from 'node:net';
@@ -9,56 +7,23 @@ import { text } from 'node:stream/consumers';
 import t from 'tap';
 import { startCustomers } from '../../examples/tenant-databases/demo/customers.js';
 import { TenantDatabases } from '../../examples/tenant-databases/service/tenant-databases.js';
+import { startDns } from '../fixtures/dns.js';
 import { makeKey } from '../fixtures/keys.js';
 import { freePort, listen } from '../fixtures/listen.js';
 import { spawnOwned, tempDir } from '../fixtures/processes.js';
 import { startStall, startSynDropper } from '../fixtures/stalls.js';
 import { rejection, until } from '../fixtures/waits.js';
 
-/** Answers with a name's IPv4 address. It never answers for a name that starts with `hang`. */
-async function startDns(addresses) {
-  const asked = new Set();
-  const server = createSocket('udp4').on('message', (query, from) => {
-    const labels = [];
-    let at = 12;
-    for (; query[at]; at += query[at] + 1) labels.push(query.toString('latin1', at + 1, at + 1 + query[at]));
-    const name = labels.join('.').toLowerCase();
-    asked.add(name);
-    if (name.startsWith('hang')) return;
-    const address = query.readUInt16BE(at + 1) === 1 && addresses[name];
-    const header = [
-      query[0],
-      query[1],
-      0x81,
-      name in addresses ? 0x80 : 0x83,
-      0,
-      1,
-      0,
-      address ? 1 : 0,
-      0,
-      0,
-      0,
-      0,
-    ];
-    const answer = address ? [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, ...address.split('.').map(Number)] : [];
-    server.send(Buffer.from([...header, ...query.subarray(12, at + 5), ...answer]), from.port, from.address);
-  });
-  await once(server.bind(0, '127.0.0.1'), 'listening');
-  return { asked, address: `127.0.0.1:${server.address().port}`, close: () => server.close() };
-}
-
-const dns = await startDns({ 'bastion.test': '127.0.0.1', 'internal.test': '127.0.0.2' });
+const dns = await startDns({ 'bastion.test': ['127.0.0.1'], 'internal.test': ['127.0.0.2'] });
 const internal = await listen(createServer(), { host: '127.0.0.2' });
 const customers = await startCustomers();
 const acme = await customers.add('acme');
 t.teardown(() => Promise.all([customers.close(), internal.close(), dns.close()]));
 
 function serviceFor(t, options = { allowAddress: (address) => address === '127.0.0.1' }, store = new Map()) {
-  const resolver = new Resolver({ timeout: 5000, tries: 10 });
-  resolver.setServers([dns.address]);
-  const service = new TenantDatabases(store, { ...options, resolver });
-  t.teardown(() => service.close().then(() => resolver.cancel()));
-  return { service, store, resolver };
+  const service = new TenantDatabases(store, options);
+  t.teardown(() => service.close());
+  return { service, store };
 }
 
 async function started(t, starting) {
@@ -196,20 +161,6 @@ t.test("a customer can neither reach nor map the service's own network", async (
     'the default refuses loopback',
   );
   t.equal(forwarder.accepted, 0);
-});
-
-t.test('names that hang delay no other', async (t) => {
-  const { service, resolver } = serviceFor(t);
-  const names = Array.from({ length: 8 }, (_, index) => `hang${index}.test`);
-  let answered = 0;
-  const hanging = names.map((bastionHost) =>
-    service.test(bastionHost, { ...acme.settings, bastionHost }).finally(() => answered++),
-  );
-  await until(() => names.every((name) => dns.asked.has(name)));
-  t.match(await service.test('acme', { ...acme.settings, bastionHost: 'bastion.test' }), { ok: true });
-  t.equal(answered, 0);
-  resolver.cancel();
-  for (const { fields } of await Promise.all(hanging)) t.strictSame(fields, ['bastionHost']);
 });
 
 t.test('a test saves nothing and leaves no tunnel', async (t) => {

@@ -1,5 +1,5 @@
 import { copyFileSync, existsSync, mkdirSync, readFileSync } from 'node:fs';
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 import t from 'tap';
 import { connect } from 'tunnelpool';
 import { resolveHost, sshSettings } from 'tunnelpool/ssh-config';
@@ -118,6 +118,17 @@ t.test('checks the host key', async (t) => {
   const aliased = fileWith(`stable ${hostKey.publicKey}\n`);
   await t.resolves(withFile(aliased, 'HostKeyAlias Stable'));
   await t.rejects(withFile(aliased), { reason: 'host-key-unknown' });
+});
+
+t.test('a relative known_hosts file is read, also after one that does not exist yet', async (t) => {
+  const changed = fileWith(`[127.0.0.1]:${sshd.port} ${makeKey().publicKey}\n`, 'known hosts');
+  const cwd = process.cwd();
+  process.chdir(dirname(changed));
+  t.teardown(() => process.chdir(cwd));
+  for (const first of [`${changed}.new`, 'new']) {
+    const lines = [`UserKnownHostsFile "${first}" "known hosts"`, 'StrictHostKeyChecking accept-new'];
+    await t.rejects(logIn('node', loginBlock('node', sshd, ...lines)), { reason: 'host-key-changed' });
+  }
 });
 
 t.test('goes through each ProxyJump with its own settings', async (t) => {

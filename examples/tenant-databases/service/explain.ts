@@ -19,7 +19,6 @@ export function problem(fields: Field[], advice: string): Problem {
 const BASTION: Field[] = ['bastionHost', 'bastionPort'];
 const DATABASE: Field[] = ['databaseHost', 'databasePort'];
 
-/** One answer for a private name and an unknown one, or a customer could learn which names our network has. */
 const badHost = (): Problem => problem(['bastionHost'], "Enter the bastion's public name or IP address.");
 const tryLater = (): Problem => problem([], 'We could not connect just now. Try again in a minute.');
 

@@ -32,7 +32,7 @@ const TEXTS = [
   'databasePassword',
 ] as const;
 
-/** For a missing field, tunnelpool would send this process's user name, and pg its PGUSER or PGPASSWORD. */
+/** For a missing field, pg would send this process's PGUSER or PGPASSWORD. */
 export function missingFields(settings: Settings): Field[] {
   const isPort = (port: number): boolean => Number.isInteger(port) && port >= 1 && port <= 65535;
   return [

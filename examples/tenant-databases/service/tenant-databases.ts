@@ -1,19 +1,17 @@
 import { randomUUID } from 'node:crypto';
-import { Resolver } from 'node:dns/promises';
 import { isDeepStrictEqual } from 'node:util';
 import pg from 'pg';
 import {
   createOnDemandPool,
   createSocket,
   type HostKeyPolicy,
-  isPublicAddress,
   type OnDemandPool,
+  type OnDemandPoolOptions,
   pinnedHostKeys,
   type PoolEvents,
   type TunnelSocket,
 } from 'tunnelpool';
 import { explain, type Problem, problem } from './explain.js';
-import { lookupWith } from './lookup.js';
 import { missingFields, type Pin, type Settings } from './settings.js';
 
 export type Saved = Settings & { hostKey: Pin };
@@ -25,11 +23,6 @@ export interface Store {
   set(tenant: string, settings: Saved): unknown;
 }
 
-export interface Options {
-  allowAddress?: (address: string) => boolean;
-  resolver?: Resolver;
-}
-
 const DIAL_MS = 15_000;
 
 /** Queries each tenant's PostgreSQL through that tenant's bastion. */
@@ -37,13 +30,9 @@ export class TenantDatabases {
   readonly #store: Store;
   readonly #pool: OnDemandPool;
 
-  constructor(
-    store: Store,
-    { allowAddress = isPublicAddress, resolver = new Resolver({ timeout: 2000, tries: 2 }) }: Options = {},
-  ) {
+  constructor(store: Store, { allowAddress }: Pick<OnDemandPoolOptions, 'allowAddress'> = {}) {
     this.#store = store;
-    const lookup = lookupWith(resolver);
-    this.#pool = createOnDemandPool({ allowAddress, lookup, deadlines: { dialMs: DIAL_MS } });
+    this.#pool = createOnDemandPool({ allowAddress, deadlines: { dialMs: DIAL_MS } });
   }
 
   /** Its errors are for your log. Only what `test` and `save` answer is fit for a customer. */

@@ -8,6 +8,9 @@ import { asError } from '../../core/errors.js';
 /** The system's resolver gives up by itself. A caller's own may never answer, and must not bar a host for good. */
 const CUSTOM_LOOKUP_SHARED_MS = 60_000;
 
+/** The codes of a lookup that was answered, but with no address. */
+export const NO_SUCH_NAME: readonly unknown[] = ['ENOTFOUND', 'ENODATA', 'EBADNAME'];
+
 type Answer = (result: string[] | Error) => void;
 interface Lookup {
   startedAt: number;

@@ -8,7 +8,8 @@ import { type Dialer, dialScoped } from '../../core/dialer.js';
 import { codeOf, messageOf, quoteThrown, TunnelError } from '../../core/errors.js';
 import { canonicalAddress } from '../../core/ip-address.js';
 import type { AllowAddress } from '../settings.js';
-import { resolveName } from './dns.js';
+import { NO_SUCH_NAME, resolveName } from './dns.js';
+import { queryName } from './dns-query.js';
 import type { Phases } from './phases.js';
 import { connectTcp } from './tcp.js';
 
@@ -21,7 +22,18 @@ function unreachable(phases: Phases, cause: unknown, text = messageOf(cause)): n
   throw phases.failure('unreachable', `${text}${cure}`, cause);
 }
 
-/** Drops those that `allowAddress` does not pass. The error names none, since they may be the service's own. */
+/** It names no address, since that may be the service's own. Nor does it tell a stranger whether the name exists. */
+function noAllowedAddress(phases: Phases, cause: unknown, why = ''): TunnelError {
+  const hint = phases.settings.isStrangers
+    ? '. It needs a public name or address, unless allowAddress says otherwise'
+    : '';
+  return phases.error('config', `host has no address that is allowed${why}${hint}`, {
+    cause,
+    option: 'host',
+  });
+}
+
+/** Drops those that `allowAddress` does not pass. */
 function allowedOf(phases: Phases, addresses: string[]): string[] {
   const { addressRules } = phases.settings;
   let cause: unknown;
@@ -40,15 +52,19 @@ function allowedOf(phases: Phases, addresses: string[]): string[] {
   if (allowed.length > 0) return allowed;
   const failure =
     cause === undefined ? '' : `, as allowAddress failed: ${quoteThrown(cause, phases.settings.untrusted)}`;
-  throw phases.error('config', `host has no address that is allowed${failure}`, { cause, option: 'host' });
+  throw noAllowedAddress(phases, cause, failure);
 }
 
 function addressesOf(phases: Phases, name: string, lookup?: LookupFunction): Promise<string[]> {
-  const { untrusted, family } = phases.settings;
+  const { untrusted, isStrangers, family } = phases.settings;
+  const { signal } = phases;
+  const found =
+    isStrangers && !lookup ? queryName(name, family, signal) : resolveName(name, family, lookup, signal);
   return phases.wait(
-    resolveName(name, family, lookup, phases.signal).catch((cause: unknown) =>
-      unreachable(phases, cause, lookup && quoteThrown(cause, untrusted)),
-    ),
+    found.catch((cause: unknown) => {
+      if (isStrangers && NO_SUCH_NAME.includes(codeOf(cause))) throw noAllowedAddress(phases, cause);
+      return unreachable(phases, cause, lookup && quoteThrown(cause, untrusted));
+    }),
     (time) => `could not resolve ${name}: no DNS answer within ${time}`,
   );
 }

@@ -104,13 +104,7 @@ export class Keyring {
   readonly #keys = new WeakCache<KeyReading>(RECENT_KEYS);
   /** Holds the keys that an `auth` function last gave for each host in the cache, and lets rotated ones go. */
   readonly #latest = new Map<string, KeyReading[]>();
-  readonly #rememberedHosts: number;
   #parent: Keyring | undefined;
-
-  /** `rememberedHosts` is for how many hosts it holds the keys that an `auth` function gave. */
-  constructor(rememberedHosts: number = MAX_REMEMBERED_HOSTS) {
-    this.#rememberedHosts = rememberedHosts;
-  }
 
   /** A keyring whose keys are forgotten with it. It shares those that this one has read, such as a common jump host's. */
   forTenant(): Keyring {
@@ -149,7 +143,7 @@ export class Keyring {
       const logins = this.#logins('auth()', given, keys);
       this.#latest.delete(host);
       this.#latest.set(host, keys.readings);
-      dropOldest(this.#latest, this.#rememberedHosts);
+      dropOldest(this.#latest, MAX_REMEMBERED_HOSTS);
       for (const unlock of keys.unlocks) await unlock(signal);
       return logins;
     };

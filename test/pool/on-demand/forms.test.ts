@@ -16,7 +16,7 @@ const bastion = { host: sshd.address, ...sshd.options };
 const { privateKey } = sshd.options.auth;
 
 function poolFor(t, options) {
-  const pool = createOnDemandPool(options);
+  const pool = createOnDemandPool({ allowAddress: (address) => address === sshd.host, ...options });
   t.teardown(() => pool.close({ drainMs: 0 }));
   return pool;
 }

@@ -26,7 +26,11 @@ const bastion = { host: sshd.address, ...sshd.options };
 t.jobs = 4;
 
 function poolFor(t, options = {}) {
-  const pool = createOnDemandPool({ idleMs: NEVER_MS, ...options });
+  const pool = createOnDemandPool({
+    idleMs: NEVER_MS,
+    allowAddress: (address) => address === sshd.host,
+    ...options,
+  });
   t.teardown(() => pool.close({ drainMs: 0 }));
   return pool;
 }
@@ -296,7 +300,7 @@ t.test('tenants that have left hold no memory and no timer', async (t) => {
   const script = runScript(
     sshd,
     `const { createOnDemandPool } = await import('tunnelpool');
-    const pool = createOnDemandPool({ maxHosts: 1, idleMs: 20 });
+    const pool = createOnDemandPool({ maxHosts: 1, idleMs: 20, allowAddress: () => true });
     const held = await pool.host('holder', { host: input.host, ...login }).dial(input.to);
     const policies = [];
     const giveUp = (key) => {

@@ -24,7 +24,10 @@ const lookupOf =
     );
 
 async function openUntrusted(entry, shared = {}) {
-  const settings = hostSettings({ host: address, ...entry }, checkDefaults(shared, 'untrusted'));
+  const settings = hostSettings(
+    { host: address, ...entry },
+    checkDefaults({ allowAddress: () => true, ...shared }, 'untrusted'),
+  );
   const tunnel = await openTunnel(settings, { resources: createResources({}), phasesMs: {} });
   await tunnel.close(0);
 }

@@ -22,7 +22,7 @@ const remotesOf = async (t, sshd, options) => ({
 });
 
 function onDemandPoolOf(t, sshd, options) {
-  const pool = createOnDemandPool({ ...sshd.options, ...options });
+  const pool = createOnDemandPool({ ...sshd.options, allowAddress: () => true, ...options });
   t.teardown(() => pool.close({ drainMs: 0 }));
   return pool;
 }
