@@ -42,7 +42,9 @@ export async function queryName(hostname: string, family: number, signal: AbortS
 
   // `cancel` ends all of a resolver's queries, so each name has its own. It asks whom `dns.setServers` has named.
   const resolver = new dns.promises.Resolver();
-  resolver.setServers(dns.promises.getServers());
+  const servers = dns.promises.getServers();
+  // That list lacks the zone of a link-local server, so it must not replace the system's own for nothing.
+  if (servers.join() !== resolver.getServers().join()) resolver.setServers(servers);
   const unwatch = onAbort(signal, () => resolver.cancel());
   const errors: Error[] = [];
   const orNone = (query: Promise<string[]>): Promise<string[]> =>
