@@ -58,7 +58,8 @@ async function dialFor(
     wanted.abort(new Error('the client left'));
   };
   const unwatch = onAbort(closed, () => wanted.abort(closed.reason));
-  client.once('close', onGone);
+  // Bun lets a new client's bytes flow to nobody, unless something listens for `readable`.
+  client.once('close', onGone).on('readable', ignore);
   try {
     return await dialStream(dialer, { ...to }, { signal: wanted.signal, allowHalfOpen: true });
   } catch (error) {
@@ -66,7 +67,7 @@ async function dialFor(
     throw error;
   } finally {
     unwatch();
-    client.off('close', onGone);
+    client.off('close', onGone).off('readable', ignore);
   }
 }
 

@@ -14,8 +14,9 @@ const landing = Buffer.allocUnsafeSlow(256 * 1024);
  * a view of `landing`, which the next read of any connection overwrites.
  */
 function connectTo(options: TcpNetConnectOpts): Socket {
-  const callback = (bytes: number): boolean => {
-    socket.emit('data', landing.subarray(0, bytes));
+  // Bun ignores `landing`, and passes a buffer of its own.
+  const callback = (bytes: number, buffer: Uint8Array): boolean => {
+    socket.emit('data', buffer.subarray(0, bytes));
     return !socket.isPaused();
   };
   const socket = connect({ ...options, noDelay: true, onread: { buffer: landing, callback } });

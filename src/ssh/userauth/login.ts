@@ -188,7 +188,8 @@ export class LoginExchange {
   }
 
   async *#present(offer: Try): Exchange<Outcome> {
-    if ('signer' in offer) return this.#methods.key(offer.signer, offer.rules);
+    // Without the await, Bun 1.3 hands the promise itself to `yield*`.
+    if ('signer' in offer) return await this.#methods.key(offer.signer, offer.rules);
     if ('spare' in offer) return yield* this.#methods.passwordAtPrompt(offer.spare());
     return yield* 'answer' in offer ? this.#presentAnswers(offer) : this.#presentPassword(offer);
   }
