@@ -4,7 +4,7 @@ import type { Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
 import { parseAddress, type Endpoint } from '../core/address.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
-import { checkNodeOptions, openPlain, openSecure } from './connection.js';
+import { checkCall, openPlain, openSecure } from './connection.js';
 import { checkKeptSockets } from './kept-sockets.js';
 
 function targetOf({ socketPath, host, port }: http.ClientRequestArgs): Endpoint {
@@ -22,47 +22,47 @@ function fail(socket: Socket, error: Error): void {
   socket.destroy(error);
 }
 
-/** Node leaves `timeout` to net.connect, which is not called here. */
-function withTimeout(socket: Socket, { timeout }: http.ClientRequestArgs): Socket {
-  return timeout ? socket.setTimeout(timeout) : socket;
+/** Node would speak to the target as to a proxy, or leave the tunnel. A falsy `proxyEnv` also keeps the environment's out. */
+function agentOptions<Given extends http.AgentOptions>(given: Given | undefined): Given {
+  return { ...given, keepAlive: given?.keepAlive ?? true, proxyEnv: false } as unknown as Given;
 }
 
-type Created = (error: Error | null, socket: Socket) => void;
-
-/** A request that waited for a free socket opens its own inside an event, where a throw would be uncaught. */
-function create(open: () => Socket, created: Created | undefined): Socket | undefined {
-  try {
-    return open();
-  } catch (error) {
-    if (!created) throw error;
-    (created as (error: unknown) => void)(error);
-    return undefined;
-  }
+/** Makes `open` the agent's only way to connect. */
+function connectBy<Agent extends http.Agent>(
+  agent: Agent,
+  open: (request: http.ClientRequestArgs) => Socket,
+): Agent {
+  agent.createConnection = (request, created) => {
+    try {
+      // Node leaves `timeout` to net.connect, which is not called here.
+      return request.timeout ? open(request).setTimeout(request.timeout) : open(request);
+    } catch (error) {
+      // A request that waited for a free socket opens its own inside an event, where a throw would be uncaught.
+      if (!created) throw error;
+      (created as (error: unknown) => void)(error);
+      return undefined;
+    }
+  };
+  return checkKeptSockets(agent);
 }
 
 /** An agent for node:http, and for clients that take one, whose connections go through the dialer. */
 export function httpAgent(dialer: Dialer, options?: http.AgentOptions): http.Agent {
   checkDialer('dialer', dialer);
-  const given = checkNodeOptions('the options of httpAgent', options);
-  const agent = new http.Agent({ ...given, keepAlive: given?.keepAlive ?? true });
-  agent.createConnection = (request, created) =>
-    create(() => withTimeout(openPlain(dialer, targetOf(request), fail), request), created);
-  return checkKeptSockets(agent);
+  checkCall('httpAgent', 'the options of httpAgent', options);
+  return connectBy(new http.Agent(agentOptions(options)), (request) =>
+    openPlain(dialer, targetOf(request), fail),
+  );
 }
 
 /** The same for node:https. TLS runs from here to the target, and checks the target's own name. */
 export function httpsAgent(dialer: Dialer, options?: https.AgentOptions): https.Agent {
   checkDialer('dialer', dialer);
-  const given = checkNodeOptions('the options of httpsAgent', options);
-  const agent = new https.Agent({ ...given, keepAlive: given?.keepAlive ?? true });
+  checkCall('httpsAgent', 'the options of httpsAgent', options);
+  const agent = new https.Agent(agentOptions(options));
   // Node's own keeps the cache of TLS sessions.
   const startTls = agent.createConnection.bind(agent) as (options: object) => TLSSocket;
-  agent.createConnection = (request, created) =>
-    create(() => {
-      const secure = openSecure(dialer, targetOf(request), fail, (socket) =>
-        startTls({ ...request, socket }),
-      );
-      return withTimeout(secure, request);
-    }, created);
-  return checkKeptSockets(agent);
+  return connectBy(agent, (request) =>
+    openSecure(dialer, targetOf(request), fail, (socket) => startTls({ ...request, socket })),
+  );
 }

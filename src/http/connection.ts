@@ -3,7 +3,7 @@ import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { TLSSocket } from 'node:tls';
 import { formatAddress, type Endpoint } from '../core/address.js';
-import { wrongValue } from '../core/check.js';
+import { configError, wrongValue } from '../core/check.js';
 import { afterRunTime } from '../core/time/clock.js';
 import type { Dialer } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
@@ -15,12 +15,17 @@ const TLS_HANDSHAKE_MS = 10_000;
 /** Destroys a socket whose dial failed or whose stream was cut, in the way that its HTTP client understands. */
 export type Fail = (socket: Socket, error: Error) => void;
 
-/** Options that are Node's to judge, so that only their kind is checked here. */
-export function checkNodeOptions<T extends object>(name: string, value: T | undefined): T | undefined {
-  const given: unknown = value;
-  if (given === undefined || (typeof given === 'object' && given !== null && !Array.isArray(given)))
-    return value;
-  throw wrongValue(name, 'an object', given);
+/**
+ * The checks of every export. The options are Node's to judge, so only their kind is checked. Bun has its own node:http
+ * and undici, which connect directly whatever an agent or a connector says.
+ */
+export function checkCall(caller: string, name: string, options: unknown): void {
+  if (process.versions.bun) {
+    const cure = 'Run on Node, or send the requests to a port from forwardLocal (tunnelpool/proxy)';
+    throw configError(`${caller} cannot work on Bun, whose HTTP clients would go around the tunnel. ${cure}`);
+  }
+  if (options !== undefined && (typeof options !== 'object' || options === null || Array.isArray(options)))
+    throw wrongValue(name, 'an object', options);
 }
 
 /**
@@ -28,18 +33,8 @@ export function checkNodeOptions<T extends object>(name: string, value: T | unde
  * nor aborts it, nor counts it for `maxSockets`.
  */
 export function openPlain(dialer: Dialer, to: Endpoint, fail: Fail): Socket {
-  const socket = TunnelSocket.unconnected(dialer, (error) => fail(socket, error)).connect(to) as Socket;
-  return socket;
-}
-
-function limitHandshake(secure: TLSSocket, lower: TunnelSocket, to: Endpoint): void {
-  lower.once('connect', () => {
-    const cancel = afterRunTime(TLS_HANDSHAKE_MS, () => {
-      const message = `${formatAddress(to)} did not finish the TLS handshake within ${formatMs(TLS_HANDSHAKE_MS)}`;
-      secure.destroy(new TunnelError('timeout', message, { phase: 'stream' }));
-    });
-    secure.once('secureConnect', cancel).once('close', cancel);
-  });
+  const socket = TunnelSocket.unconnected(dialer, (error) => fail(socket, error)) as unknown as Socket;
+  return socket.connect(to);
 }
 
 export function openSecure(
@@ -62,6 +57,16 @@ export function openSecure(
   Object.defineProperty(secure, 'via', { get: () => lower.via });
   Object.defineProperty(secure, 'confirmAlive', { value: () => lower.confirmAlive() });
   Object.defineProperty(secure, 'adoptContext', { value: () => lower.adoptContext() });
-  limitHandshake(secure, lower, to);
+  // Clients such as got time each step by these events.
+  Object.assign(secure, { connecting: true });
+  lower.on('lookup', (...found: unknown[]) => secure.emit('lookup', ...found));
+  lower.once('connect', () => {
+    const cancel = afterRunTime(TLS_HANDSHAKE_MS, () => {
+      const message = `${formatAddress(to)} did not finish the TLS handshake within ${formatMs(TLS_HANDSHAKE_MS)}`;
+      secure.destroy(new TunnelError('timeout', message, { phase: 'stream' }));
+    });
+    secure.once('secureConnect', cancel).once('close', cancel);
+    Object.assign(secure, { connecting: false }).emit('connect');
+  });
   return secure;
 }

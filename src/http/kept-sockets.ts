@@ -9,7 +9,7 @@ type Kept = Duplex & Partial<Pick<TunnelSocket, 'confirmAlive' | 'adoptContext'>
 
 /** Every request enters an agent here. Node's types leave it out. */
 interface Entrance {
-  addRequest(request: http.ClientRequest, options: http.ClientRequestArgs, ...legacy: unknown[]): void;
+  addRequest(request: http.ClientRequest, options: http.ClientRequestArgs): void;
 }
 
 function keptFor(agent: http.Agent, { host, port }: http.ClientRequestArgs): Kept[] {
@@ -45,17 +45,17 @@ function afterPings(request: http.ClientRequest, pings: Promise<unknown>[], add:
 export function checkKeptSockets<Agent extends http.Agent>(agent: Agent): Agent {
   const entrance = agent as unknown as Entrance;
   const add = entrance.addRequest.bind(agent);
-  entrance.addRequest = (request, ...rest) => {
+  entrance.addRequest = (request, options) => {
     // Node does this itself for a socket that has a handle.
     request.once('socket', (socket: Kept) => socket.adoptContext?.());
-    const pings = weed(keptFor(agent, rest[0]));
+    const pings = weed(keptFor(agent, options));
     if (pings.length === 0) {
-      add(request, ...rest);
+      add(request, options);
       return;
     }
     afterPings(request, pings, () => {
-      void weed(keptFor(agent, rest[0]));
-      add(request, ...rest);
+      void weed(keptFor(agent, options));
+      add(request, options);
     });
   };
   return agent;

@@ -5,7 +5,7 @@ import { configError, wrongValue } from '../core/check.js';
 import type { Probe } from '../core/dialer.js';
 import { clip, printable } from '../core/text.js';
 import { httpAgent, httpsAgent } from './agents.js';
-import { checkNodeOptions } from './connection.js';
+import { checkCall } from './connection.js';
 
 /** No message repeats the URL as given, which may hold a password or a token. */
 function checkUrl(value: unknown): URL {
@@ -23,7 +23,7 @@ function checkUrl(value: unknown): URL {
 /** A health check that sends a GET through the host under test, and passes on a 2xx status. */
 export function httpProbe(url: string | URL, tls?: ConnectionOptions): Probe {
   const target = checkUrl(url);
-  checkNodeOptions('tls', tls);
+  checkCall('httpProbe', 'tls', tls);
   const secure = target.protocol === 'https:';
   const what = `GET ${target.origin}${target.pathname}`;
 

@@ -5,7 +5,7 @@ import { ignore } from '../core/callback.js';
 import { checkInteger } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { asError, codeOf, restate, TunnelError } from '../core/errors.js';
-import { checkNodeOptions, openPlain, openSecure, type Fail } from './connection.js';
+import { checkCall, openPlain, openSecure, type Fail } from './connection.js';
 import { TlsSessions } from './tls-sessions.js';
 
 /** As in undici. */
@@ -83,7 +83,7 @@ export function undiciConnector(
   tls?: ConnectionOptions & { maxCachedSessions?: number | null },
 ): Connector {
   checkDialer('dialer', dialer);
-  checkNodeOptions('tls', tls);
+  checkCall('undiciConnector', 'tls', tls);
   const limit = tls?.maxCachedSessions ?? MAX_CACHED_SESSIONS;
   const sessions = new TlsSessions(checkInteger('tls.maxCachedSessions', limit, 0, Number.MAX_SAFE_INTEGER));
   return (origin, callback) => {

@@ -7,6 +7,7 @@ import { makeCertificates } from '../fixtures/certificates.js';
 import { heldDialer } from '../fixtures/dialers.js';
 import { freePort } from '../fixtures/listen.js';
 import { NEVER_MS, own } from '../fixtures/scene.js';
+import { startTarget } from '../fixtures/targets.js';
 import { rejection } from '../fixtures/waits.js';
 import { startWeb } from '../fixtures/web.js';
 
@@ -46,11 +47,22 @@ for (const [scheme, tls] of [['http'], ['https', issue('localhost')]]) {
       ['ECONNREFUSED', 'connect', 'localhost', port],
     );
   });
+
+  t.test(`${scheme}: the connect timeout bounds a dial`, async (t) => {
+    for (const host of ['localhost', '127.0.0.1']) {
+      const dialer = heldDialer();
+      const client = through(dialer, { lookup: NEVER_MS, connect: 1 });
+      t.match(await rejection(client(`${scheme}://${host}/`)), { code: 'ETIMEDOUT', event: 'connect' });
+      t.ok(dialer.dials[0].options.signal.aborted, 'the dial is cancelled');
+    }
+  });
 }
 
-t.test('http: the connect timeout bounds a dial to a name', async (t) => {
-  const dialer = heldDialer();
-  const client = through(dialer, { lookup: NEVER_MS, connect: 1 });
-  t.match(await rejection(client('http://localhost/')), { code: 'ETIMEDOUT', event: 'connect' });
-  t.ok(dialer.dials[0].options.signal.aborted, 'the dial is cancelled');
+t.test('the secureConnect timeout bounds a handshake', async (t) => {
+  const mute = await own(
+    t,
+    startTarget((socket) => socket.resume()),
+  );
+  const request = through(pool, { secureConnect: 1 })(`https://${mute.address}/`);
+  t.match(await rejection(request), { code: 'ETIMEDOUT', event: 'secureConnect' });
 });

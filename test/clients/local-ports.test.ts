@@ -19,7 +19,7 @@ t.test('grpc-js, with TLS, through an HTTP CONNECT proxy', async (t) => {
   const server = new Server();
   server.register(
     '/Greeter/Greet',
-    (call, reply) => reply(null, `hello ${call.request}`),
+    (call, reply) => reply(null, `hello ${call.request} at ${call.getHost()}`),
     Buffer.from,
     String,
     'unary',
@@ -30,13 +30,14 @@ t.test('grpc-js, with TLS, through an HTTP CONNECT proxy', async (t) => {
   const port = await promisify(server.bindAsync).call(server, '127.0.0.1:0', keys);
 
   const proxy = await own(t, serveHttpConnect(bastion.pool, { listen: 0 }));
-  process.env.grpc_proxy = `http://127.0.0.1:${proxy.address.port}`;
-  // The machine's own no_proxy may well name localhost.
-  process.env.no_grpc_proxy = 'none.invalid';
-  const client = new Client(`localhost:${port}`, credentials.createSsl(Buffer.from(ca)));
+  const client = new Client(`127.0.0.1:${proxy.address.port}`, credentials.createSsl(Buffer.from(ca)), {
+    'grpc.http_connect_target': `dns:localhost:${port}`,
+    'grpc.default_authority': `localhost:${port}`,
+    'grpc.enable_http_proxy': 0,
+  });
   t.teardown(() => (client.close(), server.forceShutdown(), bastion.noOpenSockets()));
   const call = promisify(client.makeUnaryRequest).bind(client);
-  t.equal(await call('/Greeter/Greet', Buffer.from, String, 'there'), 'hello there');
+  t.equal(await call('/Greeter/Greet', Buffer.from, String, 'there'), `hello there at localhost:${port}`);
   t.equal(bastion.openSockets(), 1);
 });
 

@@ -9,22 +9,24 @@ import { rejection, until } from '../fixtures/waits.js';
 const [bastion, server] = await Promise.all([startBastion(), startMariadb()]);
 t.teardown(() => Promise.all([bastion.close(), server.close()]));
 
-function poolFor(t, ...target) {
+function poolFor(t, options) {
   const db = createPool({
     user: 'app',
     connectionLimit: 4,
-    stream: () => createSocket(bastion.pool).connect(...target),
+    stream: ({ config }) => createSocket(bastion.pool).connect(config.port, config.host),
+    ...options,
   });
   t.teardown(() => db.end().then(bastion.noOpenSockets));
   return db;
 }
 
-for (const [name, target] of Object.entries({
-  TCP: [server.port, '127.0.0.1'],
-  'a unix socket': [server.path],
+for (const [name, options] of Object.entries({
+  TCP: { host: '127.0.0.1', port: server.port },
+  TLS: { host: 'localhost', port: server.port, ssl: { ca: server.ca, verifyIdentity: true } },
+  'a unix socket': { stream: () => createSocket(bastion.pool).connect(server.path) },
 })) {
   t.test(`a mysql2 pool over ${name} works across a reconnect`, async (t) => {
-    const db = poolFor(t, ...target);
+    const db = poolFor(t, options);
     const value = async (sql, ...values) => (await db.query(sql, values))[0][0]?.value;
     const numbers = Array.from({ length: 12 }, (_, index) => index);
     const queryAll = () => Promise.all(numbers.map((number) => value('select ? value', number)));
@@ -45,5 +47,7 @@ for (const [name, target] of Object.entries({
 }
 
 t.test('a database that is down is a refusal', async (t) => {
-  await t.rejects(poolFor(t, await freePort(), '127.0.0.1').query('select 1'), { code: 'ECONNREFUSED' });
+  await t.rejects(poolFor(t, { host: '127.0.0.1', port: await freePort() }).query('select 1'), {
+    code: 'ECONNREFUSED',
+  });
 });

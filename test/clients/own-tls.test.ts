@@ -36,28 +36,35 @@ t.test('a program that keeps the lower socket half-open gets every byte too', as
 
 for (const scheme of ['https', 'http']) {
   t.test(`node:http2 over ${scheme} carries streams, fails a cut one, and connects again`, async (t) => {
-    const answer = ({ url }, response) =>
-      url === '/part' ? response.write('part') : seededStream(1e6).pipe(response);
+    const answer = ({ url, stream }, response) => {
+      if (url !== '/part') return seededStream(1e6).pipe(response);
+      response.write('part');
+      // After this, Node takes a reset for the end of every response.
+      stream.session.goaway();
+    };
     const server = await listen(
       scheme === 'https' ? createSecureServer({ key, cert }, answer) : createServer(answer),
     );
     t.teardown(() => server.close());
-    const open = () =>
-      connect(`${scheme}://localhost:${server.port}`, {
+    const open = () => {
+      const session = connect(`${scheme}://localhost:${server.port}`, {
         createConnection: ({ hostname, port }) => {
           const socket = createSocket(pool).connect(Number(port), hostname);
+          socket.on('error', (error) => session.destroy(error));
           return scheme === 'http'
             ? socket
             : connectTls({ socket, servername: hostname, ALPNProtocols: ['h2'], ca });
         },
       });
+      return session;
+    };
     const download = (session) => digestOf(session.request({ ':path': '/' }));
 
     const first = open();
     const errors = record(first, 'error');
     t.same(await Promise.all([download(first), download(first)]), [seededDigest(1e6), seededDigest(1e6)]);
     const part = first.request({ ':path': '/part' });
-    await once(part, 'response');
+    await Promise.all([once(part, 'response'), once(first, 'goaway')]);
     const failure = rejection(readText(part));
     await bastion.reconnect();
     t.match(await failure, { reason: 'lost' });
