@@ -1,4 +1,5 @@
 // -f, in the process that stays. Its stderr is the log file, or nothing.
+import { TunnelError } from '../../core/errors.js';
 import { boundedWait } from '../../core/time/deadline.js';
 import { parseArguments } from '../args/arguments.js';
 import { report } from '../output/report.js';
@@ -34,7 +35,8 @@ const askThroughLauncher: Ask = (question, wanted) =>
 function detach(): void {
   report.info(`going to the background, as process ${process.pid}`);
   tell({ type: 'started' });
-  detached.abort(new Error('tunnelpool runs in the background (-f), and cannot prompt'));
+  // The log quotes no other kind of error from a prompt.
+  detached.abort(new TunnelError('auth', 'tunnelpool runs in the background (-f), and cannot prompt'));
 }
 
 /** Nobody would know of this process if its launcher were killed before it had started. */
