@@ -1,6 +1,7 @@
 // The life of the command: resolve, listen, connect, wait for a signal, drain.
 import { once, setMaxListeners } from 'node:events';
 import { isatty } from 'node:tty';
+import { DEFAULT_DRAIN } from '../core/dialer.js';
 import { messageOf } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import { createPool, type BoundListener } from '../index.js';
@@ -17,10 +18,6 @@ import { serveStatus } from './output/status-server.js';
 import type { Ask } from './output/terminal.js';
 import { ignoreSignal } from './program.js';
 
-const DRAIN_MS = 5000;
-/** For the last bytes of sockets that ended just as the drain did. */
-const FLUSH_MS = 250;
-
 /** Under -f, `detach` is called once the start has succeeded. */
 export async function run(args: Arguments, ask: Ask | undefined, detach?: () => void): Promise<number> {
   const stop = new AbortController();
@@ -31,7 +28,7 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
     // A second signal ends the wait. To exit instead would pass each cut connection as one that had ended.
     if (signal.aborted) return void drain(running, 0);
     stop.abort();
-    report.info(`${name}: open connections have ${formatMs(DRAIN_MS)} to end`);
+    report.info(`${name}: open connections have ${formatMs(DEFAULT_DRAIN.ms)} to end`);
   };
   const onHangUp = (name: NodeJS.Signals): void => {
     // On its way out, Node aborts if it cannot restore a terminal that has gone.
@@ -71,7 +68,7 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
   } catch (error) {
     if (!signal.aborted) throw error;
   } finally {
-    const drainMs = signal.aborted ? DRAIN_MS : 0;
+    const drainMs = signal.aborted ? undefined : 0;
     stop.abort();
     await drain(running, drainMs);
     // It outlives the drain, to say that this is under way.
@@ -100,11 +97,9 @@ function connect({ pool, signal }: Running, destinations: Destination[]): void {
   for (const { name } of destinations) report.info(`${name}: connecting`);
 }
 
-async function drain({ pool, listeners }: Running, drainMs: number): Promise<void> {
-  const endsAt = performance.now() + drainMs;
+/** Without a `drainMs`, what clients have written is passed on for as long as the hosts keep taking it. */
+async function drain({ pool, listeners }: Running, drainMs?: number): Promise<void> {
   // Listeners first: a client that was just accepted still needs the pool to dial.
   await Promise.allSettled([...listeners].map((listener) => listener.close({ drainMs })));
-  await pool
-    .close({ drainMs: Math.max(FLUSH_MS, endsAt - performance.now()) })
-    .catch((error: unknown) => report.alert(messageOf(error)));
+  await pool.close({ drainMs }).catch((error: unknown) => report.alert(messageOf(error)));
 }

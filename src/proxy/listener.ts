@@ -1,13 +1,13 @@
 // Listeners, here or on a host, that hand over each client and drain them when they close.
 import { once } from 'node:events';
-import { connect, createServer, type Server, type Socket } from 'node:net';
+import { connect, createServer, type Server, Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { createServer as createTlsServer, type TlsOptions, type TLSSocket } from 'node:tls';
 import { onAbort } from '../core/abort.js';
 import { type Address, type BoundAddress, formatAddress, type Endpoint } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import { optionError } from '../core/check.js';
-import { type BoundListener, boundListener, type Dialer, dialStream, drainMsOf } from '../core/dialer.js';
+import { type BoundListener, boundListener, type Dialer, dialStream, drainOf } from '../core/dialer.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
@@ -117,7 +117,7 @@ function serveOne(socket: Duplex, dialer: Dialer, sockets: OpenSockets, report: 
   const { signal } = sockets;
   const connectTo = async (to: Endpoint, accepted?: Buffer): Promise<void> => {
     const target = await dialFor({ socket, signal, report }, dialer, to);
-    sockets.add(target);
+    sockets.add(target, socket instanceof Socket ? socket : undefined);
     if (accepted) {
       socket.write(accepted);
       noteSent(socket, accepted.length);
@@ -150,9 +150,9 @@ export async function listenLocally<At>(
   return boundListener({
     address: bound.address,
     async close(options) {
-      const drainMs = drainMsOf(options);
+      const limit = drainOf(options);
       bound.stop();
-      await sockets.drain(drainMs);
+      await sockets.drain(limit);
     },
   }) as BoundListener<BoundAddress<At>>;
 }
@@ -197,7 +197,7 @@ export async function listenRemotely<At>(
   return boundListener({
     address: listener.address,
     async close(options) {
-      await Promise.all([targets.drain(drainMsOf(options)), listener.close(options)]);
+      await Promise.all([targets.drain(drainOf(options)), listener.close(options)]);
     },
   }) as BoundListener<BoundAddress<At>>;
 }

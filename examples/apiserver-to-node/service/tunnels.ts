@@ -87,7 +87,7 @@ export class Tunnels {
 
   async close(): Promise<void> {
     clearTimeout(this.#nextStep);
-    await this.pool.close({ drainMs: 0 });
+    await this.pool.close({ drainMs: 0 }).catch((error: unknown) => log('cut', { error: String(error) }));
   }
 
   #step(): void {
