@@ -15,6 +15,7 @@ export type {
   HostStatus,
   OnDemandPool,
   OnDemandPoolOptions,
+  PoolEmitter,
   PoolEvents,
   PoolOptions,
   TunnelPool,

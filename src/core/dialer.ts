@@ -8,6 +8,7 @@ import {
   checkMs,
   checkObject,
   checkSignal,
+  MAX_TIMER_MS,
   optional,
   wrongValue,
 } from './check.js';
@@ -58,6 +59,8 @@ export interface DrainLimit {
 
 export const DEFAULT_DRAIN_MS = 5000;
 export const DEFAULT_DRAIN: DrainLimit = { ms: DEFAULT_DRAIN_MS, patient: true };
+/** Sockets run to their end. */
+export const ENDLESS_DRAIN: DrainLimit = { ms: MAX_TIMER_MS, patient: true };
 
 /**
  * Dials through any dialer, even one that ignores the signal: an abort rejects at once, and a stream that comes

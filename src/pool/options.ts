@@ -25,7 +25,8 @@ export interface PoolSettings {
   backoff: BackoffPolicy;
   healthCheck: HealthCheck | undefined;
   route: ((...args: unknown[]) => unknown) | undefined;
-  tunnels: { min: number; max: number; idleMs: number };
+  /** Without a `max`, that depends on each host's server. */
+  tunnels: { min: number; max: number | undefined; idleMs: number };
   hedgeMs: number;
   drain: DrainLimit;
   socketsPerHost: number;
@@ -56,8 +57,9 @@ function checkTunnels(value: unknown): PoolSettings['tunnels'] {
   const given = checkObject('tunnels', value, ['min', 'max', 'idleMs']);
   const count = (name: string, each: unknown): number => checkInteger(name, each, 1, MAX_TUNNELS);
   const min = optional('tunnels.min', given.min, count) ?? 1;
-  const max = optional('tunnels.max', given.max, count) ?? Math.max(4, min);
-  if (min > max) throw optionError('tunnels.min', `(${min}) must not exceed tunnels.max (${max})`);
+  const max = optional('tunnels.max', given.max, count);
+  if (max !== undefined && min > max)
+    throw optionError('tunnels.min', `(${min}) must not exceed tunnels.max (${max})`);
   return { min, max, idleMs: optional('tunnels.idleMs', given.idleMs, checkMs) ?? 60_000 };
 }
 

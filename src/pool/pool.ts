@@ -1,3 +1,4 @@
+import { EventEmitter } from 'node:events';
 import { type Address, type Endpoint } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import {
@@ -19,21 +20,19 @@ import { type OpenTunnel, openTunnel } from '../ssh/attempt/attempt.js';
 import type { Channel } from '../ssh/channels/channel.js';
 import { commandCalls } from '../ssh/commands/calls.js';
 import type { TunnelSocket } from '../socket/tunnel-socket.js';
-import type { Host, Remote } from '../ssh/types.js';
-import { dialWith } from './dials/dial.js';
+import type { Host as HostEntry, Remote } from '../ssh/types.js';
+import { dialWith } from './dial/dial.js';
 import { HostGroup } from './host-group.js';
-import { BadEntry } from './hosts/bad-entry.js';
 import { keepCounters } from './counters.js';
-import { Events, PoolEmitter } from './events.js';
-import { canStay, checkHosts } from './hosts/membership.js';
-import { deadEnd, noHost } from './dials/no-host.js';
+import { Events } from './events.js';
+import { checkHosts, identityOfEntry } from './host/membership.js';
+import { deadEnd, noHost } from './dial/no-host.js';
 import { checkPoolOptions, type PoolSettings } from './options.js';
-import type { Entry, HostSet } from './hosts/host-set.js';
-import { customRoute, defaultRoute, pinnedRoute, type Route } from './dials/routing.js';
-import { Supervisor } from './hosts/supervisor.js';
+import type { HostSet } from './host/host-set.js';
+import { customRoute, defaultRoute, pinnedRoute, type Route } from './dial/picker.js';
 import type { HostStatus, PoolOptions, TunnelPool } from './types.js';
 
-export class Pool extends PoolEmitter implements TunnelPool {
+export class Pool extends EventEmitter implements TunnelPool {
   readonly #settings: PoolSettings;
   readonly #events: Events;
   readonly #group: HostGroup;
@@ -43,13 +42,13 @@ export class Pool extends PoolEmitter implements TunnelPool {
 
   constructor(options: unknown, open: OpenTunnel) {
     const { hosts, settings } = checkPoolOptions(options);
-    const events = new Events();
-    super(events);
+    super();
+    const events = new Events(this);
     this.#settings = settings;
     this.#events = events;
     this.#group = new HostGroup({ settings, events, openTunnel: open });
     this.#hosts = this.#group.hosts;
-    this.update(hosts as Host[]);
+    this.update(hosts as HostEntry[]);
     this.#keepProcess = detached(() => setInterval(ignore, MAX_TIMER_MS));
     keepCounters(this, settings);
   }
@@ -63,36 +62,33 @@ export class Pool extends PoolEmitter implements TunnelPool {
     return {
       dial: (to, options) => this.#dial(name, to, options),
       ...commandCalls((limits, use) => this.#openSession(name, limits, use)),
-      listen: async (at, onSocket) => this.#group.listen(name, at, onSocket, this.#dialMs(name)),
+      listen: async (at, onSocket) =>
+        this.#group.listen({ id: name, name }, at, onSocket, this.#dialMs(name)),
     };
   }
 
-  update(hosts: Host[]): void {
+  update(entries: HostEntry[]): void {
     this.#group.closing.throwIfAborted();
-    const after = new Map<string, Entry>();
-    for (const [name, wanted] of checkHosts(hosts, this.#settings.defaults)) {
-      const entry = this.#hosts.named(name);
-      if (entry && canStay(entry, wanted)) {
-        if (entry instanceof Supervisor && !(wanted instanceof BadEntry)) entry.update(wanted);
-        after.set(name, entry);
-      } else if (wanted instanceof BadEntry) {
-        this.#events.emit('state', { host: name, from: 'connecting', to: 'closed', error: wanted.lastError });
-        after.set(name, wanted);
-      } else {
-        after.set(name, this.#group.supervise(wanted));
-      }
-    }
-    this.#group.replace(after, this.#settings.drain);
+    const hosts = [...checkHosts(entries, this.#settings.defaults)].map(([name, entry]) => {
+      const host = this.#hosts.get(name);
+      if (!host || identityOfEntry(host.entry) !== identityOfEntry(entry))
+        return this.#group.start(name, entry);
+      if ('error' in entry) return host;
+      // A wrong passphrase has closed it, and this may be the right one.
+      if (host.stopped) return this.#group.start(name, entry);
+      host.update(entry);
+      return host;
+    });
+    this.#group.replace(hosts, this.#settings.drain);
   }
 
   async reconnect(name: string, options?: CloseOptions): Promise<void> {
     checkString('name', name);
     const drain = drainOf(options, this.#settings.drain);
     this.#group.closing.throwIfAborted();
-    const entry = this.#hosts.named(name);
-    if (!entry) throw deadEnd('nothing to reconnect', `the pool has no host named "${name}"`);
-    if (entry instanceof BadEntry) throw entry.lastError;
-    await entry.reconnect(drain);
+    const host = this.#hosts.get(name);
+    if (!host) throw deadEnd('nothing to reconnect', `the pool has no host named "${name}"`);
+    await host.reconnect(drain);
   }
 
   async ready(options?: unknown): Promise<void> {
@@ -123,8 +119,8 @@ export class Pool extends PoolEmitter implements TunnelPool {
 
   async close(options?: CloseOptions): Promise<void> {
     const drain = drainOf(options, this.#settings.drain);
-    await this.#group.close(drain, new TunnelError('closed', 'the pool was closed', { phase: 'wait' }));
-    clearInterval(this.#keepProcess);
+    const error = new TunnelError('closed', 'the pool was closed', { phase: 'wait' });
+    await this.#group.close(drain, error).finally(() => clearInterval(this.#keepProcess));
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -136,7 +132,8 @@ export class Pool extends PoolEmitter implements TunnelPool {
     const dial = checkDial(to, options, ...(name === undefined ? ['hosts'] : []));
     const { target, signal, timeoutMs } = dial;
     this.#group.closing.throwIfAborted();
-    const route = name === undefined ? this.#routeTo(target, options) : pinnedRoute(this.#hosts, name);
+    const route =
+      name === undefined ? this.#routeTo(target, options) : pinnedRoute(this.#hosts, { id: name, name });
     const limits = { signal, timeoutMs, defaultMs: this.#dialMs(name) };
     // Returning the promise itself would take two more microtasks to settle.
     return await dialWith(this.#events, dial, (use) =>
@@ -146,7 +143,7 @@ export class Pool extends PoolEmitter implements TunnelPool {
 
   async #openSession<T>(name: string, limits: CallerLimits, use: (channel: Channel) => T): Promise<T> {
     this.#group.closing.throwIfAborted();
-    const route = pinnedRoute(this.#hosts, name);
+    const route = pinnedRoute(this.#hosts, { id: name, name });
     return this.#group.dispatcher.open('session', route, { ...limits, defaultMs: this.#dialMs(name) }, use);
   }
 
@@ -158,8 +155,8 @@ export class Pool extends PoolEmitter implements TunnelPool {
   }
 
   #dialMs(name: string | undefined): number {
-    const entry = name === undefined ? undefined : this.#hosts.named(name);
-    return (entry instanceof Supervisor ? entry.settings : this.#settings.defaults).deadlines.dialMs;
+    const host = name === undefined ? undefined : this.#hosts.get(name);
+    return (host?.settings ?? this.#settings.defaults).deadlines.dialMs;
   }
 }
 

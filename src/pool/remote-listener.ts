@@ -9,17 +9,18 @@ import { boundListener, type BoundListener, drainOf } from '../core/dialer.js';
 import { hostError, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
-import { sleep } from '../core/time/deadline.js';
+import { orAbort, sleep } from '../core/time/deadline.js';
 import { AcceptedSockets } from '../ssh/channels/accepted-sockets.js';
 import type { Forward, OnIncoming } from '../ssh/channels/remote-forwards.js';
+import { distrustOf } from '../ssh/reverify.js';
 import type { SshTunnel } from '../ssh/tunnel.js';
 import type { StateWaiters } from './state-waiters.js';
-import { deadEnd, noHost } from './dials/no-host.js';
+import { deadEnd, noHost } from './dial/no-host.js';
 import type { Events } from './events.js';
 import type { PoolSettings } from './options.js';
-import type { HostSet } from './hosts/host-set.js';
-import { pinnedRoute } from './dials/routing.js';
-import { Supervisor } from './hosts/supervisor.js';
+import type { HostSet } from './host/host-set.js';
+import { type Pin, pinnedRoute } from './dial/picker.js';
+import type { Host } from './host/host.js';
 
 const log = logger('pool');
 
@@ -37,7 +38,7 @@ export interface ListenerContext {
 }
 
 interface Carrier {
-  host: Supervisor;
+  host: Host;
   tunnel: SshTunnel;
 }
 
@@ -50,7 +51,7 @@ interface Carrier {
  */
 export class RemoteListener {
   readonly #context: ListenerContext;
-  readonly #name: string;
+  readonly #pin: Pin;
   readonly #sockets: AcceptedSockets;
   readonly #life = new AbortController();
   #held: { tunnel: SshTunnel; forward: Forward; unwatch: Cancel } | undefined;
@@ -65,9 +66,9 @@ export class RemoteListener {
   /** Requests that have failed since it last listened. */
   #failures = 0;
 
-  constructor(context: ListenerContext, name: string, onSocket: unknown) {
+  constructor(context: ListenerContext, pin: Pin, onSocket: unknown) {
     this.#context = context;
-    this.#name = name;
+    this.#pin = pin;
     this.#sockets = new AcceptedSockets(onSocket);
   }
 
@@ -98,7 +99,7 @@ export class RemoteListener {
     const headline = `no tunnel to listen at ${formatAddress(at)}`;
     for (;;) {
       const carrier = await waiters.until({ signal }, () => {
-        const choice = pinnedRoute(hosts, this.#name).choose();
+        const choice = pinnedRoute(hosts, this.#pin).choose();
         if (choice.deadEnd) throw deadEnd(headline, choice.deadEnd);
         if (choice.candidates[0]?.failedPermanently) throw noHost(headline, choice.candidates, hosts);
         return this.#carrier();
@@ -151,11 +152,11 @@ export class RemoteListener {
   /** The listeners at its address, itself included, oldest first. */
   get #rivals(): RemoteListener[] {
     const { listeners } = this.#context;
-    return [...listeners].filter((each) => each.#name === this.#name && each.#address === this.#address);
+    return [...listeners].filter((each) => each.#pin.id === this.#pin.id && each.#address === this.#address);
   }
 
-  #noteFailure(host: Supervisor, error: TunnelError): void {
-    host.lastError = error;
+  #noteFailure(host: Host, error: TunnelError): void {
+    host.report(error);
     this.#report(error);
     // The cause lets a program that follows the `listener` event see that it has already heard of this.
     if (this.#failures === 0) warn(`${error.message}. Asking again`, { cause: error });
@@ -165,11 +166,14 @@ export class RemoteListener {
   async #request({ host, tunnel }: Carrier, at: Endpoint): Promise<Endpoint> {
     const { signal } = this.#life;
     const onIncoming: OnIncoming = (accept, from) => {
-      if (host.slots.full) return;
+      if (host.full) return;
       const channel = accept();
-      host.carry(channel, host.slots.take());
+      host.carry(channel, host.takeSlot());
       this.#sockets.add(channel, from);
     };
+    const distrust = distrustOf(tunnel, this.#pin.settings ?? host.settings ?? tunnel.settings);
+    const objection = distrust && (await orAbort(distrust, signal));
+    if (objection) throw objection;
     let forward: Forward;
     try {
       forward = await tunnel.forwards.request(at, onIncoming, signal);
@@ -231,7 +235,7 @@ export class RemoteListener {
     this.#listening = !error;
     if (!error) this.#failures = 0;
     this.#context.events.emit('listener', {
-      host: this.#name,
+      host: this.#pin.name,
       address: this.#shownAddress,
       listening: this.#listening,
       ...(error && { error }),
@@ -241,19 +245,18 @@ export class RemoteListener {
   /** Never a silent tunnel: the host might grant the address on it unheard, and then refuse it on the next. */
   #carrier(): Carrier | undefined {
     if (this.#releasing > 0) return undefined;
-    const host = this.#context.hosts.named(this.#name);
-    if (!(host instanceof Supervisor) || !host.tunnel || host.tunnel.silent) return undefined;
+    const host = this.#context.hosts.get(this.#pin.id);
+    if (!host?.tunnel || host.tunnel.silent) return undefined;
     return { host, tunnel: host.tunnel };
   }
 
   #explainLate(at: Endpoint, ms: number): TunnelError {
     const { hosts } = this.#context;
     const what = `to listen at ${formatAddress(at)} within ${formatMs(ms)}`;
-    const entry = hosts.named(this.#name);
-    const hasTunnel = entry instanceof Supervisor && entry.tunnel !== undefined;
-    if (!hasTunnel) return noHost(`no tunnel ${what}`, entry ? [entry] : [], hosts);
-    const details = { phase: 'channel', host: this.#name } as const;
-    return new TunnelError('timeout', `${this.#name}: no answer to the request ${what}`, details);
+    const host = hosts.get(this.#pin.id);
+    if (!host?.tunnel) return noHost(`no tunnel ${what}`, host ? [host] : [], hosts);
+    const details = { phase: 'channel', host: this.#pin.name } as const;
+    return new TunnelError('timeout', `${this.#pin.name}: no answer to the request ${what}`, details);
   }
 
   async #close(options: unknown): Promise<void> {

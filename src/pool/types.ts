@@ -1,3 +1,4 @@
+import type { EventEmitter } from 'node:events';
 import type { Address, Endpoint } from '../core/address.js';
 import type { CloseOptions, Dialer, DialOptions, Probe } from '../core/dialer.js';
 import type { HostState, TunnelError } from '../core/errors.js';
@@ -24,14 +25,14 @@ export interface PoolOptions extends TunnelOptions {
   tunnels?: {
     /** Default: 1. */
     min?: number;
-    /** Default: 4, or `min` if that is larger. */
+    /** Default: 4 on OpenSSH and Dropbear, and `min` if that is larger or the server is another. */
     max?: number;
     /** A tunnel past `min` closes after this long with no socket. Default: 60 s. */
     idleMs?: number;
   };
   /** How long an open, and then a ping, may go unanswered before a dial races. 250 ms, or three round trips. */
   hedgeMs?: number;
-  /** How long the sockets of a host that leaves may take to end. Default: 5 s. */
+  /** As in the options of `close`, for every drain of the pool. */
   drainMs?: number;
   limits?: WindowLimits & {
     /** Default: 4,096. Further dials go to another host, or wait. */
@@ -49,7 +50,7 @@ export interface HostStatus {
   failures: number;
   sockets: number;
   /** How many tunnels take its dials. */
-  tunnels?: number;
+  tunnels: number;
   rttMs?: number;
   lastError?: TunnelError;
   retryAt?: Date;
@@ -65,8 +66,15 @@ export interface PoolEvents {
   listener: { host: string; address: Endpoint; listening: boolean; error?: TunnelError };
 }
 
-/** A set of hosts, each kept connected. It has no `error` event. */
-export interface TunnelPool extends Dialer, AsyncDisposable {
+/** A pool's events. It has no `error` event. */
+export interface PoolEmitter extends EventEmitter {
+  on<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
+  once<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
+  off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
+}
+
+/** A set of hosts, each kept connected. */
+export interface TunnelPool extends PoolEmitter, Dialer, AsyncDisposable {
   /** With `hosts`, only the hosts of these names may carry it. */
   dial(to: Address, options?: DialOptions & { hosts?: string[] }): Promise<TunnelSocket>;
   /** One host by its name. This outlives reconnects, and so do its listeners. */
@@ -81,10 +89,8 @@ export interface TunnelPool extends Dialer, AsyncDisposable {
   /** Waits for `count` hosts (1), for up to `timeoutMs` (`deadlines.dialMs`). */
   ready(options?: { count?: number; signal?: AbortSignal; timeoutMs?: number }): Promise<void>;
   status(): HostStatus[];
+  /** Rejects with `lost` if written bytes stay undelivered. */
   close(options?: CloseOptions): Promise<void>;
-  on<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
-  once<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
-  off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
 }
 
 /** `auth` and `hostKeys` have no default. `limits.socketsPerHost` and `limits.waitingDials` count for each key. */
@@ -95,19 +101,17 @@ export interface OnDemandPoolOptions extends Omit<PoolOptions, 'hosts' | 'route'
   idleMs?: number;
 }
 
-/** Hosts that connect when they are called, one for each key. It has no `error` event. */
-export interface OnDemandPool extends AsyncDisposable {
+/** Hosts that connect when they are called, one for each key. */
+export interface OnDemandPool extends PoolEmitter, AsyncDisposable {
   /**
-   * Connects nothing, and the pool keeps nothing. Calls with one key share its tunnels. A call with another address,
-   * user, jump host or credential than the last replaces the key's host.
+   * Connects nothing, and the pool keeps nothing. Calls with one key share tunnels if their address, user, jump hosts and
+   * credential are the same, and their own `hostKeys` accepts the host.
    */
   host(key: string, host: Host): Remote;
   /** Fails the key's waiting calls, closes its listeners, and drains its sockets. A later call connects anew. */
   evict(key: string, options?: CloseOptions): Promise<void>;
   /** The hosts that hold a place. `name` is the key. */
   status(): HostStatus[];
+  /** Rejects with `lost` if written bytes stay undelivered. */
   close(options?: CloseOptions): Promise<void>;
-  on<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
-  once<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
-  off<Name extends keyof PoolEvents>(name: Name, listener: (event: PoolEvents[Name]) => void): this;
 }

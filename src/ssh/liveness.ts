@@ -15,6 +15,8 @@ export interface LivenessOptions {
   keepalive: { intervalMs: number; timeoutMs: number };
   /** An upper bound of the round trip, to go by until the first ping is back. */
   firstGuessMs: number;
+  /** Asked once when keepalive's time is up: for how much longer something else may explain the silence. */
+  excuseMs?(): number;
   dead(): void;
   /** Any ping was answered. */
   replied?(): void;
@@ -124,6 +126,10 @@ export class Liveness {
     }
     this.#awaitingByte = true;
     this.ping(undefined, true);
-    this.#cancelKeepalive = afterRunTime(timeoutMs, () => this.#options.dead());
+    this.#cancelKeepalive = afterRunTime(timeoutMs, () => {
+      const excuseMs = this.#options.excuseMs?.() ?? 0;
+      if (excuseMs > 0) this.#cancelKeepalive = afterRunTime(excuseMs, () => this.#options.dead());
+      else this.#options.dead();
+    });
   }
 }

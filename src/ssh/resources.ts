@@ -1,5 +1,6 @@
 import { checkInteger, optional } from '../core/check.js';
 import { Pacer } from '../core/time/pacer.js';
+import type { AnsweredNames } from './channels/name-lookups.js';
 import { WindowBudget } from './flow/window-budget.js';
 import { MIN_WINDOW_BYTES } from './flow/window-policy.js';
 
@@ -10,6 +11,7 @@ const MIB = 1024 * 1024;
 export interface PoolResources {
   pacer: Pacer;
   windows: WindowBudget;
+  answeredNames: AnsweredNames;
   traffic: { bytesRead: number; bytesWritten: number };
 }
 
@@ -25,6 +27,7 @@ export function createResources(
   return {
     pacer: new Pacer(),
     windows: new WindowBudget(maxBytes ?? 16 * MIB, totalBytes ?? 256 * MIB),
+    answeredNames: new Map(),
     traffic: { bytesRead: 0, bytesWritten: 0 },
   };
 }

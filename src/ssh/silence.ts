@@ -1,5 +1,5 @@
 import { detached } from '../core/context.js';
-import { afterRunTime, afterWallTime, type Cancel } from '../core/time/clock.js';
+import { afterRunTime, backgroundTimer, type Cancel } from '../core/time/clock.js';
 import type { SendScheduler } from './flow/send-scheduler.js';
 import type { Liveness } from './liveness.js';
 
@@ -29,6 +29,8 @@ export interface SilenceOptions {
   timeoutMs: number;
   /** How long a write may go with bytes arriving, before a ping checks that the host has had it. */
   unconfirmedMs: number;
+  /** Whether something other than a dead link may explain the silence. */
+  isExcused(): boolean;
   /** `silent` or `overdue` has changed. */
   changed(): void;
 }
@@ -50,6 +52,8 @@ interface Test {
   /** Received in the current period of `hedgeMs`. */
   bytes: number;
   thinPeriods: number;
+  /** `replacedMs` has passed. */
+  late: boolean;
   cancelPeriod?: Cancel;
   cancelOverdue?: Cancel;
   waiting: ((alive: boolean) => void)[];
@@ -62,7 +66,7 @@ interface Test {
  */
 export class SilenceDetector {
   silent = false;
-  /** The ping has gone unanswered for `replacedMs`. */
+  /** The ping has gone unanswered for `replacedMs`, with no excuse. */
   overdue = false;
   readonly #liveness: Liveness;
   readonly #uploads: SendScheduler;
@@ -169,17 +173,15 @@ export class SilenceDetector {
       this.#startTest(options);
       return;
     }
-    this.#cancelWait = detached(() =>
-      afterWallTime(Math.ceil(leftMs), () => {
-        this.#cancelWait = undefined;
-        this.#schedule();
-      }),
-    );
+    this.#cancelWait = backgroundTimer(leftMs, () => {
+      this.#cancelWait = undefined;
+      this.#schedule();
+    });
   }
 
   #startTest(options: SilenceOptions, replied?: (rttMs: number) => void): Test {
     if (this.#test) return this.#test;
-    const test: Test = (this.#test = { bytes: 0, thinPeriods: 0, waiting: [] });
+    const test: Test = (this.#test = { bytes: 0, thinPeriods: 0, late: false, waiting: [] });
     // No other answer will do, since it may be to something that was sent before the write.
     this.#unconfirmedWriteAt = undefined;
     for (const expected of this.#expected) if (expected.abandoned) this.#expected.delete(expected);
@@ -209,13 +211,14 @@ export class SilenceDetector {
       this.#awaitPeriod(test, options);
       if (moving) this.#awaitOverdue(test, Math.max(options.replacedMs, 2 * periodMs));
       if (busy || silent) for (const resolve of test.waiting.splice(0)) resolve(busy);
-      this.#set(silent, this.overdue && !moving);
+      this.#set(silent, test.late);
     });
   }
 
   #awaitOverdue(test: Test, ms: number): void {
     test.cancelOverdue?.();
-    test.cancelOverdue = afterRunTime(ms, () => this.#set(this.silent, true));
+    test.late = false;
+    test.cancelOverdue = afterRunTime(ms, () => this.#set(this.silent, (test.late = true)));
   }
 
   #endTest(alive: boolean): void {
@@ -237,7 +240,8 @@ export class SilenceDetector {
     }
   }
 
-  #set(silent: boolean, overdue: boolean): void {
+  #set(silent: boolean, late: boolean): void {
+    const overdue = late && !this.#options?.isExcused();
     if (this.silent === silent && this.overdue === overdue) return;
     [this.silent, this.overdue] = [silent, overdue];
     this.#options?.changed();

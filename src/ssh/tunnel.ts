@@ -1,11 +1,13 @@
-import type { Cancel } from '../core/time/clock.js';
+import { afterRunTime, type Cancel } from '../core/time/clock.js';
 import type { DrainLimit } from '../core/dialer.js';
 import { hostError, restate, type TunnelError } from '../core/errors.js';
+import type { HostKey } from '../core/host-key.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
 import { Channel, type ChannelContext } from './channels/channel.js';
 import type { ChannelRequest, Connection, Failure, RawChannel } from './connection.js';
 import { Drain } from './channels/drain.js';
+import { NameLookups } from './channels/name-lookups.js';
 import { RemoteForwards } from './channels/remote-forwards.js';
 import { BulkMeter } from './flow/bulk-meter.js';
 import { type WindowLease } from './flow/window-budget.js';
@@ -33,7 +35,7 @@ type State =
 /** How a pool keeps an eye on a tunnel. */
 export interface TunnelWatcher {
   hedgeMs: number;
-  /** `silent`, `needsReplacement` or `usable` may have changed. */
+  /** `silent`, `overdue`, `needsReplacement` or `usable` may have changed. */
   changed(): void;
   /** It is `full`, or carries `bulk` traffic. This is called again while that lasts. */
   busy(): void;
@@ -41,10 +43,8 @@ export interface TunnelWatcher {
   transferEnded(): void;
   /** A socket is about to open. Returns whether it will probably carry bulk traffic. */
   expectsTransfer(): boolean;
-  /** Its distance may have changed. */
-  measured(): void;
-  /** The tunnels that take its host's dials now. */
-  serving(): SshTunnel[];
+  /** Its distance, or `delivering`, may have changed. */
+  loadChanged(): void;
 }
 
 /** The life of one logged-in connection: its channels, its keepalive, and its end. */
@@ -53,6 +53,12 @@ export class SshTunnel {
   readonly info: Tunnel['info'];
   /** Whether somebody had to answer a prompt or touch a key, here or at a jump host. */
   readonly loginNeededPerson: boolean;
+  /** The key that its host has proved, and then that of each jump host, from the last to the first. */
+  readonly hostKeys: readonly HostKey[];
+  /** A host may accept a login and then answer nothing, or only after PAM has held the session up for long. */
+  hasAnswered = false;
+  /** Resolves at its first answer, or with false if it stops before that. */
+  readonly answered: Promise<boolean>;
   readonly liveness: Liveness;
   readonly forwards: RemoteForwards;
   /** Resolves once everything is released, with the cause if the tunnel was lost. */
@@ -62,7 +68,12 @@ export class SshTunnel {
   readonly #silence: SilenceDetector;
   readonly #opens: PendingOpens;
   readonly #sessions: SessionQueue;
+  readonly #lookups: NameLookups;
   readonly #channels = new Set<Channel>();
+  /** The closed sockets whose last bytes are on their way. */
+  readonly #delivering = new Set<Channel>();
+  readonly #cancelFirstAnswer: Cancel;
+  #resolveAnswered!: (answered: boolean) => void;
   readonly #onStop = new Set<(error: TunnelError) => void>();
   /** `#channels` also has those that we have closed, until the host confirms it. */
   #openChannels = 0;
@@ -78,27 +89,33 @@ export class SshTunnel {
     resources: PoolResources,
     info: Tunnel['info'],
     loginNeededPerson = false,
+    hostKeys: readonly HostKey[] = [],
   ) {
     this.loginNeededPerson = loginNeededPerson;
+    this.hostKeys = hostKeys;
     this.#connection = connection;
     this.settings = settings;
     this.info = info;
     this.closed = new Promise((resolve) => (this.#resolveClosed = resolve));
+    this.answered = new Promise((resolve) => (this.#resolveAnswered = resolve));
+    const { dialMs } = settings.deadlines;
+    this.#cancelFirstAnswer = afterRunTime(dialMs, () =>
+      this.giveUp(`the host accepted the login, and then answered nothing for ${formatMs(dialMs)}`),
+    );
+    const lookups = (this.#lookups = new NameLookups(resources.answeredNames, settings.keepalive));
 
     const liveness = (this.liveness = new Liveness(connection, {
       keepalive: settings.keepalive,
       // Each of these takes a round trip at least.
       firstGuessMs: Math.min(info.phasesMs.handshake ?? 0, info.phasesMs.auth ?? 0),
       replied: () => {
-        silence.answered();
-        this.#watcher?.measured();
+        this.#onAnswer();
+        this.#watcher?.loadChanged();
       },
+      excuseMs: () => (this.hasAnswered ? lookups.excuseMs : dialMs),
       dead: () => {
         const time = formatMs(settings.keepalive.intervalMs + settings.keepalive.timeoutMs);
-        this.#lose(
-          { kind: 'hangup', message: `no byte for ${time}, and no answer to a keepalive` },
-          'keepalive',
-        );
+        this.giveUp(`no byte for ${time}, and no answer to a keepalive`);
       },
     }));
     const scheduler = new SendScheduler(connection, liveness);
@@ -113,10 +130,7 @@ export class SshTunnel {
       silence,
       tuner: new WindowTuner(liveness, scheduler, info.serverVersion),
       meter: new BulkMeter(liveness, { bulk: busy, transferEnded: () => this.#watcher?.transferEnded() }),
-      changed: (channel) => {
-        if (channel.gone) this.#channels.delete(channel);
-        this.#endIfDrained();
-      },
+      changed: (channel) => this.#onChannelChange(channel),
       violated: (message) => this.#lose({ kind: 'protocol', message }, 'stream'),
     };
     const adopt = (raw: RawChannel, lease: WindowLease): Channel => {
@@ -137,6 +151,8 @@ export class SshTunnel {
         if (request === 'session' && !this.stopped) this.#sessions.count(channel);
         return channel;
       },
+      lookups,
+      answered: () => this.#onAnswer(),
       channelCount: () => this.#channels.size,
       changed: () => {
         this.#sessions.advance();
@@ -146,7 +162,14 @@ export class SshTunnel {
       idle,
     });
     const { serverVersion } = info;
-    this.#sessions = new SessionQueue({ settings, serverVersion, opens: this.#opens, liveness, idle });
+    this.#sessions = new SessionQueue({
+      settings,
+      serverVersion,
+      opens: this.#opens,
+      liveness,
+      idle,
+      changed: () => this.#watcher?.changed(),
+    });
     this.forwards = new RemoteForwards({
       connection,
       settings,
@@ -161,7 +184,7 @@ export class SshTunnel {
         liveness.heard();
         silence.heard(bytes);
       },
-      acknowledged: () => silence.answered(),
+      acknowledged: () => this.#onAnswer(),
       drained: () => scheduler.pump(),
       failed: (failure) => this.#lose(failure, 'stream'),
       incoming: (at, from, accept) => this.forwards.incoming(at, from, accept),
@@ -178,9 +201,19 @@ export class SshTunnel {
     return this.#silence.silent;
   }
 
+  /** It is silent, and has left its ping unanswered for `keepalive.replacedMs`. */
+  get overdue(): boolean {
+    return !this.stopped && this.silent && this.#silence.overdue;
+  }
+
+  /** Whether the last bytes of a closed socket are still on their way. */
+  get delivering(): boolean {
+    return this.#delivering.size > 0;
+  }
+
   /** Whether a pool should open another in its place. */
   get needsReplacement(): boolean {
-    return this.silent || this.#opens.manyAbandoned;
+    return this.silent || this.#opens.manyAbandoned || this.#sessions.clogged;
   }
 
   /** Whether a pool may give it another dial. */
@@ -215,7 +248,7 @@ export class SshTunnel {
     return this.#opens.record;
   }
 
-  /** From now on it tests for silence, and commands that wait on its host's other tunnels may take it. */
+  /** From now on it tests for silence. */
   watch(watcher: TunnelWatcher): void {
     const { intervalMs, timeoutMs, replacedMs = timeoutMs } = this.settings.keepalive;
     this.#watcher = watcher;
@@ -224,19 +257,24 @@ export class SshTunnel {
       replacedMs,
       timeoutMs,
       unconfirmedMs: intervalMs,
-      changed: () => {
-        watcher.changed();
-        if (!this.#overdue) return;
-        const promptMs = Math.max(replacedMs, watcher.hedgeMs);
-        for (const other of watcher.serving()) if (other !== this) this.#loseIfAnswered(other, promptMs);
-      },
+      isExcused: () => this.#lookups.excuseMs > 0,
+      changed: () => watcher.changed(),
     });
-    for (const other of watcher.serving()) other.#sessions.remind();
   }
 
   /** Pings it, and gives whether it is alive. It must be watched. */
   test(): Promise<boolean> {
     return this.#silence.test();
+  }
+
+  /** Pings it. If no answer comes, it is found silent. */
+  testPing(replied: (rttMs: number) => void): void {
+    this.#silence.ping(replied);
+  }
+
+  /** Its host has gained a tunnel, so the commands that wait here have their `slow` called again. */
+  offerCommandsAgain(): void {
+    this.#sessions.remind();
   }
 
   /** Calls back in the instant in which the tunnel is lost or begins to close. Throws if it already has. */
@@ -248,7 +286,7 @@ export class SshTunnel {
 
   /**
    * Throws if it can tell at once that the open must fail. `slow` says that the host lives, and sits on a dial, or that a
-   * command has to wait for another to end. For a command it is called again whenever the host gains a tunnel.
+   * command has to wait for another to end.
    */
   open(request: ChannelRequest, opened: Opened, slow?: () => void): Cancel {
     if (this.stopped) throw this.stopped;
@@ -270,11 +308,8 @@ export class SshTunnel {
     this.#endIfDrained();
   }
 
-  /** Call it when another tunnel to the same host has just answered. If this one is overdue, it is the one that is gone. */
-  loseIfOverdue(): void {
-    if (!this.#overdue) return;
-    const message =
-      'it left a ping unanswered, while a fresh tunnel to the host works (keepalive.replacedMs)';
+  /** Takes it for lost, since it does not answer. */
+  giveUp(message: string): void {
     this.#lose({ kind: 'hangup', message }, 'keepalive');
   }
 
@@ -305,8 +340,8 @@ export class SshTunnel {
   }
 
   #stop(error: TunnelError): void {
-    this.#watcher = undefined;
     this.#silence.stop();
+    this.#resolveAnswered(false);
     const callbacks = [...this.#onStop];
     this.#onStop.clear();
     for (const callback of callbacks) callback(error);
@@ -323,17 +358,24 @@ export class SshTunnel {
     return this.#channels.size + this.#awaited + this.forwards.count > 0;
   }
 
-  get #overdue(): boolean {
-    return !this.stopped && this.silent && this.#silence.overdue;
+  /** The host has reacted to something that we sent. */
+  #onAnswer(): void {
+    if (!this.hasAnswered) {
+      this.hasAnswered = true;
+      this.#cancelFirstAnswer();
+      this.#resolveAnswered(true);
+    }
+    this.#silence.answered();
   }
 
-  /** That another tunnel worked once is no proof now, and nor is a late answer: the whole link may have been down. */
-  #loseIfAnswered(other: SshTunnel, promptMs: number): void {
-    // If that one is silent too, it has to be found so and replaced.
-    other.#silence.ping((rttMs) => {
-      if (rttMs <= promptMs) this.loseIfOverdue();
-      else if (this.#overdue) this.#loseIfAnswered(other, promptMs);
-    });
+  #onChannelChange(channel: Channel): void {
+    if (channel.gone) this.#channels.delete(channel);
+    const delivering = !channel.open && channel.delivering;
+    if (delivering !== this.#delivering.has(channel)) {
+      this.#delivering[delivering ? 'add' : 'delete'](channel);
+      this.#watcher?.loadChanged();
+    }
+    this.#endIfDrained();
   }
 
   #endIfDrained(): void {
@@ -359,8 +401,10 @@ export class SshTunnel {
     this.#state = { name: 'ended', error };
     log(error.message);
     this.liveness.stop();
+    this.#cancelFirstAnswer();
     if (before.name === 'draining') before.drain.stop();
     else this.#stop(error);
+    this.#sessions.stop(error);
     for (const channel of [...this.#channels]) channel.cut(error);
     void this.#connection.end().then(() => this.#resolveClosed(loss));
   }

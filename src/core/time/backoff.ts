@@ -43,6 +43,6 @@ export function checkBackoff(value: unknown): BackoffPolicy {
     jitter: given.jitter === undefined ? 0.2 : checkNumber('backoff.jitter', given.jitter, 0, 1),
     resetAfterMs: optional('backoff.resetAfterMs', given.resetAfterMs, checkMs) ?? 10_000,
     // Whoever sets a schedule means it.
-    awaitedMs: Object.values(given).some((field) => field !== undefined) ? Infinity : AWAITED_MS,
+    awaitedMs: (given.initialMs ?? given.maxMs ?? given.factor) !== undefined ? Infinity : AWAITED_MS,
   };
 }

@@ -1,3 +1,5 @@
+import { detached } from '../context.js';
+
 /** Undoes what returned it. Calling it again, or late, does nothing. */
 export type Cancel = () => void;
 
@@ -8,6 +10,11 @@ const JITTER_MS = 20;
 export function afterWallTime(ms: number, fire: () => void): Cancel {
   const timer = setTimeout(fire, ms);
   return () => clearTimeout(timer);
+}
+
+/** For a timer that outlives the call which sets it. */
+export function backgroundTimer(ms: number, fire: () => void): Cancel {
+  return detached(() => afterWallTime(Math.ceil(ms), fire));
 }
 
 /**

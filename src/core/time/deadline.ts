@@ -78,3 +78,14 @@ export function boundedWait<T>(wait: Wait<T>): Promise<T> {
 export function sleep(ms: number, signal: AbortSignal): Promise<void> {
   return boundedWait({ signal, start: (resolve) => afterWallTime(ms, resolve) });
 }
+
+/** As `Promise.all`, but it rejects only once all have settled. */
+export async function settleAll(promises: Iterable<Promise<unknown> | undefined>): Promise<void> {
+  for (const result of await Promise.allSettled(promises))
+    if (result.status === 'rejected') throw result.reason;
+}
+
+/** Stops waiting for a promise when the signal aborts. */
+export function orAbort<T>(promise: Promise<T>, signal: AbortSignal): Promise<T> {
+  return pTimeout(promise, { milliseconds: Infinity, signal });
+}

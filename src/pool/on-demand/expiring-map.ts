@@ -1,5 +1,4 @@
-import { detached } from '../../core/context.js';
-import { afterWallTime, type Cancel } from '../../core/time/clock.js';
+import { backgroundTimer, type Cancel } from '../../core/time/clock.js';
 
 /** Entries that all last equally long. They share one timer, and an empty map has none. */
 export class ExpiringMap<Key, Value> {
@@ -15,8 +14,12 @@ export class ExpiringMap<Key, Value> {
   }
 
   get oldest(): Key | undefined {
-    const [key] = this.#entries.keys();
+    const [key] = this.keys();
     return key;
+  }
+
+  keys(): Iterable<Key> {
+    return this.#entries.keys();
   }
 
   get(key: Key): Value | undefined {
@@ -42,7 +45,7 @@ export class ExpiringMap<Key, Value> {
 
   #arm(ms: number): void {
     this.#cancelTimer?.();
-    this.#cancelTimer = detached(() => afterWallTime(Math.ceil(ms), () => this.#expire()));
+    this.#cancelTimer = backgroundTimer(ms, () => this.#expire());
   }
 
   #expire(): void {

@@ -1,11 +1,13 @@
+import { EventEmitter } from 'node:events';
 import { parseListenAddress } from '../../core/address.js';
+import { ignore } from '../../core/callback.js';
 import { checkFunction, checkString } from '../../core/check.js';
 import { detached } from '../../core/context.js';
 import { checkDial, type CloseOptions, DEFAULT_DRAIN, type DrainLimit, drainOf } from '../../core/dialer.js';
 import { restate, TunnelError } from '../../core/errors.js';
 import { AFTER_REFUSAL_MS } from '../../core/time/backoff.js';
 import { afterRunTime } from '../../core/time/clock.js';
-import type { CallerLimits } from '../../core/time/deadline.js';
+import { type CallerLimits, settleAll } from '../../core/time/deadline.js';
 import { type OpenTunnel, openTunnel } from '../../ssh/attempt/attempt.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import { commandCalls } from '../../ssh/commands/calls.js';
@@ -13,14 +15,20 @@ import type { ChannelRequest } from '../../ssh/connection.js';
 import { type Defaults, hostSettings, type HostSettings } from '../../ssh/settings.js';
 import type { Host, Remote } from '../../ssh/types.js';
 import { keepCounters } from '../counters.js';
-import { dialWith } from '../dials/dial.js';
-import { Events, PoolEmitter } from '../events.js';
+import { dialWith } from '../dial/dial.js';
+import { Events } from '../events.js';
 import { checkOnDemandOptions, type OnDemandSettings } from '../options.js';
 import type { HostStatus, OnDemandPool, OnDemandPoolOptions } from '../types.js';
 import { ExpiringMap } from './expiring-map.js';
-import { Places } from './places.js';
+import { HostSemaphore } from './host-semaphore.js';
 import { defaultsFor, entryFor } from './tenant-settings.js';
 import { loginOf, Tenant, type TenantContext } from './tenant.js';
+
+/** `close` fails the calls of this many tenants in one turn of the event loop. */
+const TENANTS_PER_TURN = 100;
+
+/** Begins with the key, as JSON. */
+const refusalKeyOf = (settings: HostSettings): string => JSON.stringify(settings.name) + loginOf(settings);
 
 interface Checked {
   host: HostSettings;
@@ -28,7 +36,7 @@ interface Checked {
 }
 
 /** Decides which keys have a host. It holds nothing for any other key, but for a refusal in the last 5 s. */
-export class TenantPool extends PoolEmitter implements OnDemandPool {
+export class TenantPool extends EventEmitter implements OnDemandPool {
   readonly #settings: OnDemandSettings;
   readonly #context: TenantContext;
   /** Those that have a place, and those that wait for one. */
@@ -37,7 +45,7 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
   readonly #leaving = new Set<Tenant>();
   readonly #idle: ExpiringMap<Tenant, undefined>;
   /** These outlast their tenants, or a pool that is short of places would send a wrong password with every call. */
-  readonly #refusals = new ExpiringMap<string, { login: string; error: TunnelError }>(AFTER_REFUSAL_MS);
+  readonly #refusals = new ExpiringMap<string, TunnelError>(AFTER_REFUSAL_MS);
   readonly #defaults = new WeakMap<Tenant, Defaults>();
   /** Those that were idle, and have just begun to leave. Their places should be free in a moment. */
   readonly #freeing = new Set<Tenant>();
@@ -45,17 +53,18 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
 
   constructor(options: unknown, open: OpenTunnel) {
     const settings = checkOnDemandOptions(options);
-    const events = new Events();
-    super(events);
+    super();
+    const events = new Events(this);
     this.#settings = settings;
     this.#idle = new ExpiringMap(settings.idleMs, (tenant) => this.#dismissIdle(tenant));
     this.#context = {
       settings,
       events,
       openTunnel: open,
-      places: new Places(settings.maxHosts),
+      idleMs: settings.idleMs,
+      places: new HostSemaphore(settings.maxHosts),
       idleChanged: (tenant, idle) => this.#onIdleChanged(tenant, idle),
-      refused: ({ key, host }, error) => this.#refusals.set(key, { login: loginOf(host), error }),
+      refused: (host, error) => this.#refusals.set(refusalKeyOf(host), error),
     };
     keepCounters(this, settings);
   }
@@ -91,9 +100,10 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
   async evict(key: string, options?: CloseOptions): Promise<void> {
     checkString('key', key);
     const drain = drainOf(options, this.#settings.drain);
-    this.#refusals.delete(key);
+    const prefix = JSON.stringify(key);
+    for (const each of this.#refusals.keys()) if (each.startsWith(prefix)) this.#refusals.delete(each);
     const tenants = this.#all().filter((tenant) => tenant.key === key);
-    await Promise.all(tenants.map((tenant) => this.#dismiss(tenant, drain, 'it was evicted')));
+    await settleAll(tenants.map((tenant) => this.#dismiss(tenant, drain, 'it was evicted')));
   }
 
   status(): HostStatus[] {
@@ -105,8 +115,16 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
     const { message } = (this.#closed ??= new TunnelError('closed', 'the pool was closed', {
       phase: 'wait',
     }));
+    // Those that wait go first, or they would get the places of those that leave.
+    const tenants = this.#all().sort((a, b) => Number(a.hasPlace) - Number(b.hasPlace));
+    const closed: Promise<void>[] = [];
+    for (const tenant of tenants) {
+      const dismissed = this.#dismiss(tenant, drain, message);
+      dismissed.catch(ignore);
+      if (closed.push(dismissed) % TENANTS_PER_TURN === 0) await new Promise((next) => setImmediate(next));
+    }
     this.#refusals.clear();
-    await Promise.all(this.#all().map((tenant) => this.#dismiss(tenant, drain, message)));
+    await settleAll(closed);
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -137,10 +155,10 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
   ): Promise<T> {
     if (this.#closed) throw this.#closed;
     let tenant = this.#tenants.get(key);
-    const refusal = this.#refusals.get(key);
-    if (refusal?.login === loginOf(host) && !tenant?.hasUsableTunnel) throw refusal.error;
+    const refusal = this.#refusals.get(refusalKeyOf(host));
+    if (refusal && !tenant?.hasUsableTunnel(host)) throw refusal;
     if (!tenant) {
-      tenant = new Tenant(key, host, this.#context);
+      tenant = new Tenant(key, this.#context);
       this.#tenants.set(key, tenant);
       this.#defaults.set(tenant, defaults);
       this.#makeRoom();
@@ -175,16 +193,17 @@ export class TenantPool extends PoolEmitter implements OnDemandPool {
     this.#freeing.add(tenant);
     // A stuck host takes the whole drain, and no call should wait for that while another host is idle.
     const cancelHedge = detached(() => afterRunTime(hedgeMs, stopCounting));
-    // The drain is for sockets that are closed, and whose last bytes the host has yet to confirm.
-    void this.#dismiss(tenant, drain, 'it was idle').then(stopCounting);
+    // The drain is for sockets whose close the host has yet to confirm. Its state event tells if that fails.
+    void this.#dismiss(tenant, { ...drain, patient: true }, 'it was idle')
+      .catch(ignore)
+      .then(stopCounting);
   }
 
   async #dismiss(tenant: Tenant, drain: DrainLimit, why: string): Promise<void> {
     if (this.#tenants.get(tenant.key) === tenant) this.#tenants.delete(tenant.key);
     this.#idle.delete(tenant);
     this.#leaving.add(tenant);
-    await tenant.close(drain, why);
-    this.#leaving.delete(tenant);
+    await tenant.close(drain, why).finally(() => this.#leaving.delete(tenant));
   }
 }
 

@@ -1,6 +1,5 @@
 import { onAbort } from '../../core/abort.js';
-import { MAX_TIMER_MS } from '../../core/check.js';
-import { type BoundListener, boundListener, type DrainLimit } from '../../core/dialer.js';
+import { type BoundListener, boundListener, type DrainLimit, ENDLESS_DRAIN } from '../../core/dialer.js';
 import { hostError, TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import type { Cancel } from '../../core/time/clock.js';
@@ -8,61 +7,105 @@ import type { CallerLimits } from '../../core/time/deadline.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import type { ChannelRequest } from '../../ssh/connection.js';
 import { credentialsOf, type HostSettings, identityOf } from '../../ssh/settings.js';
-import { ownError } from '../dials/no-host.js';
-import { pinnedRoute } from '../dials/routing.js';
+import { ownError } from '../dial/no-host.js';
+import { type Pin, pinnedRoute } from '../dial/picker.js';
 import { type GroupContext, HostGroup } from '../host-group.js';
-import { isRefusedLogin } from '../hosts/retry.js';
-import type { Release } from '../hosts/slots.js';
-import { type Demand, Supervisor } from '../hosts/supervisor.js';
+import { isRefusedLogin } from '../host/connect-policy.js';
+import type { Demand, Host, Release } from '../host/host.js';
 import type { HostStatus } from '../types.js';
-import type { Places } from './places.js';
+import { ExpiringMap } from './expiring-map.js';
+import type { HostSemaphore } from './host-semaphore.js';
+
+/** Past this many, a key's least recent login is closed, unless a call or a listener needs it. */
+const MAX_LOGINS = 4;
 
 export interface TenantContext extends Pick<GroupContext, 'settings' | 'events' | 'openTunnel'> {
-  places: Places;
+  idleMs: number;
+  places: HostSemaphore;
   /** It has become idle, or is no longer. */
   idleChanged(tenant: Tenant, idle: boolean): void;
-  refused(tenant: Tenant, error: TunnelError): void;
+  refused(settings: HostSettings, error: TunnelError): void;
 }
 
 /** Equal for settings that may share a tunnel. */
-export function loginOf(host: HostSettings): string {
-  return identityOf(host) + credentialsOf(host);
+export function loginOf(settings: HostSettings): string {
+  return identityOf(settings) + credentialsOf(settings);
+}
+
+/** The calls of one key that share an address, a user and a credential, and so a host. */
+class Login implements Demand {
+  readonly id: string;
+  /** As of the latest call. Its functions and its policy serve the next attempt. */
+  settings: HostSettings;
+  /** Missing until the key has a place. */
+  host: Host | undefined;
+  calls = 0;
+  listeners = 0;
+  /** The failure that waiting does not mend, until the next call. */
+  lastingFailure: TunnelError | undefined;
+  readonly #context: TenantContext;
+
+  constructor(id: string, settings: HostSettings, context: TenantContext) {
+    this.id = id;
+    this.settings = settings;
+    this.#context = context;
+  }
+
+  get needed(): boolean {
+    return this.calls + this.listeners > 0;
+  }
+
+  get givenUp(): boolean {
+    return this.lastingFailure !== undefined;
+  }
+
+  /** A listener is no new call, so it does not send a refused credential again. */
+  get wanted(): boolean {
+    return this.lastingFailure ? this.listeners > 0 && !isRefusedLogin(this.lastingFailure) : this.needed;
+  }
+
+  failed(cause: TunnelError): void {
+    // The loss of a silent tunnel does not undo the refusal of its replacement.
+    if (!cause.retryable) this.lastingFailure = cause;
+    if (isRefusedLogin(cause)) this.#context.refused(this.settings, cause);
+  }
 }
 
 /**
  * One key of an on-demand pool, from its first call until it leaves. Its calls wait in its own group, which has no host
- * until it gets a place.
+ * until it gets a place. A call is carried only by a tunnel that its own credential opened and its own policy accepts.
  */
-export class Tenant implements Demand {
+export class Tenant {
   readonly key: string;
-  /** As of the latest call. */
-  host: HostSettings;
   readonly #context: TenantContext;
   readonly #group: HostGroup;
   readonly #leaveLine: Cancel;
+  /** By id, the least recent first. */
+  readonly #logins = new Map<string, Login>();
+  /** All but the latest. */
+  readonly #earlier: ExpiringMap<Login, undefined>;
+  #latest: Login | undefined;
   #releasePlace: Release | undefined;
-  #calls = 0;
-  #listeners = 0;
   #idle = false;
-  /** The failure that waiting does not mend, until the next call. */
-  #lastingFailure: TunnelError | undefined;
 
-  constructor(key: string, host: HostSettings, context: TenantContext) {
+  constructor(key: string, context: TenantContext) {
     this.key = key;
-    this.host = host;
     this.#context = context;
+    this.#earlier = new ExpiringMap(context.idleMs, (login) => {
+      if (login.needed) this.#earlier.set(login, undefined);
+      else this.#drop(login);
+    });
     const { settings, events, openTunnel } = context;
-    const resources = { ...settings.resources, windows: settings.resources.windows.share() };
+    const windows = settings.resources.windows.share();
     this.#group = new HostGroup({
-      settings: { ...settings, resources },
+      settings: { ...settings, resources: { ...settings.resources, windows, answeredNames: new Map() } },
       events,
       openTunnel,
-      demand: this,
       loadChanged: () => this.#review(),
     });
     this.#leaveLine = context.places.wait((release) => {
       this.#releasePlace = release;
-      this.#startHost();
+      this.#startHosts();
     });
   }
 
@@ -70,113 +113,131 @@ export class Tenant implements Demand {
     return this.#releasePlace !== undefined;
   }
 
-  get hasUsableTunnel(): boolean {
-    return this.#supervisor?.tunnel?.usable === true;
-  }
-
-  get givenUp(): boolean {
-    return this.#lastingFailure !== undefined;
-  }
-
-  /** A listener is no new call, so it does not send a refused credential again. */
-  get wanted(): boolean {
-    if (!this.#lastingFailure) return this.#calls + this.#listeners > 0;
-    return this.#listeners > 0 && !isRefusedLogin(this.#lastingFailure);
-  }
-
-  get #supervisor(): Supervisor | undefined {
-    const entry = this.#group.hosts.named(this.key);
-    return entry instanceof Supervisor ? entry : undefined;
-  }
-
-  failed(cause: TunnelError): void {
-    // The loss of a silent tunnel does not undo the refusal of its replacement.
-    if (!cause.retryable) this.#lastingFailure = cause;
-    if (isRefusedLogin(cause)) this.#context.refused(this, cause);
+  hasUsableTunnel(settings: HostSettings): boolean {
+    return this.#logins.get(loginOf(settings))?.host?.tunnel?.usable === true;
   }
 
   open<T>(
-    host: HostSettings,
+    settings: HostSettings,
     request: ChannelRequest,
     { signal, timeoutMs }: CallerLimits,
     use: (channel: Channel) => T,
   ): Promise<T> {
     const { dispatcher, hosts } = this.#group;
-    const defaultMs = host.deadlines.dialMs;
-    return this.#call(host, timeoutMs ?? defaultMs, () =>
-      dispatcher.open(request, pinnedRoute(hosts, this.key), { signal, timeoutMs, defaultMs }, use),
+    return this.#call(settings, timeoutMs ?? settings.deadlines.dialMs, (pin, _, leftMs) => {
+      const limits = { signal, timeoutMs: timeoutMs && leftMs, defaultMs: leftMs };
+      return dispatcher.open(request, pinnedRoute(hosts, pin), limits, use);
+    });
+  }
+
+  listen(settings: HostSettings, at: unknown, onSocket: unknown): Promise<BoundListener> {
+    return this.#call(settings, settings.deadlines.dialMs, async (pin, login, leftMs) =>
+      this.#hold(login, await this.#group.listen(pin, at, onSocket, leftMs)),
     );
   }
 
-  listen(host: HostSettings, at: unknown, onSocket: unknown): Promise<BoundListener> {
-    const { dialMs } = host.deadlines;
-    return this.#call(host, dialMs, async () =>
-      this.#hold(await this.#group.listen(this.key, at, onSocket, dialMs)),
-    );
-  }
-
-  /** The sockets of hosts that it has replaced count as its own. */
+  /** That of its latest login, with the sockets of all. */
   status(): HostStatus | undefined {
-    const [current, ...replaced] = this.#group.status();
-    if (!this.hasPlace || !current) return undefined;
-    return { ...current, sockets: replaced.reduce((sum, { sockets }) => sum + sockets, current.sockets) };
+    const all = this.#group.status();
+    const latest = this.#latest?.host?.status() ?? all[0];
+    if (!this.hasPlace || !latest) return undefined;
+    return { ...latest, sockets: all.reduce((sum, { sockets }) => sum + sockets, 0) };
   }
 
   /** It keeps its place until its last tunnel is closed. A second call may shorten the drain. */
   async close(drain: DrainLimit, why: string): Promise<void> {
     this.#leaveLine();
-    await this.#group.close(drain, hostError(this.host, 'closed', why, { phase: 'wait' }), why);
-    this.#releasePlace?.();
-    this.#releasePlace = undefined;
+    this.#earlier.clear();
+    const named = this.#latest?.settings ?? { name: this.key, label: this.key, address: '' };
+    try {
+      await this.#group.close(drain, hostError(named, 'closed', why, { phase: 'wait' }), why);
+    } finally {
+      this.#releasePlace?.();
+      this.#releasePlace = undefined;
+    }
   }
 
-  async #call<T>(host: HostSettings, deadlineMs: number, work: () => Promise<T>): Promise<T> {
-    this.#calls++;
-    this.#lastingFailure = undefined;
-    this.#review();
-    this.#use(host);
-    const earlierError = this.#supervisor?.lastError;
+  /** Calls that share a login may differ in their host-key policies, and none fails by another's verdict. */
+  async #call<T>(
+    settings: HostSettings,
+    deadlineMs: number,
+    work: (pin: Pin, login: Login, leftMs: number) => Promise<T>,
+  ): Promise<T> {
+    const startedAt = performance.now();
+    let [id, leftMs, askedAgain] = [loginOf(settings), deadlineMs, false];
+    let login = this.#enter(id, settings);
     try {
-      return await work();
-    } catch (error) {
-      if (!(error instanceof TunnelError) || error.reason !== 'no-host') throw error;
-      throw this.#explainNoHost(host, earlierError, deadlineMs);
+      for (;;) {
+        const earlierError = login.host?.lastError;
+        try {
+          return await work({ id, name: this.key, settings }, login, leftMs);
+        } catch (thrown) {
+          if (!(thrown instanceof TunnelError)) throw thrown;
+          const hasNoHost = thrown.reason === 'no-host';
+          const error = hasNoHost ? this.#explainNoHost(login, earlierError, deadlineMs) : thrown;
+          leftMs = Math.floor(startedAt + deadlineMs - performance.now());
+          if (!error.hostKey || leftMs < 1) throw error;
+          // Its policy has refused a tunnel that others may be using. The host may show a new key to a new login.
+          if (!hasNoHost) id += ` not ${error.hostKey.fingerprint}`;
+          else if (askedAgain || login.host?.tried === settings) throw error;
+          else askedAgain = true;
+          this.#group.closing.throwIfAborted();
+          const before = login;
+          login = this.#enter(id, settings);
+          before.calls--;
+        }
+      }
     } finally {
-      this.#calls--;
+      login.calls--;
       this.#review();
     }
   }
 
-  #explainNoHost(host: HostSettings, earlierError: TunnelError | undefined, deadlineMs: number): TunnelError {
-    const entry = this.#group.hosts.named(this.key);
-    if (entry) return this.#lastingFailure ?? ownError(entry, earlierError, deadlineMs);
-    const message = `no place came free within ${formatMs(deadlineMs)}: all hosts are in use (maxHosts)`;
-    return hostError(host, 'timeout', message, { phase: 'wait' });
-  }
-
-  /** The latest call's functions and policies serve the next attempt, even if they replace nothing. */
-  #use(host: HostSettings): void {
-    const supervisor = this.#supervisor;
-    const before = this.host;
-    this.host = host;
-    if (!this.hasPlace) return;
-    if (!supervisor || (host !== before && loginOf(host) !== loginOf(before))) {
-      this.#startHost();
-      return;
+  #enter(id: string, settings: HostSettings): Login {
+    const login = this.#logins.get(id) ?? new Login(id, settings, this.#context);
+    if (login !== this.#latest) {
+      this.#logins.delete(id);
+      this.#logins.set(id, login);
+      this.#earlier.delete(login);
+      if (this.#latest) this.#earlier.set(this.#latest, undefined);
+      this.#latest = login;
     }
-    supervisor.update(host);
-    supervisor.wake();
+    login.calls++;
+    login.settings = settings;
+    login.lastingFailure = undefined;
+    this.#review();
+    if (login.host?.stopped === false) login.host.update(settings);
+    else this.#startHosts();
+    for (const each of this.#logins.values())
+      if (this.#logins.size > MAX_LOGINS && !each.needed) this.#drop(each);
+    return login;
   }
 
-  /** The sockets of the host before it run to their end. */
-  #startHost(): void {
-    this.#group.replace(new Map([[this.key, this.#group.supervise(this.host)]]), {
-      ms: MAX_TIMER_MS,
-      patient: true,
-    });
+  #explainNoHost(login: Login, earlierError: TunnelError | undefined, deadlineMs: number): TunnelError {
+    if (login.host) return login.lastingFailure ?? ownError(login.host, earlierError, deadlineMs);
+    const message = `no place came free within ${formatMs(deadlineMs)}: all hosts are in use (maxHosts)`;
+    return hostError(login.settings, 'timeout', message, { phase: 'wait' });
   }
 
-  #hold(listener: BoundListener): BoundListener {
+  #drop(login: Login): void {
+    this.#logins.delete(login.id);
+    this.#earlier.delete(login);
+    if (login.host) this.#startHosts();
+  }
+
+  /** Gives a host to each login that needs one. A wrong passphrase closes a host, and the next call tries anew. */
+  #startHosts(): void {
+    if (!this.hasPlace) return;
+    const hosts: Host[] = [];
+    for (const login of this.#logins.values()) {
+      if (login.calls > 0 && (login.host?.stopped ?? true))
+        login.host = this.#group.start(login.id, login.settings, login);
+      if (login.host) hosts.push(login.host);
+    }
+    this.#group.replace(hosts, ENDLESS_DRAIN);
+  }
+
+  #hold(login: Login, listener: BoundListener): BoundListener {
     const { closing } = this.#group;
     const { address } = listener;
     closing.throwIfAborted();
@@ -186,20 +247,20 @@ export class Tenant implements Demand {
       this.#context.events.emit('listener', { host: this.key, address, listening: false, error });
     });
     let held = true;
-    this.#listeners++;
+    login.listeners++;
     const close: BoundListener['close'] = async (options) => {
       await listener.close(options);
       if (!held) return;
       held = false;
       unwatch();
-      this.#listeners--;
+      login.listeners--;
       this.#review();
     };
     return boundListener({ address, close });
   }
 
   #review(): void {
-    const idle = this.#calls + this.#listeners === 0 && !this.#group.hasSockets;
+    const idle = ![...this.#logins.values()].some((login) => login.needed) && !this.#group.inUse;
     if (idle === this.#idle || this.#group.closing.aborted) return;
     this.#idle = idle;
     this.#context.idleChanged(this, idle);

@@ -180,7 +180,10 @@ class Attempt {
     const info = { serverVersion, fingerprint: key.fingerprint, phasesMs: { ...phasesMs } };
     const neededPerson = login.neededPerson || this.#jump?.loginNeededPerson;
     return () => {
-      const tunnel = new SshTunnel(connection, this.#settings, resources, info, neededPerson);
+      const tunnel = new SshTunnel(connection, this.#settings, resources, info, neededPerson, [
+        key,
+        ...(this.#jump?.hostKeys ?? []),
+      ]);
       if (this.#settings.hostNoDelay) turnOffHostDelay(tunnel);
       return tunnel;
     };

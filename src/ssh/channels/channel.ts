@@ -113,6 +113,10 @@ export class Channel implements ByteStream, Upload {
     return this.#raw;
   }
 
+  get open(): boolean {
+    return this.#state.name === 'open';
+  }
+
   get gone(): boolean {
     return this.#state.name === 'gone';
   }

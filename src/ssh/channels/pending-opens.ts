@@ -1,5 +1,5 @@
 import { type Endpoint, formatAddress } from '../../core/address.js';
-import { hostError, type Reason, type TunnelError } from '../../core/errors.js';
+import { hostError, type NamedHost, type Reason, type TunnelError } from '../../core/errors.js';
 import { clip, formatMs } from '../../core/text.js';
 import type { Cancel } from '../../core/time/clock.js';
 import type { ChannelRequest, Connection, RawChannel, Refusal } from '../connection.js';
@@ -7,6 +7,7 @@ import type { WindowBudget, WindowLease } from '../flow/window-budget.js';
 import type { HostSettings } from '../settings.js';
 import type { SilenceDetector } from '../silence.js';
 import type { Channel } from './channel.js';
+import type { NameLookups } from './name-lookups.js';
 
 // An open cannot be cancelled, and each one that was given up holds a descriptor in sshd until it is answered.
 /** Past this many, a pool replaces the tunnel. */
@@ -35,6 +36,9 @@ export interface PendingOpensContext {
   settings: HostSettings;
   silence: SilenceDetector;
   windows: WindowBudget;
+  lookups: NameLookups;
+  /** The host has answered an open. */
+  answered(): void;
   adopt(raw: RawChannel, lease: WindowLease, request: ChannelRequest): Channel;
   channelCount(): number;
   /** Nobody waits for an open any more. */
@@ -57,11 +61,11 @@ export function describeRequest(request: ChannelRequest): string {
   return request === 'session' ? 'a session' : formatAddress(request);
 }
 
-export function unansweredOpen(settings: HostSettings, request: ChannelRequest, ms: number): TunnelError {
+export function unansweredOpen(host: NamedHost, request: ChannelRequest, ms: number): TunnelError {
   const message =
     `no answer within ${formatMs(ms)} to the channel open for ${describeRequest(request)}. ` +
     'Is the target down, or does a firewall drop its port?';
-  return hostError(settings, 'timeout', message, { phase: 'channel' });
+  return hostError(host, 'timeout', message, { phase: 'channel' });
 }
 
 function explain(request: ChannelRequest, { code, description }: Refusal): [Reason, string] {
@@ -138,12 +142,14 @@ export class PendingOpens {
       this.#stalledAt = Math.min(this.#stalledAt, performance.now());
       slow?.();
     });
+    const lookedUp = this.#context.lookups.sent(request);
     connection.open(request, open.lease.openingBytes, (result) => {
       expectation.met();
+      lookedUp();
       [this.#hasAnswered, this.#stalledAt] = [true, Infinity];
       this.hasForwarded ||= request !== 'session' && !('code' in result);
       this.#answer(open, request, result);
-      silence.answered();
+      this.#context.answered();
     });
     return () => {
       expectation.abandon();

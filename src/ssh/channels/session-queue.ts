@@ -1,6 +1,6 @@
-import { detached } from '../../core/context.js';
+import { ignore } from '../../core/callback.js';
 import { hostError, TunnelError } from '../../core/errors.js';
-import { afterWallTime, type Cancel } from '../../core/time/clock.js';
+import { backgroundTimer, type Cancel } from '../../core/time/clock.js';
 import type { Liveness } from '../liveness.js';
 import type { HostSettings } from '../settings.js';
 import type { Channel } from './channel.js';
@@ -12,6 +12,8 @@ import type { Opened, PendingOpens } from './pending-opens.js';
 const BURST = 10;
 /** For how long a limit is believed. A want of descriptors gets the same refusal, and passes. */
 const LIMIT_MS = 10_000;
+/** How long a command that was given up has to obey its signal. Until it ends, it takes up a session. */
+const STUCK_MS = 2000;
 
 export interface SessionQueueContext {
   settings: HostSettings;
@@ -20,6 +22,8 @@ export interface SessionQueueContext {
   liveness: Liveness;
   /** No command waits any more. */
   idle(): void;
+  /** It has become `clogged`. */
+  changed(): void;
 }
 
 interface Waiter {
@@ -32,6 +36,8 @@ interface Waiter {
  * learned from its refusals. An open belongs to no command: each session goes to the one that has waited longest.
  */
 export class SessionQueue {
+  /** Commands have had to wait while one that was given up held a session. Only a new tunnel mends that. */
+  clogged = false;
   readonly #context: SessionQueueContext;
   readonly #dropbear: DropbearStarts | undefined;
   /** Oldest first. */
@@ -43,6 +49,9 @@ export class SessionQueue {
   /** How many sessions the host has ever opened, and how many of those it has surely freed. */
   #opened = 0;
   #freed = 0;
+  /** The timers of the sessions that we have closed, and the host has not. One that has fired is stuck. */
+  readonly #closing = new Set<Cancel>();
+  #stuck = 0;
   /** The last one that was learned. It explains a wait even when it is no longer believed. */
   #limit: { sessions: number; refusal: TunnelError } | undefined;
   /** Set while the limit is believed. */
@@ -81,13 +90,27 @@ export class SessionQueue {
   count(channel: Channel): void {
     this.#opened++;
     this.#dropbear?.opened(channel);
-    // sshd frees a session only after it has worked through the read that holds our CLOSE.
-    channel.onHostClose(() =>
+    let cancelTimer: Cancel = ignore;
+    let isStuck = false;
+    channel.onEnd((error) => {
+      if (error) return;
+      cancelTimer = backgroundTimer(STUCK_MS, () => {
+        isStuck = true;
+        this.#stuck++;
+        this.advance();
+      });
+      this.#closing.add(cancelTimer);
+    });
+    channel.onHostClose(() => {
+      cancelTimer();
+      this.#closing.delete(cancelTimer);
+      if (isStuck) this.#stuck--;
+      // sshd frees a session only after it has worked through the read that holds our CLOSE.
       this.#context.liveness.ping(() => {
         this.#freed++;
         this.advance();
-      }),
-    );
+      });
+    });
   }
 
   /** The error for a command whose time is up, if it is other commands that keep it waiting. */
@@ -118,6 +141,9 @@ export class SessionQueue {
       this.#opens.add(cancel);
     }
     if (this.#untold.size > 0 && this.#full) queueMicrotask(() => this.#tellHeldUp());
+    if (this.clogged || this.#stuck === 0 || this.queued <= 0 || !this.#full) return;
+    this.clogged = true;
+    queueMicrotask(() => this.#context.changed());
   }
 
   /** Calls `heldUp` again for the commands that wait, since there is a new tunnel that they could take. */
@@ -126,10 +152,11 @@ export class SessionQueue {
     this.advance();
   }
 
-  /** The tunnel takes no more work. Its `PendingOpens` gives up the opens. */
+  /** The tunnel takes no more work. Its `PendingOpens` gives up the opens. Call it again when the tunnel has ended. */
   stop(error: TunnelError): void {
     this.#opens.clear();
     this.#cancelExpiry?.();
+    for (const cancel of this.#closing) cancel();
     this.#dropbear?.stop();
     this.#failAll(error);
   }
@@ -161,7 +188,7 @@ export class SessionQueue {
       this.#cancelExpiry = undefined;
       this.advance();
     };
-    this.#cancelExpiry = this.#limit && detached(() => afterWallTime(LIMIT_MS, expire));
+    this.#cancelExpiry = this.#limit && backgroundTimer(LIMIT_MS, expire);
     if (sessions === 0) this.#failAll(refusal);
   }
 

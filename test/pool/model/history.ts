@@ -17,6 +17,10 @@ const WAITING_DIALS = 3;
 const IDLE_MS = 1500;
 /** The longest wait after an extra attempt has failed. */
 const EXTRA_WAIT_MS = 900_000;
+/** The wait after a new tunnel has fallen silent too. */
+const UNRESPONSIVE_MS = 8000;
+/** An address, since a name that is being looked up would excuse a silence. Nothing is sent to it. */
+const TARGET = '192.0.2.1';
 const ZEROS = Buffer.alloc(7 * 2 ** 20);
 /** A dial may meet every other host's silence, twice, and be left unanswered by it, before it finds the good one. */
 const RACE_MS = (NAMES.length - 1) * (2 * 3 + 6) * HEDGE_MS;
@@ -51,6 +55,8 @@ class Run {
   writtenAt = new Map();
   reconnects = new Set();
   everDown = new Set();
+  /** The name of a host for each time that its tunnels were harmed. */
+  faulted = [];
   everSick = new Set();
   uploaded = false;
   dialEvents = 0;
@@ -167,7 +173,7 @@ class Run {
       this.seen.add(`dial: ${outcome}`);
       this.expect(Date.now() <= dial.dueAt + MOMENT_MS, 'a dial ended late');
     };
-    dialer.dial({ host: 'target', port: PORTS[target] }, { signal: controller.signal, timeoutMs }).then(
+    dialer.dial({ host: TARGET, port: PORTS[target] }, { signal: controller.signal, timeoutMs }).then(
       (socket) => {
         settle('socket');
         this.expect(!pin || socket.via === pin, 'a pinned dial went elsewhere');
@@ -258,6 +264,7 @@ class Run {
     if (step.do === 'fault') for (const connection of this.world.on(step.name)) connection[step.fault]();
     if (step.do === 'fault one') pick(this.world.on(step.name))?.[step.fault]();
     if (step.do.startsWith('fault')) this.goodSince.delete(step.name);
+    if (step.do.startsWith('fault') && step.fault !== 'speak') this.faulted.push(step.name);
     if (step.do === 'mode' && step.mode !== 'up') this.everDown.add(step.name);
     if (step.do === 'sicken') this.world.sicknesses.set(step.name, step.sickness);
     if (step.do === 'sicken') this.everSick.add(step.name);
@@ -326,7 +333,8 @@ class Run {
     for (const [{ via }, writtenAt] of this.writtenAt) {
       if ((this.world.modes.get(via) ?? 'up') !== 'up' || this.closing) continue;
       // An attempt that was stuck, or refused, may hold up the next.
-      const retryMs = this.everDown.has(via) ? 6000 + STUCK_MS : 0;
+      const failedAgain = this.faulted.filter((name) => name === via).length > 1;
+      const retryMs = this.everDown.has(via) || failedAgain ? UNRESPONSIVE_MS + STUCK_MS : 0;
       const since = Math.max(writtenAt, (this.troubledAt.get(via) ?? 0) + retryMs);
       // Behind an upload a ping gets keepalive's time, and a host's other tunnels are tested before they are replaced.
       const limitMs = WRITE_MS + (this.uploaded ? 2000 : 0) + (this.setup.tunnels.max > 1 ? HEDGE_MS : 0);
@@ -354,7 +362,7 @@ class Run {
     this.world.sicknesses.clear();
     this.probes.clear();
     for (const connection of this.world.connections) connection.speak();
-    await this.wait(6000 + STUCK_MS, clock);
+    await this.wait(UNRESPONSIVE_MS + STUCK_MS, clock);
     for (const socket of this.sockets) socket.destroy();
     // The host confirms the close of a socket that has written.
     await this.wait(10, clock);

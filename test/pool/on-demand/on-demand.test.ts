@@ -11,7 +11,7 @@ import { countersOf } from '../../../dist/pool/counters.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { freePort } from '../../fixtures/listen.js';
 import { startRelay } from '../../fixtures/relay.js';
-import { fails, isError, MiB, NEVER_MS, own, statesOf } from '../../fixtures/scene.js';
+import { cut, fails, isError, MiB, NEVER_MS, own, statesOf } from '../../fixtures/scene.js';
 import { runScript } from '../../fixtures/script.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startStall } from '../../fixtures/stalls.js';
@@ -31,7 +31,7 @@ function poolFor(t, options = {}) {
     allowAddress: (address) => address === sshd.host,
     ...options,
   });
-  t.teardown(() => pool.close({ drainMs: 0 }));
+  t.teardown(() => cut(pool));
   return pool;
 }
 
@@ -158,9 +158,11 @@ t.test('an idle host that is stuck as it leaves holds up no call while another i
   const pool = poolFor(t, { maxHosts: 2, drainMs: NEVER_MS });
   const relay = await own(t, startRelay(sshd));
   const socket = await pool.host('stuck', { ...bastion, host: relay.address }).dial(echo.address);
+  socket.write('last');
+  await once(socket, 'data');
   relay.blackHole();
-  // Its host never confirms these last bytes, so its drain lasts.
-  socket.write('last', () => socket.destroy());
+  // Its host never confirms this close, so its drain lasts.
+  socket.destroy();
   await idle(pool);
   await ask(pool.host('well', bastion));
   await idle(pool);
@@ -205,23 +207,6 @@ t.test('a host leaves after idleMs with no socket, command or listener', async (
   socket.destroy();
   await Promise.all([t.rejects(command), listener.close()]);
   await until(() => pool.status().length === 0);
-});
-
-t.test('a changed credential replaces the host: old sockets run on, and listeners move', async (t) => {
-  const pool = poolFor(t, { maxHosts: 1, drainMs: 0 });
-  const relay = await own(t, startRelay(sshd));
-  const before = pool.host('a', { ...bastion, host: relay.address });
-  const old = await before.dial(echo.address);
-  const { address } = await before.listen('127.0.0.1:0', (socket) => socket.end('heard'));
-  const moved = nextEvent(pool, 'listener', { listening: false }).then(() =>
-    nextEvent(pool, 'listener', { listening: true }),
-  );
-  await ask(pool.host('a', { ...bastion, host: relay.address, auth: { privateKey: secondKey.privateKey } }));
-  await moved;
-  t.equal(await readText(net.connect(address)), 'heard');
-  t.same([relay.connections.length, keysOf(pool)], [2, ['a']]);
-  t.equal(await roundTrip(old), 'hello');
-  await relay.connections[0].clientClosed;
 });
 
 t.test('evict ends all that a key has, and its next call connects anew', async (t) => {

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import t from 'tap';
-import { LoadIndex } from '../../../dist/pool/hosts/load-index.js';
+import { LoadIndex } from '../../../dist/pool/host/load-index.js';
 
 const seeded = { seed: 1, numRuns: 2000 };
 

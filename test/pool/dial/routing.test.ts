@@ -8,8 +8,8 @@ import { startEcho } from '../../fixtures/targets.js';
 import { record, rejection } from '../../fixtures/waits.js';
 
 const sshd = await own(t, startSshd());
-const echo = await own(t, startEcho());
-// Three hosts at addresses of their own, none of which is the echo's.
+// A pool takes a loopback target only at one of its hosts' addresses. That host is down here, so it gets no preference.
+const echo = await own(t, startEcho({ host: '127.0.0.5' }));
 const [a, b, c] = await Promise.all([2, 3, 4].map((n) => own(t, startRelay(sshd, { host: `127.0.0.${n}` }))));
 const hosts = named({ a, b, c });
 const down = { name: 'down', host: '127.0.0.5', port: await freePort('127.0.0.5') };
@@ -28,7 +28,7 @@ async function readyPool(t, options, count = 3) {
 }
 
 t.test('a dial takes the ready host with the fewest sockets', async (t) => {
-  const pool = await readyPool(t);
+  const pool = await readyPool(t, { hosts: [...hosts, down] });
   await vias(pool.host('a'), echo.address, 2);
   await vias(pool.host('c'), echo.address, 2);
   t.strictSame(await vias(pool, echo.address, 2), ['b', 'b']);
@@ -36,11 +36,11 @@ t.test('a dial takes the ready host with the fewest sockets', async (t) => {
 });
 
 t.test('a burst of dials spreads evenly', async (t) => {
-  const pool = await readyPool(t, { hedgeMs: NEVER_MS });
+  const pool = await readyPool(t, { hosts: [...hosts, down], hedgeMs: NEVER_MS });
   await Promise.all(Array.from({ length: 30 }, () => vias(pool, echo.address)));
   t.strictSame(
     pool.status().map((host) => host.sockets),
-    [10, 10, 10],
+    [10, 10, 10, 0],
   );
 });
 
@@ -60,9 +60,15 @@ t.test('only the hosts that serve a target carry it, however it is spelled', nee
       hosts[0],
       { ...hosts[1], serves: ['LocalHost'] },
       { ...hosts[2], serves: ['localhost', '0:0:0:0:0:0:0:1'] },
+      down,
     ],
   });
-  t.strictSame((await vias(pool, `localhost:${echo.port}`, 4)).sort(), ['b', 'b', 'c', 'c']);
+  t.strictSame((await vias(pool, `localhost:${(await own(t, startEcho())).port}`, 4)).sort(), [
+    'b',
+    'b',
+    'c',
+    'c',
+  ]);
   t.strictSame(await vias(pool, (await own(t, startEcho({ host: '::1' }))).address, 2), ['c', 'c']);
   t.strictSame(await vias(pool, echo.address), ['a'], 'other targets go anywhere');
 });

@@ -145,18 +145,17 @@ t.test('an extra tunnel that logs in and forwards nothing fails no dial, and is 
   }
 });
 
-t.test(
-  'a host that drops the older connection for a newer one is not asked again for the load',
-  async (t) => {
-    const relay = await relayed(t, SLOW);
-    relay.on('connection', () => relay.connections.length === 2 && relay.connections[0].reset());
-    const pool = await poolWith(t, relay, {});
-    await within(once(await download(pool), 'error'), 'the cut');
-    const second = await download(pool);
-    await until(() => second.bytesRead > 2 * SLOW.bytesPerSecond || second.destroyed);
-    t.same([second.destroyed, relay.connections.length], [false, 3]);
-  },
-);
+t.test('a reset just after an extra tunnel has joined does not stop the next', async (t) => {
+  const relay = await relayed(t, SLOW);
+  const pool = await poolWith(t, relay, {});
+  await download(pool);
+  await reaches(pool, 2);
+  relay.connections[0].reset();
+  await reaches(pool, 1);
+  await download(pool);
+  await reaches(pool, 2);
+  t.equal(relay.connections.length, 3);
+});
 
 t.test('an extra attempt that hangs does not hold up a replacement', async (t) => {
   const relay = await relayed(t);

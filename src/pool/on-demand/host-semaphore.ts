@@ -1,13 +1,13 @@
 import genericPool from 'generic-pool';
 import { detached } from '../../core/context.js';
 import type { Cancel } from '../../core/time/clock.js';
-import type { Release } from '../hosts/slots.js';
+import type { Release } from '../host/host.js';
 
 /**
  * The `maxHosts` places of an on-demand pool, and the line for them. generic-pool lends places and not tunnels,
  * because it takes a `create` that fails or hangs badly.
  */
-export class Places {
+export class HostSemaphore {
   readonly #pool: genericPool.Pool<object>;
   /** By order of arrival. */
   readonly #waiters = new Set<(release: Release) => void>();

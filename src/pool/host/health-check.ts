@@ -9,6 +9,7 @@ import { formatMs } from '../../core/text.js';
 import { remoteOf } from '../../ssh/remote.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
 import type { HealthCheck } from '../options.js';
+import type { TunnelSet } from './tunnel-set.js';
 
 const log = logger('pool');
 
@@ -65,20 +66,22 @@ export function unhealthy({ settings }: SshTunnel, what: string, cause: unknown)
 }
 
 /** The host that a health check is of. */
-export interface Patient {
-  /** The tunnel that stands for the host in the next probe. */
-  pick(): SshTunnel | undefined;
-  /** Calls back when the tunnel no longer takes the host's dials. */
-  onLeave(tunnel: SshTunnel, left: () => void): Cancel;
-  /** Whether a probe that has failed on this tunnel would do better on another of the host. */
-  hasBetterThan(tunnel: SshTunnel): boolean;
-  /** Returns whether the host is evicted. */
-  condemn(error: TunnelError): boolean;
+export interface ProbeTarget {
+  readonly tunnels: TunnelSet;
+  /** Set while it opens a tunnel. */
+  readonly attempt: unknown;
+}
+
+const isFit = (tunnel: SshTunnel): boolean => !tunnel.needsReplacement && !tunnel.full;
+
+/** Whether a probe that has failed on this tunnel would do better on another of the host. */
+function hasBetterThan(tunnel: SshTunnel, { tunnels, attempt }: ProbeTarget): boolean {
+  return !isFit(tunnel) && (tunnels.members.some(isFit) || (tunnel.full && attempt !== undefined));
 }
 
 /** Gives no verdict if the tunnel is replaced or lost meanwhile. */
 async function probeWhileServing(
-  patient: Patient,
+  tunnels: TunnelSet,
   tunnel: SshTunnel,
   check: HealthCheck,
   signal: AbortSignal,
@@ -86,7 +89,7 @@ async function probeWhileServing(
   const stop = new AbortController();
   const watches = [
     onAbort(signal, () => stop.abort(signal.reason)),
-    patient.onLeave(tunnel, () => stop.abort()),
+    tunnels.onLeave(tunnel, () => stop.abort()),
   ];
   const verdict = await probe(tunnel, check, stop.signal).catch(() => undefined);
   for (const unwatch of watches) unwatch();
@@ -94,15 +97,14 @@ async function probeWhileServing(
   return verdict;
 }
 
-/**
- * Probes until too many fail in a row and `condemn` agrees, and resolves with the cause. Rejects only with the
- * signal's reason.
- */
-export async function untilUnhealthy(
-  patient: Patient,
+/** Probes the host, and calls `failed` whenever too many probes have failed in a row. Ends by rejecting, with the signal. */
+export async function watchHealth(
+  host: ProbeTarget,
   check: HealthCheck,
   signal: AbortSignal,
-): Promise<TunnelError> {
+  failed: (error: TunnelError) => void,
+): Promise<never> {
+  const { tunnels } = host;
   let failures = 0;
   /** Probes in a row whose tunnel went silent under them. The first is no fault of the next tunnel. */
   let cutOff = 0;
@@ -110,18 +112,17 @@ export async function untilUnhealthy(
   // Hosts that connected together must not be probed together.
   for (let waitMs = Math.random() * check.intervalMs; ; waitMs = check.intervalMs) {
     await sleep(waitMs, signal);
-    const tunnel = patient.pick();
+    // The oldest if it can, so that probes keep no extra tunnel open.
+    const tunnel = tunnels.members.find(isFit) ?? tunnels.best;
     if (!tunnel) continue;
     unwatch();
-    unwatch = patient.onLeave(tunnel, () => (failures = 0));
-    const verdict = await probeWhileServing(patient, tunnel, check, signal);
-    let error: TunnelError | undefined;
+    unwatch = tunnels.onLeave(tunnel, () => (failures = 0));
+    const verdict = await probeWhileServing(tunnels, tunnel, check, signal);
     if (verdict?.name === 'passed') cutOff = failures = 0;
     else if (tunnel.silent && ++cutOff > check.failures) {
-      error = unhealthy(tunnel, `evicted, as ${cutOff} probes in a row failed`, 'each froze its tunnel');
-    } else if (verdict?.name === 'failed' && !patient.hasBetterThan(tunnel) && ++failures >= check.failures) {
-      error = unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause);
+      failed(unhealthy(tunnel, `evicted, as ${cutOff} probes in a row failed`, 'each froze its tunnel'));
+    } else if (verdict?.name === 'failed' && !hasBetterThan(tunnel, host) && ++failures >= check.failures) {
+      failed(unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause));
     }
-    if (error && patient.condemn(error)) return error;
   }
 }

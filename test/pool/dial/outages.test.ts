@@ -65,7 +65,8 @@ t.test('lookups that hang delay no other host, and do not pile up', async (t) =>
     lookup,
     deadlines: { resolveMs: 50 },
   });
-  t.equal(await roundTrip(await pool.dial(echo.address)), 'hello');
+  const hosts = pool.status().map(({ name }) => name);
+  t.equal(await roundTrip(await pool.dial(echo.address, { hosts })), 'hello');
   await until(() => pool.status()[0].failures >= 3);
   t.strictSame(asked, ['stuck.test']);
 });
@@ -187,7 +188,7 @@ t.test('aborting a dial cancels no attempt', async (t) => {
 t.test('keepalive finds a dead tunnel, and the host comes back', async (t) => {
   const relay = await own(t, startRelay(sshd));
   const pool = poolOf(t, sshd, { hosts: [relay.address], keepalive: { intervalMs: 100, timeoutMs: 700 } });
-  await pool.ready();
+  await roundTrip(await pool.dial(echo.address));
   relay.forget();
   isError(t, (await nextEvent(pool, 'state', { from: 'ready' })).error, {
     reason: 'lost',

@@ -1,0 +1,151 @@
+// When a host may be given a new tunnel, and why. Everything here is pure. Times are those of `performance.now()`.
+import type { TunnelError } from '../../core/errors.js';
+import { AFTER_REFUSAL_MS, type BackoffPolicy, delayAfter } from '../../core/time/backoff.js';
+
+/** Why a host should have one more tunnel. It cannot serve without the first two. */
+export type AttemptReason = 'first' | 'replacement' | 'reconnect' | 'minimum' | 'load';
+
+/** A host that lets us in and answers nothing gets five logins in 30 s at most. `ufw limit` bans the sixth. */
+const UNRESPONSIVE_MS = 8000;
+/** For the same limit, load opens this many connections in 30 s, and leaves the fifth for a reconnect. */
+const LOAD_ATTEMPTS = 4;
+const LOAD_WINDOW_MS = 30_000;
+
+/** A host that has turned a further tunnel away probably allows no more, and may count each try against us. */
+const LONG_WAIT = { initialMs: 60_000, maxMs: 900_000, factor: 2, jitter: 0.2 };
+/** Further tunnels that do not last come back by the host's backoff at first, and by `LONG_WAIT` from this count on. */
+const LONG_FROM = 3;
+
+export interface Limits {
+  backoff: BackoffPolicy;
+  /** `max` is the number in force for this host. */
+  tunnels: { min: number; max: number };
+}
+
+/** Failures in a row. */
+export interface Streak {
+  count: number;
+  /** The time of the latest, and its draw in [0, 1) for the jitter. */
+  at: number;
+  random: number;
+}
+
+/** Of the host to serve: attempts that failed, and tunnels that were lost or had to be replaced. */
+export interface Failures extends Streak {
+  /** Missing if the latest was a replacement that logged in. */
+  cause: TunnelError | undefined;
+  /** Since the latest, a dial that has nowhere else to go has waited for the host. */
+  awaited: boolean;
+}
+
+/** Of further tunnels, while the host had one that worked. */
+export interface ExtraFailures extends Streak {
+  /** The latest had logged in, and was lost. */
+  lost: boolean;
+}
+
+export interface TunnelFacts {
+  needsReplacement: boolean;
+  full: boolean;
+  bulk: boolean;
+  loginNeededPerson: boolean;
+}
+
+export interface Snapshot {
+  /** Those that take its dials. */
+  tunnels: readonly TunnelFacts[];
+  failures: Failures | undefined;
+  extraFailures: ExtraFailures | undefined;
+  /** When its latest attempts of any kind began, oldest first. */
+  startedAt: readonly number[];
+  /** Its newest tunnel fell silent before it had answered a dial. */
+  unresponsive: boolean;
+  /** A call of `reconnect` waits for an attempt. */
+  mustReconnect: boolean;
+  /** Its settings have changed in a way that may mend its failures. */
+  corrected: boolean;
+  /** For a host that connects on demand: whether a call or a listener needs it. */
+  demand: 'wanted' | 'unwanted' | undefined;
+}
+
+export interface Plan {
+  reason: AttemptReason;
+  at: number;
+}
+
+export function isEssential(reason: AttemptReason | undefined): boolean {
+  return reason === 'first' || reason === 'replacement';
+}
+
+/** Whether the host turned our credentials down, which it may count against us. */
+export function isRefusedLogin(cause: TunnelError): boolean {
+  return cause.reason === 'auth' && !cause.retryable;
+}
+
+/** Why a host that has these tunnels needs another. */
+export function needOf(
+  tunnels: readonly TunnelFacts[],
+  limits: Limits['tunnels'],
+): AttemptReason | undefined {
+  if (tunnels.length === 0) return 'first';
+  const sound = tunnels.filter((tunnel) => !tunnel.needsReplacement);
+  if (sound.length < limits.min) return sound.length === 0 ? 'replacement' : 'minimum';
+  const mayGrow = sound.length < limits.max && !sound.some((tunnel) => tunnel.loginNeededPerson);
+  return mayGrow && sound.every((tunnel) => tunnel.full || tunnel.bulk) ? 'load' : undefined;
+}
+
+/** The host's next attempt, if it needs one. Its time may have passed. */
+export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
+  const need = needOf(host.tunnels, limits.tunnels);
+  if (host.mustReconnect) return { reason: need && isEssential(need) ? need : 'reconnect', at: 0 };
+  if (!need) return undefined;
+
+  const { failures, extraFailures, corrected } = host;
+  const unwanted = host.demand === 'unwanted';
+  if (isEssential(need)) {
+    if (unwanted && failures?.cause) return undefined;
+    const at = failures && !corrected ? failures.at + retryDelay(failures, host, limits.backoff) : 0;
+    return { reason: need, at };
+  }
+  const at = extraFailures && !corrected ? extraDueAt(extraFailures, limits.backoff) : 0;
+  if (need === 'minimum') return unwanted && extraFailures ? undefined : { reason: need, at };
+  const oldest = host.startedAt.at(-attemptsRemembered(limits)) ?? -Infinity;
+  return { reason: need, at: Math.max(at, oldest + LOAD_WINDOW_MS) };
+}
+
+/** How many entries of `startedAt` count. */
+export function attemptsRemembered({ tunnels }: Limits): number {
+  return Math.max(LOAD_ATTEMPTS, tunnels.max);
+}
+
+/** The streak after a further tunnel has failed: to log in or, with `livedMs`, to last. */
+export function afterExtraFailure(
+  before: ExtraFailures | undefined,
+  { at, random, livedMs }: { at: number; random: number; livedMs?: number },
+  backoff: BackoffPolicy,
+): ExtraFailures {
+  const isRecent = before && at < extraDueAt(before, backoff) + LONG_WAIT.maxMs;
+  const count = isRecent ? before.count + 1 : 1;
+  if (livedMs === undefined) return { count: Math.max(LONG_FROM, count), at, random, lost: false };
+  return { count: livedMs < backoff.resetAfterMs ? count : 1, at, random, lost: true };
+}
+
+function retryDelay(
+  { count, random, cause, awaited }: Failures,
+  { demand, unresponsive }: Snapshot,
+  backoff: BackoffPolicy,
+): number {
+  // On demand, a new call suggests that somebody has mended something, such as a pin.
+  const refused = cause !== undefined && (demand ? isRefusedLogin(cause) : !cause.retryable);
+  if (demand && refused) return AFTER_REFUSAL_MS;
+  const scheduledMs = delayAfter(count, refused, backoff, random);
+  // Sooner attempts mend neither a refusal nor a failed probe. The jitter keeps hosts out of step.
+  const isCapped = awaited && !refused && cause?.reason !== 'unhealthy';
+  const capMs = isCapped ? Math.round(backoff.awaitedMs * (1 - random / 10)) : Infinity;
+  return Math.max(Math.min(scheduledMs, capMs), unresponsive ? UNRESPONSIVE_MS : 0);
+}
+
+function extraDueAt({ count, at, random }: ExtraFailures, backoff: BackoffPolicy): number {
+  if (count < LONG_FROM) return at + delayAfter(count, false, backoff, random);
+  return at + delayAfter(1 + count - LONG_FROM, false, { ...backoff, ...LONG_WAIT }, random);
+}

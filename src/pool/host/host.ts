@@ -1,0 +1,635 @@
+import { canonicalHost } from '../../core/address.js';
+import { ignore } from '../../core/callback.js';
+import { detached } from '../../core/context.js';
+import { type DrainLimit, ENDLESS_DRAIN } from '../../core/dialer.js';
+import { hostError, type HostState, type NamedHost, restate, TunnelError } from '../../core/errors.js';
+import { logger } from '../../core/log.js';
+import { backgroundTimer, type Cancel } from '../../core/time/clock.js';
+import { orAbort, settleAll } from '../../core/time/deadline.js';
+import type { OpenTunnel } from '../../ssh/attempt/attempt.js';
+import type { Channel } from '../../ssh/channels/channel.js';
+import { distrustOf, hasSamePolicies } from '../../ssh/reverify.js';
+import { credentialsOf, type HostSettings } from '../../ssh/settings.js';
+import type { SshTunnel } from '../../ssh/tunnel.js';
+import type { PhasesMs } from '../../ssh/types.js';
+import type { Events } from '../events.js';
+import type { HealthCheck, PoolSettings } from '../options.js';
+import type { HostStatus } from '../types.js';
+import {
+  afterExtraFailure,
+  type AttemptReason,
+  attemptsRemembered,
+  type ExtraFailures,
+  type Failures,
+  isEssential,
+  type Limits,
+  needOf,
+  type Plan,
+  planAttempt,
+} from './connect-policy.js';
+import { probe, unhealthy, watchHealth } from './health-check.js';
+import type { BadEntry } from './membership.js';
+import { TunnelSet } from './tunnel-set.js';
+
+const log = logger('pool');
+
+/** A first attempt that takes longer than this is not worth waiting for while other hosts are up. */
+const STARTING_MS = 5000;
+
+/** Callers see both `evicted` and `stopping` as `draining`. */
+type State = 'connecting' | 'ready' | 'backoff' | 'evicted' | 'stopping' | 'closed';
+
+/** The states that each may be entered from. */
+const ENTERED_FROM: Record<State, State[]> = {
+  connecting: ['backoff'],
+  ready: ['connecting'],
+  backoff: ['connecting', 'ready', 'evicted'],
+  evicted: ['ready'],
+  stopping: ['connecting', 'ready', 'backoff', 'evicted'],
+  closed: ['connecting', 'backoff', 'stopping'],
+};
+
+export type Release = () => void;
+
+/** A call of `reconnect`. */
+interface Reconnect {
+  drain: DrainLimit;
+  resolve(drained: Promise<void>): void;
+  reject(error: TunnelError): void;
+}
+
+interface Attempt {
+  reason: AttemptReason;
+  cancel: AbortController;
+  phasesMs: PhasesMs;
+  decrypting: boolean;
+  /** The calls that it settles. One that comes after it has read its settings waits for the next attempt. */
+  reconnects: Reconnect[];
+  ended?: Promise<void>;
+}
+
+/** Whether anybody wants a host that connects on demand. */
+export interface Demand {
+  /** An attempt has failed, or the host has lost its last tunnel. */
+  failed(cause: TunnelError): void;
+  /** Whether it may try again. When this turns true, call the host's `update`. */
+  readonly wanted: boolean;
+  /** It has failed in a way that waiting does not mend, and no call has come since. */
+  readonly givenUp: boolean;
+}
+
+export interface HostContext {
+  settings: PoolSettings;
+  events: Events;
+  openTunnel: OpenTunnel;
+  /** Its state or its tunnels have changed, or one of its tunnels fell silent or spoke. */
+  changed(host: Host): void;
+  /** Its load or its distance has changed. */
+  loadChanged(host: Host): void;
+  /** Whether a dial that has nowhere else to go waits for it. */
+  isAwaited(host: Host): boolean;
+  readyCount(): number;
+}
+
+/**
+ * Keeps one host connected, in the background, so that a stuck host never blocks another. Whatever happens to it ends in
+ * `#review`, which asks `planAttempt` what to do next. docs/architecture.md draws its states.
+ *
+ * - It is `ready` exactly while `tunnels` has a member.
+ * - It has one attempt at most, which only `#review` starts. That is a `first` in `connecting`, and any other in `ready`.
+ * - A change of state cancels the attempt, and a cancelled attempt changes nothing.
+ * - Only `#move` changes its state, as `ENTERED_FROM` allows, and nothing outside it writes `lastError`.
+ */
+export class Host implements NamedHost {
+  /** Its key in the group. Two logins of one tenant have the same name. */
+  readonly id: string;
+  readonly name: string;
+  readonly label: string;
+  readonly address: string;
+  /** In canonical form. */
+  readonly hostname: string;
+  readonly tunnels: TunnelSet;
+  readonly #context: HostContext;
+  readonly #demand: Demand | undefined;
+  readonly #watchers = new Set<() => void>();
+  readonly #failedAddresses = new Set<string>();
+  #entry: HostSettings | BadEntry;
+  #state: State = 'connecting';
+  #since = Date.now();
+  #lastError: TunnelError | undefined;
+  /** Sockets, commands, and dials that have an open here. */
+  #load = 0;
+  #sockets = 0;
+
+  #attempt: Attempt | undefined;
+  #cancelTimer: Cancel | undefined;
+  /** Those that no attempt has taken on yet. */
+  #reconnects: Reconnect[] = [];
+  #tried: HostSettings | undefined;
+  #startedAt: number[] = [];
+  #failures: Failures | undefined;
+  #extraFailures: ExtraFailures | undefined;
+  /** Since when it has had a tunnel that answers, without a break. */
+  #upSince: number | undefined;
+  #unresponsive = false;
+
+  /** Set while it is `ready`, if the pool has a health check. */
+  #probing: AbortController | undefined;
+  /** After an eviction, only a probe that passes makes the host ready. */
+  #mustPassProbe = false;
+
+  /** A bad entry makes a host that is closed from the start, so that its error can be seen. */
+  constructor(id: string, entry: HostSettings | BadEntry, context: HostContext, demand?: Demand) {
+    this.id = id;
+    this.name = entry.name;
+    this.#entry = entry;
+    this.#context = context;
+    this.#demand = demand;
+    [this.label, this.address, this.hostname] =
+      'error' in entry ? [entry.name, '', ''] : [entry.label, entry.address, canonicalHost(entry.hostname)];
+    this.tunnels = new TunnelSet(context.settings, {
+      changed: () => this.#changed(),
+      needChanged: () => this.#review(),
+      loadChanged: () => context.loadChanged(this),
+      lost: (tunnel, error, livedMs) => this.#onLost(tunnel, error, livedMs),
+    });
+    if ('error' in entry) this.#refuse(entry.error);
+    else this.#review();
+  }
+
+  get entry(): HostSettings | BadEntry {
+    return this.#entry;
+  }
+
+  /** Missing for a bad entry. */
+  get settings(): HostSettings | undefined {
+    return 'error' in this.#entry ? undefined : this.#entry;
+  }
+
+  /** The settings of its latest attempt. */
+  get tried(): HostSettings | undefined {
+    return this.#tried;
+  }
+
+  get state(): HostState {
+    return this.#state === 'evicted' || this.#state === 'stopping' ? 'draining' : this.#state;
+  }
+
+  get stopped(): boolean {
+    return this.#state === 'stopping' || this.#state === 'closed';
+  }
+
+  get lastError(): TunnelError | undefined {
+    return this.#lastError;
+  }
+
+  /** The attempt under way. */
+  get attempt(): Readonly<Pick<Attempt, 'phasesMs' | 'decrypting'>> | undefined {
+    return this.#attempt;
+  }
+
+  /** The tunnel for the next dial. It is silent if none is known to answer. */
+  get tunnel(): SshTunnel | undefined {
+    return this.tunnels.best;
+  }
+
+  get load(): number {
+    return this.#load;
+  }
+
+  get full(): boolean {
+    return this.#load >= this.#context.settings.socketsPerHost;
+  }
+
+  /** Whether it can take one more dial now. */
+  get free(): boolean {
+    return !this.full && this.tunnel?.usable === true;
+  }
+
+  /** Whether it has only just joined, and is on its first attempt. */
+  get starting(): boolean {
+    return this.#state === 'connecting' && !this.#lastError && Date.now() - this.#since < STARTING_MS;
+  }
+
+  /** Whether waiting for it is in vain until somebody mends something. */
+  get failedPermanently(): boolean {
+    if (this.#state !== 'backoff') return this.stopped;
+    if (this.#demand) return this.#demand.givenUp;
+    return this.#failures?.cause?.retryable === false && !this.#isCorrected && !this.#mustReconnect;
+  }
+
+  status(): HostStatus {
+    const { name, state, tunnel, lastError } = this;
+    const retryInMs = state === 'backoff' ? this.#retryInMs() : undefined;
+    return {
+      name,
+      state,
+      since: new Date(this.#since),
+      failures: this.#hasLasted ? 0 : (this.#failures?.count ?? 0),
+      sockets: this.#sockets,
+      tunnels: this.tunnels.count,
+      ...(tunnel && { rttMs: tunnel.liveness.rttMs }),
+      ...(lastError && { lastError }),
+      ...(retryInMs !== undefined && { retryAt: new Date(this.#since + retryInMs) }),
+    };
+  }
+
+  /** Calls back whenever its state or its tunnels change. */
+  watch(changed: () => void): Cancel {
+    this.#watchers.add(changed);
+    return () => this.#watchers.delete(changed);
+  }
+
+  /** Take one only if it is not `full`, and release it once. */
+  takeSlot(): Release {
+    this.#load++;
+    this.#context.loadChanged(this);
+    return this.#releaseSlot;
+  }
+
+  /** Counts a channel as one of its sockets, and frees the slot when that ends. */
+  carry(channel: Channel, release: Release): void {
+    this.#sockets++;
+    channel.onEnd(() => {
+      this.#sockets--;
+      release();
+    });
+  }
+
+  /** For trouble that a dial or a listener has had with it. While it is down, `lastError` keeps the cause of that. */
+  report(error: TunnelError): void {
+    if (this.#state === 'ready') this.#lastError = error;
+  }
+
+  /** A dial that has nowhere else to go has begun to wait for it. */
+  capDelay(): void {
+    if (!this.#failures || this.#failures.awaited) return;
+    this.#failures.awaited = true;
+    // Not inside the dispatcher's pass, which a change of state would disturb.
+    queueMicrotask(() => this.#changed());
+  }
+
+  /** A tunnel that has reached no target failed one that another then reached. A host may admit logins that it does not serve. */
+  dropUseless(tunnel: SshTunnel): void {
+    const { members } = this.tunnels;
+    if (!members.includes(tunnel) || members.length === 1 || tunnel.hasForwarded || tunnel.full) return;
+    this.#noteExtraFailure();
+    this.tunnels.retire(tunnel);
+    this.#changed();
+  }
+
+  /** They apply from the next attempt, which new credentials do not put off. A new host-key policy applies at once. */
+  update(settings: HostSettings): void {
+    this.#entry = settings;
+    for (const tunnel of this.tunnels.unclosed) this.#dropIfDistrusted(tunnel);
+    if (this.#state === 'backoff') this.#changed();
+    else this.#review();
+  }
+
+  /** Resolves when a new tunnel has taken over, and all older ones are closed. */
+  reconnect(drain: DrainLimit): Promise<void> {
+    return new Promise((resolve, reject) => {
+      if (this.stopped) throw this.#lastError ?? hostError(this, 'closed', 'it was closed');
+      this.#reconnects.push({ drain, resolve, reject });
+      this.#changed();
+    });
+  }
+
+  /** Ends the host for good, and rejects if written bytes are lost. A second call may shorten the drain. */
+  async stop(drain: DrainLimit, why: string): Promise<void> {
+    const error = hostError(this, 'closed', why, { phase: 'stream' });
+    const attempt = this.#attempt;
+    this.#rejectReconnects(error);
+    this.#move(this.#state === 'evicted' || this.tunnels.unclosed.length > 0 ? 'stopping' : 'closed');
+    const drained = this.tunnels.unclosed.map((tunnel) => tunnel.drain(drain, error));
+    this.#changed();
+    const loss = await settleAll([...drained, attempt?.ended]).then(ignore, (thrown: unknown) => thrown);
+    this.#move('closed', loss instanceof TunnelError ? loss : undefined);
+    this.#changed();
+    if (loss) throw loss;
+  }
+
+  readonly #releaseSlot = (): void => {
+    this.#load--;
+    this.#context.loadChanged(this);
+  };
+
+  get #limits(): Limits {
+    return { backoff: this.#context.settings.backoff, tunnels: this.tunnels.limits };
+  }
+
+  get #mustReconnect(): boolean {
+    return this.#reconnects.length > 0;
+  }
+
+  /** Whether `update` has brought a credential, or a policy in place of one that refused the host, that it has not tried. */
+  get #isCorrected(): boolean {
+    const [now, tried] = [this.settings, this.#tried];
+    if (!now || !tried || now === tried || this.#demand) return false;
+    const wasDistrusted = this.#failures?.cause?.hostKey !== undefined;
+    return credentialsOf(now) !== credentialsOf(tried) || (wasDistrusted && !hasSamePolicies(now, tried));
+  }
+
+  /** Whether it has been up for long enough that its failures no longer count. */
+  get #hasLasted(): boolean {
+    return performance.now() - (this.#upSince ?? Infinity) >= this.#context.settings.backoff.resetAfterMs;
+  }
+
+  #plan(): Plan | undefined {
+    const demand = this.#demand;
+    return planAttempt(
+      {
+        tunnels: this.tunnels.members,
+        failures: this.#failures,
+        extraFailures: this.#extraFailures,
+        startedAt: this.#startedAt,
+        unresponsive: this.#unresponsive,
+        mustReconnect: this.#mustReconnect,
+        corrected: this.#isCorrected,
+        demand: demand && (demand.wanted ? 'wanted' : 'unwanted'),
+      },
+      this.#limits,
+    );
+  }
+
+  /** From its latest failure. Missing if nobody wants it. */
+  #retryInMs(): number | undefined {
+    const plan = this.#plan();
+    return plan && Math.max(0, Math.round(plan.at - (this.#failures?.at ?? 0)));
+  }
+
+  #changed(): void {
+    this.#review();
+    for (const watcher of this.#watchers) watcher();
+    this.#context.changed(this);
+  }
+
+  /** Starts an attempt if one is due, and otherwise waits until one is. */
+  #review(): void {
+    this.#cancelTimer?.();
+    if (this.stopped || this.#state === 'evicted') return;
+    this.#observeTunnels();
+    const plan = this.#plan();
+    const running = this.#attempt;
+    // Whatever silenced the tunnels may hold a further attempt too, and dials would wait for its deadline. Any other is
+    // finished even if its need passes, since sshd penalises a connection that is dropped.
+    if (running && plan?.reason === 'replacement' && !isEssential(running.reason)) running.cancel.abort();
+    if (running || !plan) return;
+    const waitMs = plan.at - performance.now();
+    if (waitMs > 0) {
+      this.#cancelTimer = backgroundTimer(waitMs, () => this.#changed());
+      return;
+    }
+    this.#move('connecting');
+    if (plan.reason !== 'first') log(`${this.label}: another tunnel is opened, for: ${plan.reason}`);
+    const cancel = new AbortController();
+    const attempt: Attempt = { reason: plan.reason, cancel, phasesMs: {}, decrypting: false, reconnects: [] };
+    this.#attempt = attempt;
+    this.#startedAt = [...this.#startedAt, performance.now()].slice(-attemptsRemembered(this.#limits));
+    attempt.ended = detached(() => this.#run(attempt));
+  }
+
+  /** A login counts as a success only once its tunnel has answered, and has gone on doing so. */
+  #observeTunnels(): void {
+    const { members } = this.tunnels;
+    if (members.some((tunnel) => tunnel.hasAnswered && !tunnel.needsReplacement)) {
+      this.#upSince ??= performance.now();
+    } else {
+      if (this.#hasLasted) this.#failures = undefined;
+      this.#upSince = undefined;
+    }
+    const newest = members.at(-1);
+    if (!newest) return;
+    const before = this.#unresponsive;
+    this.#unresponsive = !!this.#failures && newest.silent && !newest.openRecord.hasAnswered;
+    if (!this.#unresponsive || before) return;
+    const message =
+      'it accepts our login, and then answers nothing. Does something hold its new sessions up?';
+    this.#lastError = hostError(this, 'timeout', message, { phase: 'keepalive' });
+  }
+
+  async #run(attempt: Attempt): Promise<void> {
+    const { signal } = attempt.cancel;
+    const outcome = await this.#open(attempt).catch((error: unknown) => {
+      if (error instanceof TunnelError) return error;
+      if (!signal.aborted) throw error;
+      return undefined;
+    });
+    const tunnel = outcome instanceof TunnelError ? undefined : outcome;
+    const error = outcome instanceof TunnelError ? outcome : tunnel?.stopped;
+    this.#attempt = undefined;
+    let joined = false;
+    if (signal.aborted) this.#reconnects.unshift(...attempt.reconnects);
+    else if (error) this.#onFailed(attempt, error);
+    else if (tunnel) joined = this.#onOpened(attempt, tunnel);
+    this.#changed();
+    if (!joined) await tunnel?.close();
+  }
+
+  /** Gives a tunnel that is fit to join, unless it has stopped or the attempt was cancelled meanwhile. */
+  async #open(attempt: Attempt): Promise<SshTunnel | undefined> {
+    const { settings: pool, events, openTunnel } = this.#context;
+    const { phasesMs, reason } = attempt;
+    const { signal } = attempt.cancel;
+    await this.#prepare(attempt);
+    signal.throwIfAborted();
+    const { settings } = this;
+    if (!settings) return undefined;
+    this.#tried = settings;
+    attempt.reconnects = this.#reconnects.splice(0);
+    let tunnel: SshTunnel;
+    try {
+      const failedAddresses = this.#failedAddresses;
+      tunnel = await openTunnel(settings, { resources: pool.resources, signal, phasesMs, failedAddresses });
+    } catch (error) {
+      if (!signal.aborted && error instanceof TunnelError)
+        events.emit('attempt', { host: this.name, phasesMs, error });
+      throw error;
+    }
+    events.emit('attempt', { host: this.name, phasesMs });
+    try {
+      // A host that works without it loses nothing by waiting a round trip.
+      if (!isEssential(reason)) await orAbort(tunnel.answered, signal);
+      if (this.#mustPassProbe && pool.healthCheck) await this.#passProbe(tunnel, pool.healthCheck, signal);
+      return tunnel;
+    } catch (error) {
+      await tunnel.close();
+      throw error;
+    }
+  }
+
+  /** Decrypts its keys, with no deadline since no peer is awaited, and waits for its turn. A wrong passphrase ends the host. */
+  async #prepare(attempt: Attempt): Promise<void> {
+    const { signal } = attempt.cancel;
+    for (let settings; (settings = this.settings) && !signal.aborted;) {
+      // A host that works without this attempt decrypts in the login, where a mistake fails that attempt alone.
+      const unlock = isEssential(attempt.reason) ? settings.unlockKeys : undefined;
+      attempt.decrypting = unlock !== undefined;
+      const mistake = await unlock?.(signal).then(ignore, (error: unknown) => error);
+      attempt.decrypting = false;
+      // Thousands of hosts may learn of one mistake together, so they too take turns.
+      await this.#context.settings.resources.pacer.start();
+      if (credentialsOf(this.settings ?? settings) !== credentialsOf(settings)) continue;
+      if (mistake instanceof TunnelError && !attempt.cancel.signal.aborted) this.#refuse(mistake);
+      return;
+    }
+  }
+
+  async #passProbe(tunnel: SshTunnel, check: HealthCheck, signal: AbortSignal): Promise<void> {
+    const verdict = await probe(tunnel, check, signal);
+    if (verdict.name !== 'passed' && this.#context.readyCount() >= check.minReady)
+      throw unhealthy(tunnel, 'connected, but the probe still fails', verdict.cause);
+    this.#mustPassProbe = false;
+  }
+
+  /** Returns whether the tunnel has joined. */
+  #onOpened({ reason, reconnects }: Attempt, tunnel: SshTunnel): boolean {
+    const { tunnels } = this;
+    if (reason === 'replacement') this.#noteFailure(undefined);
+    // A refusal before an outage says nothing of the host's limits now. A loss may be what caused the outage.
+    if (isEssential(reason) && !this.#extraFailures?.lost) this.#extraFailures = undefined;
+    const hasRoom = reason === 'load' && tunnels.count < tunnels.limits.max;
+    if (reconnects.length === 0 && !hasRoom && !needOf(tunnels.members, tunnels.limits)) return false;
+
+    const old = tunnels.unclosed;
+    tunnels.add(tunnel);
+    this.#move('ready');
+    if (reconnects.length > 0) tunnels.dismiss(old);
+    for (const call of reconnects) {
+      const error = hostError(this, 'closed', 'reconnect has replaced the tunnel', { phase: 'stream' });
+      call.resolve(this.#drain(old, call.drain, error));
+    }
+    this.#dropIfDistrusted(tunnel);
+    return true;
+  }
+
+  #onFailed({ reason, reconnects }: Attempt, error: TunnelError): void {
+    if (reason === 'first') this.#backOff(error);
+    else if (reason === 'replacement') this.#noteFailure(error);
+    else if (reason !== 'reconnect') this.#noteExtraFailure();
+    for (const call of reconnects) {
+      // A failed login leaves the host its old tunnels. A host that is no longer trusted must not keep them.
+      if (error.reason.startsWith('host-key-')) void this.#drain(this.tunnels.unclosed, call.drain, error);
+      call.reject(error);
+    }
+  }
+
+  #onLost(tunnel: SshTunnel, error: TunnelError, livedMs: number): void {
+    const { members } = this.tunnels;
+    // A host that allows one connection may drop it while a further one logs in.
+    const addsOne = this.#attempt !== undefined && !isEssential(this.#attempt.reason);
+    // Tunnels that are lost together, with no attempt in between, count once.
+    const isCounted = this.#extraFailures?.lost && this.#extraFailures.at >= (this.#startedAt.at(-1) ?? 0);
+    if ((addsOne || members.some((each) => !each.needsReplacement)) && !isCounted)
+      this.#noteExtraFailure(livedMs);
+    this.#lastError = error;
+    if (members.length === 0) {
+      this.#observeTunnels();
+      this.#unresponsive ||= !tunnel.hasAnswered && error.phase === 'keepalive';
+      this.#backOff(error);
+    }
+    this.#changed();
+  }
+
+  /** On demand, each call has its own policy, and judges for itself. */
+  #dropIfDistrusted(tunnel: SshTunnel): void {
+    const { settings } = this;
+    if (this.#demand || !settings) return;
+    void distrustOf(tunnel, settings)?.then((error) => {
+      if (!error || tunnel.stopped || settings !== this.settings) return;
+      // A policy that could not answer has refused nothing, so the open sockets may run to their end.
+      void this.#drain([tunnel], error.retryable ? ENDLESS_DRAIN : this.#context.settings.drain, error);
+    });
+  }
+
+  /** A probe that fails everywhere says more of its target than of the hosts, so `minReady` of them stay. */
+  #evict(error: TunnelError, minReady: number): void {
+    if (this.#context.readyCount() <= minReady) {
+      const message = 'its probe fails, and healthCheck.minReady keeps it';
+      this.report(hostError(this, 'unhealthy', message, { phase: 'probe', cause: error.cause }));
+      return;
+    }
+    const { members } = this.tunnels;
+    if (!this.#move('evicted', error)) return;
+    this.#mustPassProbe = true;
+    this.#observeTunnels();
+    void this.#drain(members, this.#context.settings.drain, error).then(() => {
+      if (this.#state === 'evicted') this.#backOff(error);
+      this.#changed();
+    });
+    this.#changed();
+  }
+
+  /** Its entry has a mistake that no attempt can mend. */
+  #refuse(mistake: TunnelError): void {
+    const error = restate(mistake, `${this.name}: ${mistake.message}`, {
+      host: this.name,
+      cause: mistake.cause,
+    });
+    this.#rejectReconnects(error);
+    if (this.tunnels.unclosed.length === 0) this.#move('closed', error);
+    else if (this.#move('stopping', error))
+      this.stop(this.#context.settings.drain, mistake.message).catch(ignore);
+  }
+
+  #backOff(cause: TunnelError): void {
+    this.#noteFailure(cause);
+    this.#move('backoff', cause);
+  }
+
+  #noteFailure(cause: TunnelError | undefined): void {
+    const count = (this.#failures?.count ?? 0) + 1;
+    const awaited = this.#context.isAwaited(this);
+    this.#failures = { count, at: performance.now(), random: Math.random(), cause, awaited };
+    if (!cause) return;
+    this.#lastError = cause;
+    this.#demand?.failed(cause);
+  }
+
+  #noteExtraFailure(livedMs?: number): void {
+    const failure = { at: performance.now(), random: Math.random(), livedMs };
+    this.#extraFailures = afterExtraFailure(this.#extraFailures, failure, this.#context.settings.backoff);
+  }
+
+  #rejectReconnects(error: TunnelError): void {
+    for (const call of [...(this.#attempt?.reconnects.splice(0) ?? []), ...this.#reconnects.splice(0)])
+      call.reject(error);
+  }
+
+  /** No call is there to reject if written bytes are lost, so `lastError` tells. */
+  async #drain(tunnels: SshTunnel[], limit: DrainLimit, error: TunnelError): Promise<void> {
+    await settleAll(tunnels.map((tunnel) => tunnel.drain(limit, error))).catch((loss: unknown) => {
+      if (loss instanceof TunnelError) this.report(loss);
+    });
+  }
+
+  /** Returns false, and does nothing, if the state cannot be entered from the present one. */
+  #move(state: State, error?: TunnelError): boolean {
+    if (!ENTERED_FROM[state].includes(this.#state)) return false;
+    const from = this.state;
+    this.#state = state;
+    this.#attempt?.cancel.abort();
+    this.#probing?.abort();
+    this.#probing = undefined;
+    if (state === 'ready') this.#startProbing();
+    else this.tunnels.dismiss(this.tunnels.members);
+    if (error) this.#lastError = error;
+
+    const to = this.state;
+    if (from === to) return true;
+    this.#since = Date.now();
+    const retryInMs = to === 'backoff' ? this.#retryInMs() : undefined;
+    log(`${this.label}: ${from} -> ${to}${retryInMs ? `, retry in ${retryInMs} ms` : ''}`);
+    const details = { ...(error && { error }), ...(retryInMs !== undefined && { retryInMs }) };
+    this.#context.events.emit('state', { host: this.name, from, to, ...details });
+    return true;
+  }
+
+  #startProbing(): void {
+    const { healthCheck } = this.#context.settings;
+    if (!healthCheck) return;
+    const { signal } = (this.#probing = new AbortController());
+    const failed = (error: TunnelError): void => this.#evict(error, healthCheck.minReady);
+    detached(() => watchHealth(this, healthCheck, signal, failed)).catch(ignore);
+  }
+}

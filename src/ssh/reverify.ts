@@ -1,0 +1,103 @@
+// Judges an open tunnel by a host-key policy other than the one that it logged in under.
+import { detached } from '../core/context.js';
+import { hostError, TunnelError } from '../core/errors.js';
+import { formatMs } from '../core/text.js';
+import type { Cancel } from '../core/time/clock.js';
+import { within } from '../core/time/deadline.js';
+import { objectionTo } from '../trust/host-keys/verdict.js';
+import type { Opened } from './channels/pending-opens.js';
+import type { ChannelRequest } from './connection.js';
+import type { HostSettings } from './settings.js';
+import type { SshTunnel } from './tunnel.js';
+
+type Distrust = Promise<TunnelError | undefined>;
+
+/** Null once the tunnel is accepted. */
+const verdicts = new WeakMap<SshTunnel, WeakMap<HostSettings, Distrust | null>>();
+
+export function hasSamePolicies(one: HostSettings | undefined, other: HostSettings | undefined): boolean {
+  return one === other || (one?.hostKeys === other?.hostKeys && hasSamePolicies(one?.jump, other?.jump));
+}
+
+async function judge(tunnel: SshTunnel, settings: HostSettings, signal: AbortSignal): Distrust {
+  let hop: HostSettings | undefined = settings;
+  for (const key of tunnel.hostKeys) {
+    if (!hop) break;
+    const { name, hostname, port } = hop;
+    const objection = await objectionTo(key, hop.hostKeys, { host: name, hostname, port, signal });
+    if (objection) {
+      const { reason, message, ...details } = objection;
+      const hostKey = { type: key.type, blob: key.blob, fingerprint: key.fingerprint, host: name };
+      const text = hop === settings ? message : `jump host ${hop.label}: ${message}`;
+      return hostError(settings, reason, text, { ...details, phase: 'handshake', hostKey });
+    }
+    hop = hop.jump;
+  }
+  return undefined;
+}
+
+async function judgeInTime(tunnel: SshTunnel, settings: HostSettings): Distrust {
+  if (tunnel.stopped) return tunnel.stopped;
+  const over = new AbortController();
+  const unwatch = tunnel.onStop((error) => over.abort(error));
+  const ms = settings.deadlines.handshakeMs;
+  const late = (): TunnelError =>
+    hostError(settings, 'timeout', `the hostKeys policy gave no verdict within ${formatMs(ms)}`, {
+      phase: 'handshake',
+    });
+  try {
+    return await within(ms, over.signal, judge(tunnel, settings, over.signal), late);
+  } catch (error) {
+    over.abort(error);
+    return error as TunnelError;
+  } finally {
+    unwatch();
+  }
+}
+
+/**
+ * Gives nothing if the policies of these settings are known to accept the tunnel's host and its jump hosts. Otherwise it
+ * asks them, and resolves with their objection, if they have one.
+ */
+export function distrustOf(tunnel: SshTunnel, settings: HostSettings): Distrust | undefined {
+  if (hasSamePolicies(tunnel.settings, settings)) return undefined;
+  const known = verdicts.get(tunnel) ?? new WeakMap<HostSettings, Distrust | null>();
+  verdicts.set(tunnel, known);
+  if (known.has(settings)) return known.get(settings) ?? undefined;
+  const distrust = detached(() => judgeInTime(tunnel, settings)).then((error) => {
+    // A policy that refuses may change its mind, as when its user consents.
+    if (error) known.delete(settings);
+    else known.set(settings, null);
+    return error;
+  });
+  known.set(settings, distrust);
+  return distrust;
+}
+
+/** As `tunnel.open`, but the host hears nothing of the request until the policies of these settings accept it. */
+export function openIfTrusted(
+  tunnel: SshTunnel,
+  settings: HostSettings,
+  request: ChannelRequest,
+  opened: Opened,
+  slow: () => void,
+): Cancel {
+  const distrust = distrustOf(tunnel, settings);
+  if (!distrust) return tunnel.open(request, opened, slow);
+  let wanted = true;
+  let cancel: Cancel | undefined;
+  void distrust.then((objection) => {
+    if (!wanted) return;
+    try {
+      if (objection) throw objection;
+      cancel = tunnel.open(request, opened, slow);
+    } catch (error) {
+      if (!(error instanceof TunnelError)) throw error;
+      opened(error);
+    }
+  });
+  return () => {
+    wanted = false;
+    cancel?.();
+  };
+}
