@@ -7,7 +7,7 @@ import { within } from '../core/time/deadline.js';
 import { objectionTo } from '../trust/host-keys/verdict.js';
 import type { Opened } from './channels/pending-opens.js';
 import type { ChannelRequest } from './connection.js';
-import type { HostSettings } from './settings.js';
+import { hostKeyContextOf, type HostSettings } from './settings.js';
 import type { SshTunnel } from './tunnel.js';
 
 type Distrust = Promise<TunnelError | undefined>;
@@ -23,11 +23,10 @@ async function judge(tunnel: SshTunnel, settings: HostSettings, signal: AbortSig
   let hop: HostSettings | undefined = settings;
   for (const key of tunnel.hostKeys) {
     if (!hop) break;
-    const { name, hostname, port } = hop;
-    const objection = await objectionTo(key, hop.hostKeys, { host: name, hostname, port, signal });
+    const objection = await objectionTo(key, hop.hostKeys, hostKeyContextOf(hop, signal));
     if (objection) {
       const { reason, message, ...details } = objection;
-      const hostKey = { type: key.type, blob: key.blob, fingerprint: key.fingerprint, host: name };
+      const hostKey = { type: key.type, blob: key.blob, fingerprint: key.fingerprint, host: hop.name };
       const text = hop === settings ? message : `jump host ${hop.label}: ${message}`;
       return hostError(settings, reason, text, { ...details, phase: 'handshake', hostKey });
     }

@@ -2,7 +2,7 @@ import { isPromise } from 'node:util/types';
 import { canonicalHost, type Endpoint, formatAddress } from '../../core/address.js';
 import { ignore } from '../../core/callback.js';
 import { checkArray, checkString, configError } from '../../core/check.js';
-import { messageOf } from '../../core/errors.js';
+import { quoteThrown } from '../../core/errors.js';
 import { isHostLocal } from '../../core/ip-address.js';
 import { clip } from '../../core/text.js';
 import type { HostSettings } from '../../ssh/settings.js';
@@ -121,7 +121,7 @@ export function customRoute(
       if (isPromise(names)) names.catch(ignore);
       return checkArray('its result', names, checkString);
     } catch (cause) {
-      throw configError(`route failed for ${formatAddress(target)}: ${messageOf(cause)}`, cause, 'route');
+      throw configError(`route failed for ${formatAddress(target)}: ${quoteThrown(cause)}`, cause, 'route');
     }
   };
   return {

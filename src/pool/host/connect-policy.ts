@@ -104,8 +104,12 @@ export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
   const unwanted = host.demand === 'unwanted';
   if (isEssential(need)) {
     if (unwanted && failures?.cause) return undefined;
-    const at = failures && !corrected ? failures.at + retryDelay(failures, host, limits.backoff) : 0;
-    return { reason: need, at };
+    if (!failures || corrected) return { reason: need, at: 0 };
+    const notBefore = host.unresponsive ? (host.startedAt.at(-1) ?? 0) + UNRESPONSIVE_MS : 0;
+    return {
+      reason: need,
+      at: Math.max(notBefore, failures.at + retryDelay(failures, host, limits.backoff)),
+    };
   }
   const at = extraFailures && !corrected ? extraDueAt(extraFailures, limits.backoff) : 0;
   if (need === 'minimum') return unwanted && extraFailures ? undefined : { reason: need, at };
@@ -132,7 +136,7 @@ export function afterExtraFailure(
 
 function retryDelay(
   { count, random, cause, awaited }: Failures,
-  { demand, unresponsive }: Snapshot,
+  { demand }: Snapshot,
   backoff: BackoffPolicy,
 ): number {
   // On demand, a new call suggests that somebody has mended something, such as a pin.
@@ -142,7 +146,7 @@ function retryDelay(
   // Sooner attempts mend neither a refusal nor a failed probe. The jitter keeps hosts out of step.
   const isCapped = awaited && !refused && cause?.reason !== 'unhealthy';
   const capMs = isCapped ? Math.round(backoff.awaitedMs * (1 - random / 10)) : Infinity;
-  return Math.max(Math.min(scheduledMs, capMs), unresponsive ? UNRESPONSIVE_MS : 0);
+  return Math.min(scheduledMs, capMs);
 }
 
 function extraDueAt({ count, at, random }: ExtraFailures, backoff: BackoffPolicy): number {

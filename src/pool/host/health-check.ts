@@ -3,7 +3,7 @@ import { ignore } from '../../core/callback.js';
 import { type Cancel } from '../../core/time/clock.js';
 import { sleep, within } from '../../core/time/deadline.js';
 import { checkDialOptions, type Dialer, dialStream } from '../../core/dialer.js';
-import { hostError, messageOf, TunnelError } from '../../core/errors.js';
+import { hostError, quoteThrown, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import { formatMs } from '../../core/text.js';
 import { remoteOf } from '../../ssh/remote.js';
@@ -54,7 +54,7 @@ export async function probe(tunnel: SshTunnel, check: HealthCheck, signal: Abort
     // A probe takes a few round trips, each as slow as this ping's.
     const queued = queueMs > check.timeoutMs / 4 && liveness.lastHeardAt > startedAt + check.timeoutMs / 2;
     const name = cause === late && queued ? 'saturated' : 'failed';
-    log(`${settings.label}: probe ${name}: ${messageOf(cause)}`);
+    log(`${settings.label}: probe ${name}: ${quoteThrown(cause)}`);
     return { name, cause };
   } finally {
     ended.abort();
@@ -62,7 +62,7 @@ export async function probe(tunnel: SshTunnel, check: HealthCheck, signal: Abort
 }
 
 export function unhealthy({ settings }: SshTunnel, what: string, cause: unknown): TunnelError {
-  return hostError(settings, 'unhealthy', `${what}: ${messageOf(cause)}`, { phase: 'probe', cause });
+  return hostError(settings, 'unhealthy', `${what}: ${quoteThrown(cause)}`, { phase: 'probe', cause });
 }
 
 /** The host that a health check is of. */
@@ -120,7 +120,8 @@ export async function watchHealth(
     const verdict = await probeWhileServing(tunnels, tunnel, check, signal);
     if (verdict?.name === 'passed') cutOff = failures = 0;
     else if (tunnel.silent && ++cutOff > check.failures) {
-      failed(unhealthy(tunnel, `evicted, as ${cutOff} probes in a row failed`, 'each froze its tunnel'));
+      const message = `evicted, as ${cutOff} probes in a row failed: each froze its tunnel`;
+      failed(hostError(tunnel.settings, 'unhealthy', message, { phase: 'probe' }));
     } else if (verdict?.name === 'failed' && !hasBetterThan(tunnel, host) && ++failures >= check.failures) {
       failed(unhealthy(tunnel, `evicted, as the probe failed ${failures} times in a row`, verdict.cause));
     }

@@ -122,7 +122,7 @@ t.test('a route that throws or gives nonsense fails only its dial', async (t) =>
   route = () => {
     throw new Error('bad table');
   };
-  t.match((await rejection(pool.dial(echo.address))).message, /bad table/);
+  t.match((await rejection(pool.dial(echo.address))).cause.message, /bad table/);
   route = () => 'a';
   await fails(t, pool.dial(echo.address), { reason: 'config' }, /route/);
   route = () => ['a'];

@@ -61,8 +61,9 @@ t.test('only failures in a row evict, and the host is ready again only when a pr
     t,
     error,
     { reason: 'unhealthy', code: 'ECONNRESET', phase: 'probe', host: 'a', retryable: true },
-    /sick/,
+    /3 times in a row: see this error's cause$/,
   );
+  t.equal(error.cause.message, 'sick');
   t.equal(await roundTrip(socket), 'hello', 'the evicted tunnel drains');
 
   const dial = pool.dial(echo.address);

@@ -38,8 +38,10 @@ async function gapsWhileWaiting({ mode = 'down', dial = {}, ...options }) {
 }
 
 t.test('while a dial has nowhere else to go, an unreachable host is tried every 6 to 7 s', async (t) => {
-  const [first, ...rest] = await gapsWhileWaiting({});
-  t.ok(first < 7100 && rest.length > 10 && rest.every((ms) => ms > 6000 && ms < 7100), `${first},${rest}`);
+  for (const backoff of [undefined, { jitter: 0.5, resetAfterMs: 1000 }]) {
+    const [first, ...rest] = await gapsWhileWaiting({ backoff });
+    t.ok(first < 7100 && rest.length > 10 && rest.every((ms) => ms > 6000 && ms < 7100), `${first},${rest}`);
+  }
 });
 
 t.test(

@@ -178,10 +178,10 @@ class Run {
     for (const { host, settings, targets } of this.world.connections) {
       for (const index of [...targets].map(Number)) {
         assert.equal(this.dials[index].key, host, "a dial went through another key's tunnel");
-        // A dial that waits follows the later calls of its key.
-        assert.ok(
-          this.dials.slice(index).some(({ key, login }) => key === host && login === loginOf(settings)),
-          'a dial went through the tunnel of an earlier login',
+        assert.equal(
+          this.dials[index].login,
+          loginOf(settings),
+          "a dial went through another login's tunnel",
         );
       }
     }

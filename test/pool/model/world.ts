@@ -9,6 +9,10 @@ export const SLOW_TARGET_MS = 1500;
 /** A target's port says how it answers. */
 export const PORTS = { open: 1, refusing: 2, slow: 3, never: 4 };
 
+/** A host stands still for `LOOKUP_MS` when it is asked for this name. */
+export const HANGING_NAME = 'hanging.test';
+const LOOKUP_MS = 12_000;
+
 /** What one tunnel to a cramped host holds. */
 const CRAMPED_CHANNELS = 1;
 
@@ -56,6 +60,7 @@ class MemoryConnection {
   open({ host, port }, _windowBytes, answered) {
     this.targets.add(host);
     const sickness = this.sickness();
+    if (host === HANGING_NAME) this.hold(LOOKUP_MS);
     if (port === PORTS.never || sickness === 'mute') return;
     const cramped = sickness === 'cramped' && this.#descriptors >= CRAMPED_CHANNELS;
     const code = REFUSALS[cramped ? 'full' : sickness] ?? (port === PORTS.refusing ? 2 : undefined);
@@ -91,6 +96,11 @@ class MemoryConnection {
     this.state = 'silent';
   }
 
+  hold(ms) {
+    this.silence();
+    this.#timers.add(setTimeout(() => this.speak(), ms));
+  }
+
   speak() {
     this.state = 'up';
     for (const message of this.#held.splice(0)) this.#send(message, 0);
@@ -121,6 +131,8 @@ export class World {
   modes = new Map();
   /** By host name, for a host that lets us in: 'well' (the default), 'forbidding', 'full', 'cramped' or 'mute' (pings, and no open). */
   sicknesses = new Map();
+  serverVersion = 'SSH-2.0-memory';
+  onLogin = (connection) => connection;
   onEnd = (connection) => connection;
   onAttempt = (settings) => settings;
   onFailure = (settings, error) => error;
@@ -157,9 +169,10 @@ export class World {
         );
         connection.settings = settings;
         this.connections.add(connection);
+        this.onLogin(connection);
         resolve(
           new SshTunnel(connection, settings, resources, {
-            serverVersion: 'SSH-2.0-memory',
+            serverVersion: this.serverVersion,
             phasesMs: { handshake: 10, auth: 10 },
           }),
         );
