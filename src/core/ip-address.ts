@@ -66,7 +66,7 @@ export function isPublicAddress(address: string): boolean {
 
 /** A system's resolver reads "127.1" and "0x7f000001" as IPv4 addresses, and so does URL. Other text stays as it is. */
 export function withDottedIPv4(host: string): string {
-  const isNumeric = /^\d[\da-fx.]*$/.test(host) && URL.canParse(`http://${host}`);
+  const isNumeric = /^\d[\da-fx.]*$/.test(host) && !isIPv4(host) && URL.canParse(`http://${host}`);
   return isNumeric ? new URL(`http://${host}`).hostname : host;
 }
 

@@ -3,7 +3,8 @@ import https from 'node:https';
 import type { ConnectionOptions } from 'node:tls';
 import { configError, wrongValue } from '../core/check.js';
 import type { Probe } from '../core/dialer.js';
-import { clip, printable } from '../core/text.js';
+import { codeOf, TunnelError } from '../core/errors.js';
+import { clip } from '../core/text.js';
 import { httpAgent, httpsAgent } from './agents.js';
 import { checkCall } from './connection.js';
 
@@ -26,6 +27,11 @@ export function httpProbe(url: string | URL, tls?: ConnectionOptions): Probe {
   checkCall('httpProbe', 'tls', tls);
   const secure = target.protocol === 'https:';
   const what = `GET ${target.origin}${target.pathname}`;
+  // A pool's messages quote only a TunnelError.
+  const explain = (cause: Error): TunnelError =>
+    cause instanceof TunnelError
+      ? cause
+      : new TunnelError('unhealthy', `${what} failed: ${cause.message}`, { cause, code: codeOf(cause) });
 
   return async ({ dialer, signal }) => {
     signal.throwIfAborted();
@@ -35,13 +41,13 @@ export function httpProbe(url: string | URL, tls?: ConnectionOptions): Probe {
       (secure ? https : http)
         .get(target, { agent, signal }, resolve)
         .on('upgrade', resolve)
-        .on('error', (error) => reject(signal.aborted ? (signal.reason as unknown) : error));
+        .on('error', (error) => reject(signal.aborted ? (signal.reason as unknown) : explain(error)));
     });
     // The body does not count, and may never end.
     response.socket.destroy();
     const { statusCode = 0, statusMessage = '' } = response;
     if (statusCode < 200 || statusCode > 299) {
-      throw new Error(printable(`${what} answered ${statusCode} ${clip(statusMessage, 80)}`.trim()));
+      throw new TunnelError('unhealthy', `${what} answered ${statusCode} ${clip(statusMessage, 80)}`.trim());
     }
   };
 }
