@@ -93,7 +93,10 @@ export interface TunnelPool extends PoolEmitter, Dialer, AsyncDisposable {
   close(options?: CloseOptions): Promise<void>;
 }
 
-/** `auth` and `hostKeys` have no default. `limits.socketsPerHost` and `limits.waitingDials` count for each key. */
+/**
+ * `username`, `auth` and `hostKeys` have no default, and `allowAddress` is `isPublicAddress`. `limits.waitingDials` counts
+ * for each key, and `limits.socketsPerHost` for each of its logins.
+ */
 export interface OnDemandPoolOptions extends Omit<PoolOptions, 'hosts' | 'route' | 'healthCheck'> {
   /** How many keys may have a host at one time. Default: 1,000. */
   maxHosts?: number;

@@ -80,7 +80,7 @@ export function sleep(ms: number, signal: AbortSignal): Promise<void> {
 }
 
 /** As `Promise.all`, but it rejects only once all have settled. */
-export async function settleAll(promises: Iterable<Promise<unknown> | undefined>): Promise<void> {
+export async function settleAll(promises: Iterable<Promise<unknown>>): Promise<void> {
   for (const result of await Promise.allSettled(promises))
     if (result.status === 'rejected') throw result.reason;
 }

@@ -303,8 +303,9 @@ export class Host implements NamedHost {
     this.#move(this.#state === 'evicted' || this.tunnels.unclosed.length > 0 ? 'stopping' : 'closed');
     const drained = this.tunnels.unclosed.map((tunnel) => tunnel.drain(drain, error));
     this.#changed();
-    const loss = await settleAll([...drained, attempt?.ended]).then(ignore, (thrown: unknown) => thrown);
-    this.#move('closed', loss instanceof TunnelError ? loss : undefined);
+    const loss = await settleAll(drained).then(undefined, (thrown: unknown) => thrown as TunnelError);
+    await attempt?.ended;
+    this.#move('closed', loss ?? undefined);
     this.#changed();
     if (loss) throw loss;
   }
@@ -469,7 +470,7 @@ export class Host implements NamedHost {
       attempt.decrypting = false;
       // Thousands of hosts may learn of one mistake together, so they too take turns.
       await this.#context.settings.resources.pacer.start();
-      if (credentialsOf(this.settings ?? settings) !== credentialsOf(settings)) continue;
+      if ('error' in this.#entry || credentialsOf(this.#entry) !== credentialsOf(settings)) continue;
       if (mistake instanceof TunnelError && !attempt.cancel.signal.aborted) this.#refuse(mistake);
       return;
     }
