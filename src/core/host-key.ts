@@ -18,9 +18,4 @@ export interface HostKey {
    * @internal
    */
   needsCertificate?: boolean;
-  /**
-   * The key as the host sent it, if that is not its canonical form.
-   * @internal
-   */
-  sentBlob?: Buffer;
 }

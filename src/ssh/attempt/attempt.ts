@@ -4,6 +4,7 @@ import { detached } from '../../core/context.js';
 import { type Dialer } from '../../core/dialer.js';
 import { detailsOf, hostError, isTransient, messageOf, quoteThrown, TunnelError } from '../../core/errors.js';
 import { logger } from '../../core/log.js';
+import { printable } from '../../core/text.js';
 import type { HostKeyContext } from '../../trust/host-keys/policy.js';
 import type { Login } from '../../trust/credentials/logins.js';
 import { type Algorithms, preferKeyTypes } from '../transport/algorithms.js';
@@ -177,7 +178,11 @@ class Attempt {
     await this.#logIn(login);
     this.#phases.complete(`as ${this.#settings.username}`);
 
-    const info = { serverVersion, fingerprint: key.fingerprint, phasesMs: { ...phasesMs } };
+    const info = {
+      serverVersion: printable(serverVersion),
+      fingerprint: key.fingerprint,
+      phasesMs: { ...phasesMs },
+    };
     const neededPerson = login.neededPerson || this.#jump?.loginNeededPerson;
     return () => {
       const tunnel = new SshTunnel(connection, this.#settings, resources, info, neededPerson, [

@@ -78,6 +78,7 @@ export const PROTOCOL_PARTS: Parts = {
   '_offer.lists.cs.cipher.array': 'object',
   '_offer.lists.cs.mac.array': 'object',
   _kex: 'field',
+  _decipher: 'field',
   '_cipher.outSeqno': 'number',
   '_cipher.allocPacket': 'function',
   '_cipher.encrypt': 'function',

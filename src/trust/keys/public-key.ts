@@ -26,8 +26,7 @@ export function canonicalKey(blob: Buffer): Buffer {
 
 export function hostKeyOf(sent: Buffer): HostKey {
   const blob = canonicalKey(sent);
-  const key = { type: new Reader(blob).text(), blob, fingerprint: fingerprintOf(blob) };
-  return blob === sent ? key : { ...key, sentBlob: sent };
+  return { type: new Reader(blob).text(), blob, fingerprint: fingerprintOf(blob) };
 }
 
 /** How many fields follow the type in each kind of public key. The order is ssh's, from best to worst. */

@@ -126,7 +126,7 @@ t.test('private names are used only in one folder, and the start-up check lists 
   const listed = [PROTOCOL_PARTS, DECIPHER_PARTS, EXCHANGE_PARTS, ...Object.values(PARTS_BY_EXCHANGE_TYPE)]
     .flatMap(Object.keys)
     .flatMap((path) => path.split('.'))
-    .concat('_protocol', '_decipher');
+    .concat('_protocol');
   t.ok(usedIn(true).includes('_remoteKexinit'), 'the search finds them');
   t.same(
     usedIn(true).filter((name) => !listed.includes(name)),

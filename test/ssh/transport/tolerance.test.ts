@@ -70,6 +70,11 @@ t.test('an exit-signal keeps the tunnel, in any form and from any host', async (
   }
 });
 
+t.test('a version line cannot steer a terminal', async (t) => {
+  const tunnel = await tunnelTo(t, await own(t, startScriptedHost({ ident: 'x\x1b[2J' })));
+  t.equal(tunnel.info.serverVersion, 'SSH-2.0-x\\x1b[2J');
+});
+
 t.test('sshd does not name SIGBUS', async (t) => {
   const tunnel = await tunnelTo(t, await own(t, startSshd({ flavour: 'openssh' })));
   t.equal((await (await tunnel.spawn('ulimit -c 0; kill -BUS $$')).exited).signal, 'SIGUNKNOWN');
