@@ -32,7 +32,7 @@ async function sending(t, bytes) {
 
 async function chunksOf(socket) {
   const chunks = [];
-  socket.on('data', (chunk) => chunks.push(chunk)).resume();
+  socket.on('data', (chunk) => chunks.push(Buffer.from(chunk))).resume();
   await once(socket, 'end');
   return chunks;
 }
@@ -43,14 +43,13 @@ t.test('what a host sends before anybody listens is kept', async (t) => {
   t.equal(Buffer.concat(await chunksOf(socket)).toString(), 'SSH-2.0-early\r\n');
 });
 
-t.test('a chunk shares its memory with no other read, on any connection', async (t) => {
+t.test('for the time of its event, a chunk holds the bytes of its own connection', async (t) => {
   const sent = [10, 3000, 4 * MiB, 4 * MiB].map((bytes, seed) =>
     Buffer.concat([...seededChunks(bytes, seed + 1)]),
   );
   const connections = await Promise.all(sent.map((bytes) => sending(t, bytes)));
   const received = await Promise.all(connections.map(chunksOf));
   t.ok(received.every((chunks, index) => Buffer.concat(chunks).equals(sent[index])));
-  t.ok(received.flat().every((chunk) => chunk.buffer.byteLength === chunk.length));
 });
 
 for (const [name, pause] of [
