@@ -11,12 +11,15 @@ import type { PlannedForward, Running } from './forward-plan.js';
 
 /**
  * The destinations that may carry a connection: those that have the forward. A target such as localhost is a different
- * place on each, so it needs --replicas, unless it is a destination's own address.
+ * place on each, so it needs --replicas, unless it is a destination's own address. Behind a proxy, that
+ * proves nothing: each of several reverse tunnels on one jump host is at localhost.
  */
 function hostsFor({ label, destinations }: PlannedForward, target: Endpoint, replicas: boolean): string[] {
   const isOnePlace = replicas || destinations.length === 1 || !isHostLocal(target);
   const address = 'host' in target ? canonicalHost(target.host) : undefined;
-  const fit = destinations.filter(({ host }) => isOnePlace || canonicalHost(host.host) === address);
+  const fit = destinations.filter(
+    ({ host: { host, jump, via } }) => isOnePlace || (canonicalHost(host) === address && !jump && !via),
+  );
   if (fit.length > 0) return fit.map(({ name }) => name);
   throw configError(
     `${label}: ${formatAddress(target)} is a different place on each destination. ` +

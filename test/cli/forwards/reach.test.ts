@@ -33,6 +33,11 @@ t.test("a forward to each destination's own machine is refused before anything l
   for (const flags of [...lines, ['-o', 'LocalForward 5432 localhost:1']]) {
     t.match(await tunnelpool(t, [...flags, ...both()]).ended(), { exitCode: 2, stderr: ambiguous }, flags[1]);
   }
+  const behindJump = both(`ProxyJump ${b.address}`);
+  t.match(await tunnelpool(t, ['-L', `0:${echo.address}`, ...behindJump]).ended(), {
+    exitCode: 2,
+    stderr: ambiguous,
+  });
   t.notMatch(a.log() + b.log(), 'Accepted publickey');
 });
 
