@@ -1,4 +1,4 @@
-import { type AddressInfo, isIP, type SocketReadyState } from 'node:net';
+import { type AddressInfo, isIP, type Server, type SocketReadyState } from 'node:net';
 import { Duplex } from 'node:stream';
 import { onAbort } from '../core/abort.js';
 import type { Endpoint } from '../core/address.js';
@@ -12,17 +12,7 @@ import { DuplexStream } from './duplex-stream.js';
 import { connectOptions, dialTarget, type SocketConnectOptions, targetOf } from './socket-dial.js';
 import { droppedWriteError, streamError, writeAfterEofError } from './socket-errors.js';
 
-export type { SocketConnectOptions };
-
 type Callback = (error?: Error | null) => void;
-
-/**
- * Node's TLS and HTTP/2 put a wrapper around a socket that has no system handle, and do not tell it. All that shows is
- * the wrapper's `data` listener, which hands each chunk to a handle of its own.
- */
-function isNodeWrapper(dataListener: unknown): boolean {
-  return String(dataListener).includes('this._handle.readBuffer(');
-}
 
 type State =
   | { name: 'unconnected'; dialer: Dialer | undefined }
@@ -43,13 +33,14 @@ export class TunnelSocket extends Duplex {
   declare readonly localAddress?: string;
   declare readonly localPort?: number;
   declare readonly localFamily?: string;
+  /** Set only by a server of Node's that is handed the socket. */
+  readonly server: Server | null = null;
   bytesRead = 0;
   /** What `setTimeout` set. */
   timeout: number | undefined;
   declare once: ((event: 'close', listener: (hadError: boolean) => void) => this) &
     ((event: 'error', listener: (error: Error) => void) => this) &
-    // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Node's types say the same.
-    ((event: string | symbol, listener: (...args: any[]) => void) => this);
+    ((event: string | symbol, listener: Parameters<Duplex['on']>[1]) => this);
   /** An HTTP client's own way to `destroy(error)` what it holds: this socket, or TLS on top of it. */
   readonly #failOwner: ((error: Error) => void) | undefined;
   #state: State;
@@ -153,15 +144,16 @@ export class TunnelSocket extends Duplex {
 
   override on(event: 'close', listener: (hadError: boolean) => void): this;
   override on(event: 'error', listener: (error: Error) => void): this;
-  // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Node's types say the same.
-  override on(event: string | symbol, listener: (...args: any[]) => void): this;
-  override on(event: string | symbol, listener: (...args: never[]) => void): this {
-    if (event === 'data' && isNodeWrapper(listener)) {
+  override on(event: string | symbol, listener: Parameters<Duplex['on']>[1]): this;
+  override on(event: string | symbol, listener: Parameters<Duplex['on']>[1]): this {
+    // Node's TLS and HTTP/2 wrap a socket that has no system handle, and do not tell it. All that shows is the
+    // wrapper's listener, which passes each chunk to a handle of its own.
+    if (event === 'data' && String(listener).includes('this._handle.readBuffer(')) {
       this.#wrapped = true;
       // Node destroys a TLS socket, unread bytes and all, as soon as the one under it closes.
       (this as unknown as { _readableState: { autoDestroy: boolean } })._readableState.autoDestroy = false;
     }
-    return super.on(event, listener as () => void);
+    return super.on(event, listener);
   }
 
   /** Emits `timeout` after this long without traffic, and closes nothing. 0 turns it off. */
@@ -182,8 +174,7 @@ export class TunnelSocket extends Duplex {
   }
 
   /** Does nothing: the tunnel has a keepalive of its own. */
-  setKeepAlive(options: object): this;
-  setKeepAlive(enable?: boolean, initialDelayMs?: number, intervalMs?: number, count?: number): this;
+  setKeepAlive(enable?: boolean | object, initialDelayMs?: number, intervalMs?: number, count?: number): this;
   setKeepAlive(): this {
     return this;
   }
@@ -328,10 +319,7 @@ export class TunnelSocket extends Duplex {
       return;
     }
     this.#adopt(new DuplexStream(dialed), to);
-    const announce = (): void => {
-      this.emit('connect');
-      this.emit('ready');
-    };
+    const announce = (): void => ['connect', 'ready'].forEach((event) => this.emit(event));
     // An HTTP client runs its caller's code on `connect`, and an exception there is no failed dial.
     if (this.#failOwner) process.nextTick(() => this.destroyed || announce());
     else announce();

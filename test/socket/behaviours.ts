@@ -58,6 +58,7 @@ export const connected = [
   ['it starts open', (socket) => stateOf(socket), [false, false, 'open', false]],
   ['it is readable and writable', ({ readable, writable }) => [readable, writable], [true, true]],
   ['allowHalfOpen is off', (socket) => socket.allowHalfOpen, false],
+  ['it belongs to no server', (socket) => socket.server, null],
   ['the counts start at 0', (s) => [s.bytesRead, s.bytesWritten, s.bufferSize], [0, 0, 0]],
   ['remoteAddress and remoteFamily', (s) => [s.remoteAddress, s.remoteFamily], ['127.0.0.1', 'IPv4']],
   ['remotePort is a port', ({ remotePort }) => Number.isInteger(remotePort) && remotePort > 0, true],
