@@ -1,8 +1,10 @@
 // tap fails a test on any uncaught exception or unhandled rejection.
 import t from 'tap';
 import { connect, TunnelError } from 'tunnelpool';
+import { encode } from '../../../dist/core/encoding.js';
 import { startRelay } from '../../fixtures/relay.js';
 import { fails, MiB, NEVER_MS, own, poolOf, tunnelTo } from '../../fixtures/scene.js';
+import { startScriptedHost } from '../../fixtures/scripted-host.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { readText, roundTrip, seededChunks, startEcho, startTarget } from '../../fixtures/targets.js';
 import { rejection, until } from '../../fixtures/waits.js';
@@ -68,6 +70,32 @@ t.test('every type of message, with any body, fails the handshake cleanly', asyn
   }
   t.strictSame([...reasons].sort(), ['protocol', 'unreachable']);
 });
+
+t.test(
+  'after the login, every type of message with any body is borne, or loses the tunnel cleanly',
+  async (t) => {
+    const mock = await own(t, startScriptedHost());
+    const outcomes = new Set();
+    let tunnel;
+    for (let type = 1; type <= 101; type++) {
+      // The number 0 is that of the open channel.
+      for (const body of [Buffer.alloc(0), encode(0), Buffer.concat([encode(0), noise(80, type)])]) {
+        if (!tunnel) (await (tunnel = await tunnelTo(t, mock)).dial('any:1')).on('error', () => {});
+        mock.peer.send(Buffer.concat([Buffer.of(type), body]));
+        const error = await tunnel
+          .ping()
+          .then(() => tunnel.ping())
+          .then(
+            () => undefined,
+            (error) => error,
+          );
+        outcomes.add(error instanceof TunnelError ? error.reason : (error ?? 'borne'));
+        if (error) tunnel = undefined;
+      }
+    }
+    t.strictSame([...outcomes].sort(), ['borne', 'lost', 'protocol']);
+  },
+);
 
 t.test("a real server's output that turns to noise at any point fails the attempt cleanly", async (t) => {
   const relay = await own(t, startRelay(sshd));
