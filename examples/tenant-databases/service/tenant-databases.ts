@@ -1,5 +1,4 @@
 import { randomUUID } from 'node:crypto';
-import { isDeepStrictEqual } from 'node:util';
 import pg from 'pg';
 import {
   createOnDemandPool,
@@ -55,7 +54,7 @@ export class TenantDatabases {
       },
     };
 
-    // Under the tenant's key, these untried settings would replace the ones that work.
+    // A key of its own gives the test a fresh login, which it can close without harm to the tenant's queries.
     const key = `test:${randomUUID()}`;
     let socket: TunnelSocket | undefined;
     // The pool would retry a bastion that is down until the dial's deadline, while the customer waits.
@@ -80,14 +79,10 @@ export class TenantDatabases {
     }
   }
 
-  /** Saves the settings if they pass the test. With a new private key, this is the whole rotation. */
+  /** Saves the settings if they pass the test. With a new private key or host key, this is the whole rotation. */
   async save(tenant: string, settings: Settings): Promise<Answer> {
     const answer = await this.test(tenant, settings);
-    if (!answer.ok) return answer;
-    const before = await this.#store.get(tenant);
-    await this.#store.set(tenant, { ...settings, hostKey: answer.hostKey });
-    // The pool sees a new address, user or private key by itself. It does not compare host-key policies.
-    if (!isDeepStrictEqual(before?.hostKey, answer.hostKey)) await this.#pool.evict(`tenant:${tenant}`);
+    if (answer.ok) await this.#store.set(tenant, { ...settings, hostKey: answer.hostKey });
     return answer;
   }
 
