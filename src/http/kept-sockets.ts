@@ -49,14 +49,12 @@ export function checkKeptSockets<Agent extends http.Agent>(agent: Agent): Agent 
     // Node does this itself for a socket that has a handle.
     request.once('socket', (socket: Kept) => socket.adoptContext?.());
     const pings = weed(keptFor(agent, options));
-    if (pings.length === 0) {
-      add(request, options);
-      return;
-    }
-    afterPings(request, pings, () => {
+    const addAfterWeeding = (): void => {
       void weed(keptFor(agent, options));
       add(request, options);
-    });
+    };
+    if (pings.length === 0) add(request, options);
+    else afterPings(request, pings, addAfterWeeding);
   };
   return agent;
 }
