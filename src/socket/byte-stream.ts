@@ -7,8 +7,8 @@ export interface ByteSink {
   eof(): void;
   /** Part of the pending write has been sent. */
   progress(): void;
-  /** How many bytes its owner has written that are not yet sent in full. */
-  queuedBytes(): number;
+  /** How many bytes its owner has written in all, whether they are sent or not. */
+  writtenBytes(): number;
   /** What was written is cut, but what is left to read is whole. */
   failAfterEnd(error: Error): void;
   /** The stream is cut, or a write cannot be delivered. A pending write is never completed. */

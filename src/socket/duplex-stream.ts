@@ -6,7 +6,7 @@ import type { ByteStream, ByteSink } from './byte-stream.js';
 const SLICE_BYTES = 64 * 1024;
 
 /** What a stream may have of a TunnelSocket. */
-type Extras = { via?: unknown; ref?(): unknown; unref?(): unknown } & Partial<
+type Extras = { via?: unknown; ref?(): unknown; unref?(): unknown; bytesAbove?: () => number } & Partial<
   Pick<ByteStream, 'confirmAlive'>
 >;
 
@@ -14,6 +14,7 @@ type Extras = { via?: unknown; ref?(): unknown; unref?(): unknown } & Partial<
 export class DuplexStream implements ByteStream {
   readonly #stream: Duplex & Extras;
   #sink: ByteSink | undefined;
+  #handedBytes = 0;
 
   constructor(stream: Duplex) {
     this.#stream = stream;
@@ -26,6 +27,7 @@ export class DuplexStream implements ByteStream {
   attach(sink: ByteSink): void {
     this.#sink = sink;
     const stream = this.#stream;
+    if ('bytesAbove' in stream) stream.bytesAbove = () => sink.writtenBytes() - this.#handedBytes;
     const closed = (error: unknown = stream.errored): void => {
       if (!stream.readableEnded) this.#fail(error);
       else if (isError(error)) sink.failAfterEnd(error);
@@ -38,6 +40,7 @@ export class DuplexStream implements ByteStream {
   }
 
   write(chunk: Buffer, done: () => void): void {
+    this.#handedBytes += Math.min(chunk.length, SLICE_BYTES);
     this.#stream.write(chunk.subarray(0, SLICE_BYTES), (error) => {
       if (error) this.#fail();
       else if (chunk.length <= SLICE_BYTES) done();

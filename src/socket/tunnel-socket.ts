@@ -36,6 +36,11 @@ export class TunnelSocket extends Duplex {
   /** Set only by a server of Node's that is handed the socket. */
   readonly server: Server | null = null;
   bytesRead = 0;
+  /**
+   * How many bytes a socket on top of this one has yet to hand down. A drain waits for those too.
+   * @internal
+   */
+  bytesAbove: (() => number) | undefined;
   /** What `setTimeout` set. */
   timeout: number | undefined;
   declare once: ((event: 'close', listener: (hadError: boolean) => void) => this) &
@@ -348,7 +353,7 @@ export class TunnelSocket extends Duplex {
           if (!this.readableFlowing) setImmediate(() => void this.read(0));
         }),
       progress: () => this.#touch(),
-      queuedBytes: () => this.writableLength,
+      writtenBytes: () => this.bytesWritten + (this.bytesAbove?.() ?? 0),
       failAfterEnd: (error) => {
         if (this.readableEnded) this.#guard(() => this.#fail(error));
         else this.once('end', () => this.#fail(error));

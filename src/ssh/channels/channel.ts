@@ -38,13 +38,26 @@ type State =
   | { name: 'flushing'; closeSent: boolean; abandoned: boolean; error?: TunnelError }
   | { name: 'gone'; error?: TunnelError };
 
+/** A drain's time is up, and the socket may still send what was written by then. */
+interface Overtime {
+  error: TunnelError;
+  /** All that its owner had written by then. */
+  writtenBytes: number;
+  spareWrites: number;
+  /** No write has been under way since the last check. */
+  idle: boolean;
+}
+
+/** TLS on top of a socket keeps its backlog out of our sight, and hands it down in a few writes, with its goodbye. */
+const SPARE_WRITES = 4;
+
 type OutputName = 'stdout' | 'stderr';
 
 const NO_SINK: ByteSink = {
   data: () => true,
   eof: ignore,
   progress: ignore,
-  queuedBytes: () => 0,
+  writtenBytes: () => 0,
   failAfterEnd: ignore,
   fail: ignore,
 };
@@ -57,7 +70,7 @@ export class Channel implements ByteStream, Upload {
   readonly #context: ChannelContext;
   readonly #window: ReceiveWindow;
   readonly #unread = new ReceiveBuffer();
-  readonly #delivery = new Delivery();
+  readonly #delivery: Delivery;
   #state: State = { name: 'open' };
   #sink = NO_SINK;
   #onOutput: ((name: OutputName, chunk: Buffer) => void) | undefined;
@@ -65,8 +78,7 @@ export class Channel implements ByteStream, Upload {
   #wanted = true;
   #delivering = false;
   #eof: 'no' | 'received' | 'delivered' = 'no';
-  /** Set once a drain's time is up, while it may still send the bytes that were written by then. */
-  #overtime: { error: TunnelError; bytesLeft: number } | undefined;
+  #overtime: Overtime | undefined;
   #hasEnded = false;
   #write: { rest: Buffer; done: () => void } | undefined;
   /** It has written since the host's EOF, and has not ended. */
@@ -79,6 +91,7 @@ export class Channel implements ByteStream, Upload {
   constructor(raw: RawChannel, lease: WindowLease, context: ChannelContext) {
     this.#raw = raw;
     this.#context = context;
+    this.#delivery = new Delivery(context.scheduler);
     this.#window = new ReceiveWindow((bytes) => raw.grant(bytes), lease);
     raw.listen({
       data: (chunk) => (this.#onOutput ? this.#receiveOutput('stdout', chunk) : this.#receive(chunk)),
@@ -92,8 +105,8 @@ export class Channel implements ByteStream, Upload {
         if (!this.#onOutput) this.#window.end();
         this.#deliver();
       },
-      granted: (bytes) => this.#granted(bytes),
-      room: () => context.scheduler.enqueue(this),
+      granted: (bytes) => this.#delivery.granted(bytes),
+      room: () => this.#enqueue(),
       close: () => {
         this.cut();
         this.#onHostClose?.splice(0).forEach((callback) => callback());
@@ -131,9 +144,9 @@ export class Channel implements ByteStream, Upload {
     return state.name === 'flushing' ? !state.abandoned : state.name === 'open';
   }
 
-  /** Whether written bytes are on their way to the target, as far as we know. */
+  /** Whether written bytes, or the signal that stops a command, are on their way, as far as we know. */
   get delivering(): boolean {
-    return this.#undelivered && !this.#delivery.stalled;
+    return (this.#onOutput ? this.#state.name === 'flushing' : this.#undelivered) && !this.#delivery.givenUp;
   }
 
   /** Calls back when the channel is no longer open, whichever side ends it. An error means that it was cut. */
@@ -167,8 +180,10 @@ export class Channel implements ByteStream, Upload {
     }
     this.#write = { rest: chunk, done };
     const overtime = this.#overtime;
-    if (overtime && overtime.bytesLeft <= 0) this.evict(overtime.error, false);
-    else this.#context.scheduler.enqueue(this);
+    if (overtime) overtime.idle = false;
+    const isLate = overtime && this.#delivery.sentBytes >= overtime.writtenBytes;
+    if (isLate && overtime.spareWrites-- === 0) this.#cutOff(overtime.error, true);
+    else this.#enqueue();
   }
 
   send(maxBytes: number): void {
@@ -176,12 +191,11 @@ export class Channel implements ByteStream, Upload {
     if (!write) return;
     const offered = write.rest.length > maxBytes ? write.rest.subarray(0, maxBytes) : write.rest;
     const taken = this.#raw.write(offered);
-    this.#delivery.sent(taken);
-    if (this.#overtime) this.#overtime.bytesLeft -= taken;
     if (taken > 0) this.#context.silence.wrote();
     this.#uploadingHalfOpen = this.#eof !== 'no';
     this.#context.resources.traffic.bytesWritten += taken;
     this.#context.scheduler.sent(taken);
+    this.#delivery.sent(taken);
     this.#count(taken);
     if (taken === write.rest.length) {
       this.#write = undefined;
@@ -192,7 +206,7 @@ export class Channel implements ByteStream, Upload {
     if (taken > 0) this.#sink.progress();
     const { scheduler, nudge } = this.#context;
     // Otherwise the host's window is full, and `room` brings it back.
-    if (taken === offered.length) scheduler.enqueue(this);
+    if (taken === offered.length) this.#enqueue();
     else nudge?.blocked(scheduler.sentBytes);
   }
 
@@ -223,49 +237,39 @@ export class Channel implements ByteStream, Upload {
 
   close(): void {
     this.#detach();
-    if (this.#state.name === 'open') this.#flush(this.#write !== undefined);
+    if (this.#state.name !== 'open') return;
+    const abandoned = this.#write !== undefined;
+    this.#flush(!abandoned && this.#underWay, abandoned);
   }
 
-  /** Closes it with no regard for what was written. */
+  /** Closes a command's channel, with no regard for what was written. */
   abort(): void {
     this.#detach();
-    if (this.#state.name !== 'open') return;
-    this.#raw.close();
-    this.#leave({ name: 'gone' });
+    if (this.#state.name === 'open') this.#closeCommand();
   }
 
   /** Closes it under its owner, who is told why. If `patient`, a socket first sends what was written until now. */
   evict(error: TunnelError, patient: boolean): void {
-    const delivery = this.#delivery;
     if (this.#state.name !== 'open') {
       if (!patient) this.#sendClose();
     } else if (this.#onOutput) {
       // The close alone would end its stdin, and a command would take half of its input for the whole.
       this.#raw.signal('TERM');
-      this.#raw.close();
-      this.cut(error);
-    } else if (patient && !delivery.stalled && (this.#write ?? delivery.backedUp)) {
-      if (this.#overtime) return;
-      this.#overtime = { error, bytesLeft: this.#sink.queuedBytes() };
-      delivery.watch(() => {
-        // With nothing left to take, the host has not stalled, and may yet confirm the close.
-        delivery.stalled = this.#write !== undefined || delivery.backedUp;
-        this.evict(error, false);
-      });
+      this.#closeCommand(error);
+    } else if (patient && (this.#hasUnsent || this.#awaitsEnd)) {
+      const writtenBytes = this.#sink.writtenBytes();
+      this.#overtime ??= { error, writtenBytes, spareWrites: SPARE_WRITES, idle: false };
+      this.#watch();
     } else {
-      const writing = this.#write !== undefined;
-      this.lostBytes = writing;
-      this.#flush(false, error);
-      if (!patient) this.#sendClose();
-      this.#tellOwner(error, writing);
+      this.#cutOff(error, patient);
     }
   }
 
   /** The host has had the time to confirm its close, and has not. */
   doubtDelivery(): void {
-    if (this.#state.name !== 'flushing' || this.#undelivered) return;
+    if (this.#state.name !== 'flushing') return;
     this.#delivery.inDoubt = true;
-    this.#watchFlush();
+    this.#watch();
   }
 
   /** The host closed the channel or, with an error, the tunnel is gone. */
@@ -274,7 +278,6 @@ export class Channel implements ByteStream, Upload {
     if (before.name === 'gone') return;
     const writing = this.#write !== undefined;
     if (error && this.#undelivered) this.lostBytes = true;
-    this.#delivery.stop();
     this.#leave({ name: 'gone', error: (before.name === 'flushing' ? before.error : undefined) ?? error });
     if (before.name === 'open') this.#tellOwner(error, writing);
   }
@@ -282,7 +285,29 @@ export class Channel implements ByteStream, Upload {
   /** A command's own result tells of its input. */
   get #undelivered(): boolean {
     if (!this.awaitsHost || this.#onOutput) return false;
-    return this.#write !== undefined || this.#delivery.inDoubt || this.#delivery.backedUp || !!this.#overtime;
+    return this.#hasUnsent || this.#delivery.inDoubt || this.#delivery.backedUp || !!this.#overtime;
+  }
+
+  /**
+   * Whether our close should wait. After it, sshd grants no window, so we could not tell a slow target from one that is
+   * stuck. It also resets a target that writes, which then loses what it has not read.
+   */
+  get #underWay(): boolean {
+    return this.#delivery.backedUp || (this.#ref && this.#delivery.answering);
+  }
+
+  /** One that has ended its upload may wait for the target to end too. */
+  get #awaitsEnd(): boolean {
+    return this.#hasEnded && this.#underWay;
+  }
+
+  get #hasUnsent(): boolean {
+    return this.#write !== undefined || this.#sink.writtenBytes() > this.#delivery.sentBytes;
+  }
+
+  #enqueue(): void {
+    if (this.#write) this.#delivery.queued();
+    this.#context.scheduler.enqueue(this);
   }
 
   #tellOwner(error: TunnelError | undefined, writing: boolean): void {
@@ -297,24 +322,53 @@ export class Channel implements ByteStream, Upload {
     this.#window.release();
   }
 
-  #flush(abandoned: boolean, error?: TunnelError): void {
-    const { hasSent, backedUp, stalled } = this.#delivery;
-    // After our close, sshd grants no window, and we could not tell a slow target from one that is stuck.
-    const closeSent = !backedUp || abandoned || stalled;
-    if (closeSent) this.#raw.close();
-    else this.#raw.eof();
-    this.#delivery.stop();
-    this.#overtime = undefined;
-    this.#leave(hasSent ? { name: 'flushing', closeSent, abandoned, error } : { name: 'gone', error });
-    this.#watchFlush();
+  #closeCommand(error?: TunnelError): void {
+    this.#raw.close();
+    // Its signal queues behind all that was sent. If the tunnel closed first, its stdin would just end.
+    this.#delivery.sent(0);
+    if (this.#hasEnded || !this.#delivery.onLink) this.#leave({ name: 'gone', error });
+    else this.#leave({ name: 'flushing', closeSent: true, abandoned: false, error });
+    this.#watch();
   }
 
-  #watchFlush(): void {
-    if (!this.#undelivered) return;
-    this.#delivery.watch(() => {
-      this.#sendClose();
+  /** Ends a socket under its owner. If `patient`, what it has sent may still take its time. */
+  #cutOff(error: TunnelError, patient: boolean): void {
+    const writing = this.#write !== undefined;
+    this.lostBytes = this.#hasUnsent;
+    this.#flush(patient && this.#underWay, false, error);
+    this.#tellOwner(error, writing);
+  }
+
+  /** If it `lingers`, it sends an EOF, and leaves the close for later. */
+  #flush(lingers: boolean, abandoned: boolean, error?: TunnelError): void {
+    if (lingers) this.#raw.eof();
+    else this.#raw.close();
+    if (lingers || this.#overtime) this.#delivery.inDoubt = true;
+    this.#overtime = undefined;
+    const hasSent = this.#delivery.sentBytes > 0;
+    this.#leave(
+      hasSent ? { name: 'flushing', closeSent: !lingers, abandoned, error } : { name: 'gone', error },
+    );
+    this.#watch();
+  }
+
+  #watch(): void {
+    if (this.delivering) this.#delivery.watch(() => this.#check());
+  }
+
+  #check(): void {
+    const [delivery, overtime] = [this.#delivery, this.#overtime];
+    if (overtime) {
+      const isDone = overtime.idle && !this.#awaitsEnd;
+      overtime.idle = !this.#write;
+      if (isDone || delivery.stalled) this.#cutOff(overtime.error, !delivery.stalled);
+    } else if (this.#onOutput && (!delivery.onLink || delivery.givenUp)) {
+      this.cut();
+    } else if (delivery.givenUp) {
       this.#context.changed(this);
-    });
+    } else if (delivery.stalled || !this.#underWay) {
+      this.#sendClose();
+    }
   }
 
   #sendClose(): void {
@@ -324,16 +378,9 @@ export class Channel implements ByteStream, Upload {
     this.#raw.close();
   }
 
-  #granted(bytes: number): void {
-    this.#delivery.granted(bytes);
-    if (this.#delivery.backedUp) return;
-    this.#sendClose();
-    // One that has ended its upload may wait for the target to end too.
-    if (this.#overtime && !this.#write && !this.#hasEnded) this.evict(this.#overtime.error, false);
-  }
-
   #leave(state: Exclude<State, { name: 'open' }>): void {
     this.#state = state;
+    if (state.name === 'gone') this.#delivery.stop();
     this.#write = undefined;
     this.#window.end();
     this.#countEnd();
@@ -377,6 +424,7 @@ export class Channel implements ByteStream, Upload {
   }
 
   #receive(chunk: Buffer): void {
+    this.#delivery.answered();
     if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return;
     this.#delivery.inDoubt = false;
     this.#unread.push(chunk);

@@ -22,6 +22,7 @@ export class Drain {
   readonly #timers: Cancel[] = [];
   #stage: 'ending' | 'confirming' | 'delivering' | 'over' = 'ending';
   #patient = true;
+  #cancelConfirming: Cancel | undefined;
 
   constructor(channels: Iterable<Channel>, liveness: Liveness, error: TunnelError, done: () => void) {
     this.#channels = new Set(channels);
@@ -56,6 +57,7 @@ export class Drain {
   stop(): void {
     this.#stage = 'over';
     for (const cancel of this.#timers) cancel();
+    this.#cancelConfirming?.();
   }
 
   #waitsFor(channel: Channel): boolean {
@@ -65,22 +67,23 @@ export class Drain {
 
   #cut(patient: boolean): void {
     if (this.#stage === 'over') return;
-    const isFirst = this.#stage === 'ending';
-    if (isFirst) this.#stage = 'confirming';
+    // The end of patience cuts more sockets, and the host has a moment to confirm those too.
+    if (this.#stage !== 'ending' && (patient || !this.#patient)) return;
+    this.#stage = 'confirming';
     this.#patient &&= patient;
     for (const channel of [...this.#channels]) channel.evict(this.#error, this.#patient);
     this.review();
-    if (isFirst && this.#stage === 'confirming') this.#awaitConfirmations();
+    this.#awaitConfirmations();
   }
 
   #awaitConfirmations(): void {
+    if (this.#stage === 'over') return;
     // A host that answers this, and has not confirmed an earlier close, still holds bytes for that target.
     this.#liveness.ping(() => this.#channels.forEach((channel) => channel.doubtDelivery()));
-    this.#timers.push(
-      afterRunTime(CONFIRM_MS + 3 * this.#liveness.baseRttMs, () => {
-        this.#stage = 'delivering';
-        this.review();
-      }),
-    );
+    this.#cancelConfirming?.();
+    this.#cancelConfirming = afterRunTime(CONFIRM_MS + 3 * this.#liveness.baseRttMs, () => {
+      this.#stage = 'delivering';
+      this.review();
+    });
   }
 }
