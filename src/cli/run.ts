@@ -43,6 +43,7 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
   const pool = createPool({ hosts: [], tunnels: args.tunnels });
   const running: Running = { args, pool, signal, listeners: new Set() };
   let status: BoundListener | undefined;
+  let delivered: boolean;
   try {
     const destinations = await resolveDestinations(args, ask, signal);
     const remote = await openForwards(running, destinations);
@@ -70,11 +71,11 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
   } finally {
     const drainMs = signal.aborted ? undefined : 0;
     stop.abort();
-    await drain(running, drainMs);
+    delivered = await drain(running, drainMs);
     // It outlives the drain, to say that this is under way.
     await status?.close();
   }
-  return 0;
+  return delivered ? 0 : 1;
 }
 
 /** Gives the remote forwards, which wait for their hosts. */
@@ -97,9 +98,18 @@ function connect({ pool, signal }: Running, destinations: Destination[]): void {
   for (const { name } of destinations) report.info(`${name}: connecting`);
 }
 
-/** Without a `drainMs`, what clients have written is passed on for as long as the hosts keep taking it. */
-async function drain({ pool, listeners }: Running, drainMs?: number): Promise<void> {
+/**
+ * Without a `drainMs`, what clients have written is passed on for as long as the hosts keep taking it. Gives false if
+ * some of that is lost.
+ */
+async function drain({ pool, listeners }: Running, drainMs?: number): Promise<boolean> {
   // Listeners first: a client that was just accepted still needs the pool to dial.
   await Promise.allSettled([...listeners].map((listener) => listener.close({ drainMs })));
-  await pool.close({ drainMs }).catch((error: unknown) => report.alert(messageOf(error)));
+  try {
+    await pool.close({ drainMs });
+    return true;
+  } catch (error) {
+    report.alert(messageOf(error));
+    return false;
+  }
 }
