@@ -64,7 +64,8 @@ export class Apiserver implements AsyncDisposable {
 
   async [Symbol.asyncDispose](): Promise<void> {
     this.#server.close().closeAllConnections();
-    await this.pool.close({ drainMs: 500 });
+    // It rejects if a request to a dead node was under way, whose client has been cut off already.
+    await this.pool.close({ drainMs: 500 }).catch(() => {});
   }
 
   async #answer(path: string): Promise<Answer> {

@@ -75,7 +75,8 @@ export class TenantDatabases {
       return explain(error);
     } finally {
       this.#pool.off('attempt', stopAtFailure);
-      await this.#pool.evict(key, { drainMs: 0 });
+      // It rejects if the bastion has stalled in the middle of the query, which the answer says already.
+      await this.#pool.evict(key, { drainMs: 0 }).catch(() => {});
     }
   }
 
