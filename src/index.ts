@@ -32,6 +32,7 @@ export type {
   PhasesMs,
   Remote,
   RemoteCommand,
+  Resume,
   SpawnOptions,
   Tunnel,
   TunnelOptions,

@@ -1,6 +1,7 @@
 import { formatAddress, type Endpoint } from '../core/address.js';
 import { formatMs, printable } from '../core/text.js';
-import { connect, TunnelError, type Phase, type Tunnel } from '../index.js';
+import { TunnelError, type Phase, type Tunnel } from '../index.js';
+import { connectForCheck } from '../resume/connect.js';
 import type { Arguments } from './args/arguments.js';
 import { resolveDestinations, type Destination } from './destinations.js';
 import { terminal } from './output/terminal.js';
@@ -25,7 +26,7 @@ async function tryOnce({ name, host }: Destination, target: Endpoint | undefined
   const result: Outcome = { destination: name, ok: false, phasesMs: {} };
   let tunnel: Tunnel | undefined;
   try {
-    tunnel = await connect(host);
+    tunnel = await connectForCheck(host);
     const { phasesMs, serverVersion, fingerprint } = tunnel.info;
     Object.assign(result, { phasesMs, serverVersion, fingerprint });
     if (target) {

@@ -59,7 +59,11 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
     },
   });
   const settings = own ?? new Map<string, string[]>();
-  const destination = { name, host: { ...host, onBanner: bannerPrinter(settings) }, settings };
+  const destination = {
+    name,
+    host: { ...host, resume: args.resume, onBanner: bannerPrinter(settings) },
+    settings,
+  };
   if (shared.askPrompt && !isOn(settings, 'batchmode')) {
     destination.host.deadlines = { ...host.deadlines, authMs: ATTENDED_LOGIN_MS };
   }

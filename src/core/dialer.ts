@@ -130,9 +130,3 @@ export function checkDrain(drainMs: unknown, fallback: DrainLimit = DEFAULT_DRAI
 export function drainOf(options: unknown, fallback?: DrainLimit): DrainLimit {
   return checkDrain(checkObject('the options of close', options, ['drainMs']).drainMs, fallback);
 }
-
-/** The `drainMs` in the options of a `close`. */
-export function drainMsOf(options: unknown, fallbackMs: number = DEFAULT_DRAIN_MS): number {
-  const { drainMs } = checkObject('the options of close', options, ['drainMs']);
-  return optional('drainMs', drainMs, checkDrainMs) ?? fallbackMs;
-}

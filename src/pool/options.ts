@@ -2,9 +2,18 @@ import { type BackoffPolicy, checkBackoff } from '../core/time/backoff.js';
 import { checkFunction, checkInteger, checkMs, checkObject, optional, optionError } from '../core/check.js';
 import { checkDrain, type DrainLimit, type Probe } from '../core/dialer.js';
 import { checkDefaults, type Defaults, TUNNEL_OPTIONS } from '../ssh/settings.js';
+import { HEDGE_MS } from '../ssh/silence.js';
 import { createResources, type PoolResources, WINDOW_LIMITS } from '../ssh/resources.js';
 
-const SHARED_OPTIONS = ['backoff', 'hedgeMs', 'drainMs', 'limits', 'tunnels', ...TUNNEL_OPTIONS] as const;
+const SHARED_OPTIONS = [
+  'backoff',
+  'hedgeMs',
+  'drainMs',
+  'limits',
+  'tunnels',
+  'resume',
+  ...TUNNEL_OPTIONS,
+] as const;
 const POOL_OPTIONS = ['hosts', 'healthCheck', 'route', ...SHARED_OPTIONS] as const;
 const ON_DEMAND_OPTIONS = ['maxHosts', 'idleMs', ...SHARED_OPTIONS] as const;
 
@@ -68,7 +77,7 @@ function checkShared(
   minWaitingDials: number,
 ): Omit<PoolSettings, 'defaults' | 'healthCheck' | 'route'> {
   const limits = checkObject('limits', given.limits, ['socketsPerHost', 'waitingDials', ...WINDOW_LIMITS]);
-  const { hedgeMs = 250 } = given;
+  const { hedgeMs = HEDGE_MS } = given;
   const { socketsPerHost = 4096, waitingDials = 10_000 } = limits;
   return {
     backoff: checkBackoff(given.backoff),

@@ -144,9 +144,10 @@ export class RemoteListener {
     });
   }
 
-  /** Whether a tunnel that answers holds the address. */
+  /** Whether a tunnel that answers, or is only paused, holds the address. */
   get #isReachable(): boolean {
-    return this.#held !== undefined && !this.#held.tunnel.silent;
+    const tunnel = this.#held?.tunnel;
+    return tunnel !== undefined && !(tunnel.silent && tunnel.needsReplacement);
   }
 
   /** The listeners at its address, itself included, oldest first. */

@@ -3,11 +3,13 @@ import type { Address, Endpoint } from '../core/address.js';
 import type { CloseOptions, Dialer, DialOptions, Probe } from '../core/dialer.js';
 import type { HostState, TunnelError } from '../core/errors.js';
 import type { TunnelSocket } from '../socket/tunnel-socket.js';
-import type { Host, PhasesMs, Remote, TunnelOptions, WindowLimits } from '../ssh/types.js';
+import type { Host, PhasesMs, Remote, Resume, TunnelOptions, WindowLimits } from '../ssh/types.js';
 
 export interface PoolOptions extends TunnelOptions {
   /** May be empty until the first `update`. */
   hosts: Host[];
+  /** Lets sockets, commands and listeners outlive their connection. It runs a Python program on the host. Default: false. */
+  resume?: Resume;
   /** Defaults: 250 ms, 30 s, 2, 0.2 and 10 s. */
   backoff?: { initialMs?: number; maxMs?: number; factor?: number; jitter?: number; resetAfterMs?: number };
   /** Defaults: 60 s, 5 s and 3 failures in a row. */
@@ -51,6 +53,9 @@ export interface HostStatus {
   sockets: number;
   /** How many tunnels take its dials. */
   tunnels: number;
+  /** With `resume`: how many of its tunnels wait for a new connection, and how often one has gone on after a pause. */
+  paused: number;
+  resumes: number;
   rttMs?: number;
   lastError?: TunnelError;
   retryAt?: Date;
@@ -60,6 +65,8 @@ export interface PoolEvents {
   state: { host: string; from: HostState; to: HostState; error?: TunnelError; retryInMs?: number };
   /** An attempt has ended. `phasesMs` has the phases that it completed. */
   attempt: { host: string; phasesMs: PhasesMs; error?: TunnelError };
+  /** With `resume`: a tunnel has lost its connection, for this `error`, or goes on. */
+  pause: { host: string; paused: boolean; error?: TunnelError };
   /** A dial has ended. */
   dial: { target: string; host?: string; ms: number; error?: Error };
   /** A remote listener was granted, lost or refused. Once it exists, `address` is that listener's own object. */

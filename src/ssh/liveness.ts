@@ -108,6 +108,13 @@ export class Liveness {
     }, idle);
   }
 
+  /** Keepalive counts from now. */
+  restart(): void {
+    this.stop();
+    this.#lastHeardAt = performance.now();
+    this.#keepAlive();
+  }
+
   stop(): void {
     this.#awaitingByte = false;
     this.#cancelKeepalive?.();

@@ -51,11 +51,11 @@ export const TUNNEL_OPTIONS = [
   'hostNoDelay',
   'onBanner',
 ] as const;
-const HOST_OPTIONS = ['host', 'name', 'serves', ...TUNNEL_OPTIONS] as const;
+const HOST_OPTIONS = ['host', 'name', 'serves', 'resume', ...TUNNEL_OPTIONS] as const;
 /** The keys under which `resolveHost` puts two of ssh's settings in a host's entry. No jump host inherits them. */
 export const BIND_ADDRESS = Symbol.for('tunnelpool.bindAddress');
 export const ADDRESS_FAMILY = Symbol.for('tunnelpool.addressFamily');
-type GivenOptions = Partial<Record<(typeof TUNNEL_OPTIONS)[number], unknown>>;
+type GivenOptions = Partial<Record<(typeof TUNNEL_OPTIONS)[number] | 'resume', unknown>>;
 
 const DEADLINES = {
   resolveMs: 10_000,
@@ -67,6 +67,7 @@ const DEADLINES = {
   dialMs: 30_000,
 };
 const KEEPALIVE = { intervalMs: 15_000, timeoutMs: 10_000, replacedMs: undefined as number | undefined };
+const RESUME = { forMs: 120_000 };
 /** As for ssh's RekeyLimit. */
 const MIN_REKEY_BYTES = 16;
 const MAX_JUMPS = 16;
@@ -114,6 +115,7 @@ export interface Defaults {
   deadlines: typeof DEADLINES;
   keepalive: typeof KEEPALIVE;
   rekey: { bytes: number | undefined; afterMs: number | undefined };
+  resume: typeof RESUME | undefined;
   hostNoDelay: boolean;
   onBanner: ((text: string, context: { host: string }) => unknown) | undefined;
 }
@@ -157,6 +159,13 @@ function checkRekey(value: unknown, base: Defaults['rekey']): Defaults['rekey'] 
   };
 }
 
+function checkResume(value: unknown, base: Defaults['resume']): Defaults['resume'] {
+  if (value === undefined) return base;
+  if (typeof value === 'boolean') return value ? (base ?? RESUME) : undefined;
+  if (typeof value !== 'object') throw wrongValue('resume', 'true, false or { forMs }', value);
+  return checkDurations('resume', value, base ?? RESUME);
+}
+
 /** Checks an `auth` option with the keyring of `base`. Without one, it gives what `base` has. */
 export function loginsOf(base: Defaults, given: unknown): Pick<Defaults, 'logins' | 'unlockKeys'> {
   if (given === undefined) return { logins: base.logins, unlockKeys: base.unlockKeys };
@@ -185,6 +194,7 @@ function override(base: Defaults, given: GivenOptions): Defaults {
     deadlines: checkDurations('deadlines', given.deadlines, base.deadlines),
     keepalive: checkDurations('keepalive', given.keepalive, base.keepalive),
     rekey: checkRekey(given.rekey, base.rekey),
+    resume: checkResume(given.resume, base.resume),
     hostNoDelay: optional('hostNoDelay', given.hostNoDelay, checkBoolean) ?? base.hostNoDelay,
     onBanner: optional('onBanner', given.onBanner, checkFunction) ?? base.onBanner,
   };
@@ -211,6 +221,7 @@ export function checkDefaults(given: GivenOptions, entries: Entries = 'trusted')
     deadlines: DEADLINES,
     keepalive: KEEPALIVE,
     rekey: { bytes: undefined, afterMs: undefined },
+    resume: undefined,
     hostNoDelay: false,
     onBanner: undefined,
   };
@@ -255,6 +266,7 @@ function chainJumps(
     ...host,
     port: 22,
     jumps: [],
+    resume: undefined,
     algorithms: bounds?.algorithms ?? DEFAULT_ALGORITHMS,
     unlockKeys: undefined,
     // A signature is of no use to a jump host. A password or a code would be.
@@ -314,7 +326,12 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
     throw optionError('hostKeys', 'is needed, such as pinnedHostKeys([...]). It has no default here');
   if (bounds && own.username === undefined)
     throw optionError('username', 'is needed. It has no default here');
-  if (bounds) checkWithinLimits({ ...own, hostname }, bounds);
+  if (own.resume && nesting.depth > 0)
+    throw optionError(
+      'resume',
+      "belongs on the final host, whose sockets then outlive a jump host's loss too",
+    );
+  if (bounds) checkWithinLimits({ ...own, hostname }, { ...bounds, resume: bounds.resume ?? RESUME });
   const username = own.username ?? processUser();
   const address = formatAddress({ host: hostname, port: own.port });
   const name = typeof entry === 'string' ? entry : (optional('name', given.name, checkString) ?? address);
@@ -385,13 +402,14 @@ export function hostKeyContextOf(
   };
 }
 
-/** A rekey may wait in silence behind an upload on a slow link, so it gets no less time than keepalive gives silence. */
+/** A rekey may wait in silence behind an upload on a slow link, or through a pause, so it gets as long as those do. */
 export function rekeyLimitsOf({
   rekey,
   deadlines,
   keepalive,
+  resume,
 }: HostSettings): Defaults['rekey'] & { deadlineMs: number } {
-  const silenceMs = Math.min(keepalive.intervalMs + keepalive.timeoutMs, MAX_TIMER_MS);
+  const silenceMs = Math.min(keepalive.intervalMs + keepalive.timeoutMs + (resume?.forMs ?? 0), MAX_TIMER_MS);
   return { ...rekey, deadlineMs: Math.max(deadlines.handshakeMs, silenceMs) };
 }
 

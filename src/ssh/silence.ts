@@ -3,6 +3,8 @@ import { afterRunTime, backgroundTimer, type Cancel } from '../core/time/clock.j
 import type { SendScheduler } from './flow/send-scheduler.js';
 import type { Liveness } from './liveness.js';
 
+/** The default of `hedgeMs`. */
+export const HEDGE_MS = 250;
 /** An open is slow once a live host has left it unanswered for this many times `hedgeMs`. */
 export const SLOW_HEDGES = 4;
 
@@ -94,6 +96,13 @@ export class SilenceDetector {
     this.#cancelWait?.();
     this.#expected.clear();
     this.#endTest(false);
+  }
+
+  /** What kept the host from answering is over. It is trusted again, and has a new test. */
+  restart(): void {
+    this.#endTest(true);
+    this.#set(false, false);
+    if (this.#options) this.#startTest(this.#options);
   }
 
   /** The host owes an answer. `slow` is called if it answers pings, and not this. */

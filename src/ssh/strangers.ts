@@ -11,11 +11,13 @@ interface Limits {
   deadlines: Numbers;
   keepalive: Numbers;
   rekey: Numbers;
+  resume: Numbers | undefined;
 }
 
 /** Below these, one host's pings or key exchanges would keep the process busy. A pool may set its own lower. */
 const FLOORS: Numbers = {
   'keepalive.intervalMs': 1000,
+  'resume.forMs': 4000,
   'rekey.afterMs': 60_000,
   'rekey.bytes': 16 * 2 ** 20,
 };
@@ -56,11 +58,12 @@ export function checkWithinLimits(host: Limits & { hostname: string }, pool: Lim
     deadlines: pool.deadlines.dialMs,
     keepalive: pool.keepalive.timeoutMs,
     rekey: undefined,
+    resume: undefined,
   };
-  for (const group of ['deadlines', 'keepalive', 'rekey'] as const) {
-    for (const [key, value] of Object.entries(host[group])) {
+  for (const group of ['deadlines', 'keepalive', 'rekey', 'resume'] as const) {
+    for (const [key, value] of Object.entries(host[group] ?? {})) {
       const name = `${group}.${key}`;
-      const max = pool[group][key] ?? fallbacks[group] ?? Infinity;
+      const max = pool[group]?.[key] ?? fallbacks[group] ?? Infinity;
       const min = Math.min(FLOORS[name] ?? 0, max);
       if (value === undefined || (value >= min && value <= max)) continue;
       const problem = value > max ? `may not exceed the pool's ${max}` : `may not be under ${min}`;

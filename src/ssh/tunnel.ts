@@ -1,3 +1,5 @@
+import type { Duplex } from 'node:stream';
+import { ignore } from '../core/callback.js';
 import { afterRunTime, type Cancel } from '../core/time/clock.js';
 import type { DrainLimit } from '../core/dialer.js';
 import { hostError, restate, type TunnelError } from '../core/errors.js';
@@ -35,7 +37,7 @@ type State =
 /** How a pool keeps an eye on a tunnel. */
 export interface TunnelWatcher {
   hedgeMs: number;
-  /** `silent`, `overdue`, `needsReplacement` or `usable` may have changed. */
+  /** `silent`, `paused`, `overdue`, `needsReplacement` or `usable` may have changed. */
   changed(): void;
   /** It is `full`, or carries `bulk` traffic. This is called again while that lasts. */
   busy(): void;
@@ -45,6 +47,30 @@ export interface TunnelWatcher {
   expectsTransfer(): boolean;
   /** Its distance, or `delivering`, may have changed. */
   loadChanged(): void;
+}
+
+/** What a resumable tunnel runs on: a stream to the host that outlives the connections which carry it. */
+export interface Underlay {
+  /** It fails when it cannot be resumed. */
+  readonly stream: Duplex;
+  readonly jumpKeys: readonly HostKey[];
+  readonly loginNeededPerson: boolean;
+  /** Why it has no carrier that answers, if it has none. */
+  readonly paused: TunnelError | undefined;
+  /** Calls back when `paused` has changed. */
+  watch(changed: () => void): void;
+  /** Pings its carrier, and resolves once that has answered or it is `paused`. */
+  test(): Promise<unknown>;
+  /** Goes on over a new login to the host, which it closes in time. */
+  resume(carrier: SshTunnel, signal: AbortSignal | undefined): Promise<void>;
+  close(): Promise<void>;
+}
+
+/** How a tunnel came to be. */
+export interface Origin {
+  loginNeededPerson: boolean;
+  hostKeys: readonly HostKey[];
+  underlay?: Underlay;
 }
 
 /** The life of one logged-in connection: its channels, its keepalive, and its end. */
@@ -59,6 +85,7 @@ export class SshTunnel {
   hasAnswered = false;
   /** Resolves at its first answer, or with false if it stops before that. */
   readonly answered: Promise<boolean>;
+  readonly underlay: Underlay | undefined;
   readonly liveness: Liveness;
   readonly forwards: RemoteForwards;
   /** Resolves once everything is released, with the cause if the tunnel was lost. */
@@ -78,6 +105,8 @@ export class SshTunnel {
   /** `#channels` also has those that we have closed, until the host confirms it. */
   #openChannels = 0;
   #watcher: TunnelWatcher | undefined;
+  /** It has fallen silent, and it is not yet known whether its carrier is to blame. */
+  #testsCarrier = false;
   #resolveClosed!: (loss: TunnelError | undefined) => void;
   #state: State = { name: 'open' };
   /** When it last lost a socket, an open or a listener. */
@@ -88,11 +117,11 @@ export class SshTunnel {
     settings: HostSettings,
     resources: PoolResources,
     info: Tunnel['info'],
-    loginNeededPerson = false,
-    hostKeys: readonly HostKey[] = [],
+    { loginNeededPerson, hostKeys, underlay }: Origin,
   ) {
     this.loginNeededPerson = loginNeededPerson;
     this.hostKeys = hostKeys;
+    this.underlay = underlay;
     this.#connection = connection;
     this.settings = settings;
     this.info = info;
@@ -112,7 +141,9 @@ export class SshTunnel {
         this.#onAnswer();
         this.#watcher?.loadChanged();
       },
-      excuseMs: () => (this.hasAnswered ? lookups.excuseMs : dialMs),
+      // A carrier's own keepalive must have its say first.
+      excuseMs: () =>
+        this.hasAnswered ? Math.max(lookups.excuseMs, underlay ? settings.keepalive.timeoutMs : 0) : dialMs,
       dead: () => {
         const time = formatMs(settings.keepalive.intervalMs + settings.keepalive.timeoutMs);
         this.giveUp(`no byte for ${time}, and no answer to a keepalive`);
@@ -121,7 +152,7 @@ export class SshTunnel {
     const scheduler = new SendScheduler(connection, liveness);
     const silence = (this.#silence = new SilenceDetector(liveness, scheduler));
     const busy = (): void => this.#watcher?.busy();
-    const hostDelays = isOpenSshBefore10(info.serverVersion) && !settings.hostNoDelay;
+    const hostDelays = isOpenSshBefore10(info.serverVersion) && !settings.hostNoDelay && !settings.resume;
     this.#context = {
       settings,
       resources,
@@ -189,6 +220,7 @@ export class SshTunnel {
       failed: (failure) => this.#lose(failure, 'stream'),
       incoming: (at, from, accept) => this.forwards.incoming(at, from, accept),
     });
+    underlay?.watch(() => this.#onPauseChange());
     liveness.measure();
   }
 
@@ -197,13 +229,22 @@ export class SshTunnel {
     return 'error' in this.#state ? this.#state.error : undefined;
   }
 
+  get ended(): boolean {
+    return this.#state.name === 'ended';
+  }
+
+  /** Why it waits for a new carrier, if it does. It is then `silent`, and needs no replacement. */
+  get paused(): TunnelError | undefined {
+    return this.ended ? undefined : this.underlay?.paused;
+  }
+
   get silent(): boolean {
-    return this.#silence.silent;
+    return this.#silence.silent || this.paused !== undefined;
   }
 
   /** It is silent, and has left its ping unanswered for `keepalive.replacedMs`. */
   get overdue(): boolean {
-    return !this.stopped && this.silent && this.#silence.overdue;
+    return !this.stopped && this.#isToBlame && this.#silence.overdue;
   }
 
   /** Whether the last bytes of a closed socket are still on their way. */
@@ -213,7 +254,7 @@ export class SshTunnel {
 
   /** Whether a pool should open another in its place. */
   get needsReplacement(): boolean {
-    return this.silent || this.#opens.manyAbandoned || this.#sessions.clogged;
+    return this.#isToBlame || this.#opens.manyAbandoned || this.#sessions.clogged;
   }
 
   /** Whether a pool may give it another dial. */
@@ -258,7 +299,10 @@ export class SshTunnel {
       timeoutMs,
       unconfirmedMs: intervalMs,
       isExcused: () => this.#lookups.excuseMs > 0,
-      changed: () => watcher.changed(),
+      changed: () => {
+        if (this.underlay && this.#isToBlame) this.#testCarrier(this.underlay);
+        watcher.changed();
+      },
     });
   }
 
@@ -358,6 +402,32 @@ export class SshTunnel {
     return this.#channels.size + this.#awaited + this.forwards.count > 0;
   }
 
+  /** Whether it is silent, and not because of its carrier. */
+  get #isToBlame(): boolean {
+    return this.#silence.silent && !this.paused && !this.#testsCarrier;
+  }
+
+  #testCarrier(underlay: Underlay): void {
+    this.#testsCarrier = true;
+    void underlay.test().then(() => {
+      this.#testsCarrier = false;
+      this.#watcher?.changed();
+    });
+  }
+
+  /** Its keepalive stands still through a pause. */
+  #onPauseChange(): void {
+    if (this.ended) return;
+    if (this.paused) this.liveness.stop();
+    else {
+      this.liveness.restart();
+      this.#silence.restart();
+      // Only bytes of the tunnel's own show the underlay that the pause is over.
+      if (this.stopped) this.liveness.ping(ignore);
+    }
+    this.#watcher?.changed();
+  }
+
   /** The host has reacted to something that we sent. */
   #onAnswer(): void {
     if (!this.hasAnswered) {
@@ -406,6 +476,9 @@ export class SshTunnel {
     else this.#stop(error);
     this.#sessions.stop(error);
     for (const channel of [...this.#channels]) channel.cut(error);
-    void this.#connection.end().then(() => this.#resolveClosed(loss));
+    void this.#connection
+      .end()
+      .then(() => this.underlay?.close())
+      .then(() => this.#resolveClosed(loss));
   }
 }

@@ -17,7 +17,12 @@ export interface HostOptions extends TunnelOptions {
   name?: string;
   /** Target hosts that only the hosts which list them can reach. */
   serves?: string[];
+  /** In a pool, as in its options. */
+  resume?: Resume;
 }
+
+/** `forMs` is how long a tunnel may be without a connection. Default: 2 minutes. */
+export type Resume = boolean | { forMs?: number };
 
 export interface TunnelOptions {
   /** Default: 22. */

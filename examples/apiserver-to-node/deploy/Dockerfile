@@ -3,7 +3,7 @@
 FROM node:22-slim AS build
 WORKDIR /src
 COPY package.json package-lock.json .npmrc tsconfig.json ./
-COPY .ci/commonjs.js .ci/
+COPY .ci/commonjs.js .ci/keeper.js .ci/
 COPY src src
 RUN npm ci --ignore-scripts && npm run build
 COPY examples/apiserver-to-node/service examples/apiserver-to-node/service

@@ -1,4 +1,5 @@
 import type { Endpoint } from '../../core/address.js';
+import { MAX_TIMER_MS } from '../../core/check.js';
 import { messageOf } from '../../core/errors.js';
 import { createPool } from '../../index.js';
 import { LACKING } from '../../ssh-config/keywords.js';
@@ -27,6 +28,7 @@ export interface Arguments {
   ignored: string[];
   status?: Bind;
   tunnels?: { min: number; max?: number };
+  resume?: { forMs?: number };
   verbosity?: Verbosity;
   json: boolean;
   target?: Endpoint;
@@ -114,6 +116,11 @@ const FLAGS: Record<string, Flag | undefined> = {
   '--replicas': { only: 'run', apply: (args) => (args.replicas = true) },
   '--status': ofRun((args, value, name) => (args.status = parseBind(name, value))),
   '--tunnels': ofRun((args, value) => (args.tunnels = parseTunnels(value))),
+  '--resume': { apply: (args) => (args.resume ??= {}) },
+  '--resume-for': {
+    takesValue: true,
+    apply: (args, value) => (args.resume = { forMs: parseResumeFor(value) }),
+  },
   '--json': { only: 'check', apply: (args) => (args.json = true) },
   '--target': {
     takesValue: true,
@@ -121,6 +128,12 @@ const FLAGS: Record<string, Flag | undefined> = {
     apply: (args, value, name) => (args.target = parseTarget(name, value)),
   },
 };
+
+function parseResumeFor(value: string): number {
+  const [seconds, most] = [Number(value), Math.floor(MAX_TIMER_MS / 1000)];
+  if (/^\d+$/.test(value) && seconds >= 1 && seconds <= most) return seconds * 1000;
+  throw new UsageError(`--resume-for ${value}: expected a number of seconds, from 1 to ${most}`);
+}
 
 function parseTunnels(value: string): Arguments['tunnels'] {
   if (!/^\d+(:\d+)?$/.test(value)) throw new UsageError(`--tunnels ${value}: expected MIN or MIN:MAX`);

@@ -28,6 +28,8 @@ Connection:
   -c ciphers, -m macs         as in ssh
   -4, -6                      IPv4 or IPv6 only
   --tunnels MIN[:MAX]         tunnels to each destination; more open under load (1:4)
+  --resume                    open connections outlive a lost one; runs Python on the host
+  --resume-for SECONDS        the same, through an outage of up to this long (120)
   -N -T -n -a -k -x, -M 0     ignored: tunnelpool always behaves this way
   -M port, -C, -t, -2, ...    ignored with a warning, as is a final "sleep N"
 

@@ -18,11 +18,14 @@ export function logPool(pool: TunnelPool): void {
   pool.on('attempt', ({ host, phasesMs, error }) => {
     // No change of state reports this failure.
     if (error && pool.status().some(({ name, state }) => name === host && state === 'ready')) {
-      report.info(`${host}: could not open another tunnel: ${error.withoutHostName}`);
+      report.info(`${host}: could not open another connection: ${error.withoutHostName}`);
     }
     const phases = Object.entries(phasesMs).map(([phase, ms]) => `${phase} ${formatMs(ms)}`);
     if (phases.length > 0) report.detail(`${host}: attempt took ${phases.join(', ')}`);
   });
+  pool.on('pause', ({ host, error }) =>
+    report.info(error ? `${host}: paused: ${error.withoutHostName}` : `${host}: resumed`),
+  );
   pool.on('dial', ({ target, host, ms, error }) => {
     if (!error) report.detail(`${host ?? 'pool'}: dialled ${target} in ${formatMs(ms)}`);
     else if (error instanceof TunnelError) report.info(`dial to ${target} failed: ${error.message}`);

@@ -71,7 +71,7 @@ export function pinnedRoute(hosts: HostSet, { id, name, settings }: Pin): Route 
 function ownersOf(hosts: HostSet, target: Endpoint, address: string): readonly Host[] | undefined {
   if (hosts.all.length < 2 || !isHostLocal(target)) return undefined;
   // A host's own address. Only hosts on that same loopback can stand in for it.
-  if (hosts.hasAt(address)) return hosts.local;
+  if (hosts.hasLocal(address)) return hosts.local;
   const message =
     `${formatAddress(target)} is a different place on each of the pool's ${hosts.all.length} hosts. ` +
     "Choose one with pool.host(name), or name those that will do in the dial's hosts, in serves or in route";

@@ -2,8 +2,8 @@
 import type { TunnelError } from '../../core/errors.js';
 import { AFTER_REFUSAL_MS, type BackoffPolicy, delayAfter } from '../../core/time/backoff.js';
 
-/** Why a host should have one more tunnel. It cannot serve without the first two. */
-export type AttemptReason = 'first' | 'replacement' | 'reconnect' | 'minimum' | 'load';
+/** Why a host is connected to. It cannot serve without the first three. A `carrier` lets a paused tunnel go on. */
+export type AttemptReason = 'first' | 'replacement' | 'carrier' | 'reconnect' | 'minimum' | 'load';
 
 /** A host that lets us in and answers nothing gets five logins in 30 s at most. `ufw limit` bans the sixth. */
 const UNRESPONSIVE_MS = 8000;
@@ -32,7 +32,7 @@ export interface Streak {
 
 /** Of the host to serve: attempts that failed, and tunnels that were lost or had to be replaced. */
 export interface Failures extends Streak {
-  /** Missing if the latest was a replacement that logged in. */
+  /** Missing if the latest was a replacement or a carrier that logged in. */
   cause: TunnelError | undefined;
   /** Since the latest, a dial that has nowhere else to go has waited for the host. */
   awaited: boolean;
@@ -54,6 +54,10 @@ export interface TunnelFacts {
 export interface Snapshot {
   /** Those that take its dials. */
   tunnels: readonly TunnelFacts[];
+  /** One of its tunnels waits for a carrier, even if that one takes no dials. */
+  paused: boolean;
+  /** It wants no new tunnel. */
+  draining: boolean;
   failures: Failures | undefined;
   extraFailures: ExtraFailures | undefined;
   /** When its latest attempts of any kind began, oldest first. */
@@ -74,7 +78,16 @@ export interface Plan {
 }
 
 export function isEssential(reason: AttemptReason | undefined): boolean {
-  return reason === 'first' || reason === 'replacement';
+  return reason === 'first' || reason === 'replacement' || reason === 'carrier';
+}
+
+/**
+ * Whether an attempt under way is cancelled for one that has become due. Whatever silenced the tunnels may hold it up too.
+ * Any other is finished even if its need passes, since sshd penalises a connection that is dropped.
+ */
+export function yieldsTo(running: AttemptReason, due: AttemptReason): boolean {
+  if (running === 'reconnect') return due === 'replacement';
+  return !isEssential(running) && isEssential(due);
 }
 
 /** Whether the host turned our credentials down, which it may count against us. */
@@ -96,11 +109,20 @@ export function needOf(
 
 /** The host's next attempt, if it needs one. Its time may have passed. */
 export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
-  const need = needOf(host.tunnels, limits.tunnels);
-  if (host.mustReconnect) return { reason: need && isEssential(need) ? need : 'reconnect', at: 0 };
-  if (!need) return undefined;
+  const need = host.draining ? undefined : needOf(host.tunnels, limits.tunnels);
+  if (host.mustReconnect && !host.draining)
+    return { reason: need && isEssential(need) ? need : 'reconnect', at: 0 };
 
   const { failures, extraFailures, corrected } = host;
+  if (host.paused) {
+    if (!failures || corrected) return { reason: 'carrier', at: 0 };
+    // Its sockets have nowhere else to go, and need it whether or not a call comes.
+    return {
+      reason: 'carrier',
+      at: failures.at + retryDelay({ ...failures, awaited: true }, undefined, limits.backoff),
+    };
+  }
+  if (!need) return undefined;
   const unwanted = host.demand === 'unwanted';
   if (isEssential(need)) {
     if (unwanted && failures?.cause) return undefined;
@@ -108,7 +130,7 @@ export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
     const notBefore = host.unresponsive ? (host.startedAt.at(-1) ?? 0) + UNRESPONSIVE_MS : 0;
     return {
       reason: need,
-      at: Math.max(notBefore, failures.at + retryDelay(failures, host, limits.backoff)),
+      at: Math.max(notBefore, failures.at + retryDelay(failures, host.demand, limits.backoff)),
     };
   }
   const at = extraFailures && !corrected ? extraDueAt(extraFailures, limits.backoff) : 0;
@@ -136,7 +158,7 @@ export function afterExtraFailure(
 
 function retryDelay(
   { count, random, cause, awaited }: Failures,
-  { demand }: Snapshot,
+  demand: Snapshot['demand'],
   backoff: BackoffPolicy,
 ): number {
   // On demand, a new call suggests that somebody has mended something, such as a pin.

@@ -70,6 +70,7 @@ export interface ProbeTarget {
   readonly tunnels: TunnelSet;
   /** Set while it opens a tunnel. */
   readonly attempt: unknown;
+  watch(changed: () => void): Cancel;
 }
 
 const isFit = (tunnel: SshTunnel): boolean => !tunnel.needsReplacement && !tunnel.full;
@@ -79,9 +80,9 @@ function hasBetterThan(tunnel: SshTunnel, { tunnels, attempt }: ProbeTarget): bo
   return !isFit(tunnel) && (tunnels.members.some(isFit) || (tunnel.full && attempt !== undefined));
 }
 
-/** Gives no verdict if the tunnel is replaced or lost meanwhile. */
+/** Gives no verdict if the tunnel is replaced, paused or lost meanwhile. */
 async function probeWhileServing(
-  tunnels: TunnelSet,
+  host: ProbeTarget,
   tunnel: SshTunnel,
   check: HealthCheck,
   signal: AbortSignal,
@@ -89,7 +90,8 @@ async function probeWhileServing(
   const stop = new AbortController();
   const watches = [
     onAbort(signal, () => stop.abort(signal.reason)),
-    tunnels.onLeave(tunnel, () => stop.abort()),
+    host.tunnels.onLeave(tunnel, () => stop.abort()),
+    host.watch(() => tunnel.paused && stop.abort()),
   ];
   const verdict = await probe(tunnel, check, stop.signal).catch(() => undefined);
   for (const unwatch of watches) unwatch();
@@ -114,12 +116,12 @@ export async function watchHealth(
     await sleep(waitMs, signal);
     // The oldest if it can, so that probes keep no extra tunnel open.
     const tunnel = tunnels.members.find(isFit) ?? tunnels.best;
-    if (!tunnel) continue;
+    if (!tunnel || tunnel.paused) continue;
     unwatch();
     unwatch = tunnels.onLeave(tunnel, () => (failures = 0));
-    const verdict = await probeWhileServing(tunnels, tunnel, check, signal);
+    const verdict = await probeWhileServing(host, tunnel, check, signal);
     if (verdict?.name === 'passed') cutOff = failures = 0;
-    else if (tunnel.silent && ++cutOff > check.failures) {
+    else if (tunnel.silent && tunnel.needsReplacement && ++cutOff > check.failures) {
       const message = `evicted, as ${cutOff} probes in a row failed: each froze its tunnel`;
       failed(hostError(tunnel.settings, 'unhealthy', message, { phase: 'probe' }));
     } else if (verdict?.name === 'failed' && !hasBetterThan(tunnel, host) && ++failures >= check.failures) {

@@ -14,7 +14,7 @@ export class HostSet {
   readonly #failedPermanently = new Set<Host>();
   #byId = new Map<string, Host>();
   #serving = new Map<string, Host[]>();
-  #hostnames = new Set<string>();
+  #localNames = new Set<string>();
   #local: Host[] = [];
   #all: Host[] = [];
   #statuses: HostStatus[] | undefined;
@@ -51,8 +51,8 @@ export class HostSet {
     return this.#serving.get(hostname);
   }
 
-  hasAt(hostname: string): boolean {
-    return this.#hostnames.has(hostname);
+  hasLocal(hostname: string): boolean {
+    return this.#localNames.has(hostname);
   }
 
   freeAt(hostname: string): FreeHosts | undefined {
@@ -63,8 +63,12 @@ export class HostSet {
     const before = this.#all;
     this.#all = hosts;
     this.#byId = new Map(hosts.map((host) => [host.id, host]));
-    this.#hostnames = new Set(hosts.flatMap(({ hostname }) => hostname || []));
-    this.#local = hosts.filter(({ hostname }) => !hostname || isHostLocal({ host: hostname, port: 0 }));
+    // Behind a jump host or a `via`, a loopback address is another machine's.
+    this.#local = hosts.filter(
+      ({ hostname, settings }) =>
+        !settings || (!settings.jump && !settings.via && isHostLocal({ host: hostname, port: 0 })),
+    );
+    this.#localNames = new Set(this.#local.flatMap(({ hostname }) => hostname || []));
     this.#serving = new Map();
     for (const host of hosts) {
       for (const target of new Set(host.entry.serves)) {

@@ -6,7 +6,8 @@ import { hostError, type HostState, type NamedHost, restate, TunnelError } from 
 import { logger } from '../../core/log.js';
 import { backgroundTimer, type Cancel } from '../../core/time/clock.js';
 import { orAbort, settleAll } from '../../core/time/deadline.js';
-import type { OpenTunnel } from '../../ssh/attempt/attempt.js';
+import { openCarrier, openResumable } from '../../resume/resumption.js';
+import type { AttemptOptions, OpenTunnel } from '../../ssh/attempt/attempt.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import { distrustOf, hasSamePolicies } from '../../ssh/reverify.js';
 import { credentialsOf, type HostSettings } from '../../ssh/settings.js';
@@ -22,6 +23,7 @@ import {
   type ExtraFailures,
   type Failures,
   isEssential,
+  yieldsTo,
   type Limits,
   needOf,
   type Plan,
@@ -96,7 +98,8 @@ export interface HostContext {
  * `#review`, which asks `planAttempt` what to do next. docs/architecture.md draws its states.
  *
  * - It is `ready` exactly while `tunnels` has a member.
- * - It has one attempt at most, which only `#review` starts. That is a `first` in `connecting`, and any other in `ready`.
+ * - It has one attempt at most, which only `#review` starts. A `first` runs in `connecting`, a `carrier` in any state but
+ *   `closed`, and the others in `ready`.
  * - A change of state cancels the attempt, and a cancelled attempt changes nothing.
  * - Only `#move` changes its state, as `ENTERED_FROM` allows, and nothing outside it writes `lastError`.
  */
@@ -120,6 +123,7 @@ export class Host implements NamedHost {
   /** Sockets, commands, and dials that have an open here. */
   #load = 0;
   #sockets = 0;
+  #resumes = 0;
 
   #attempt: Attempt | undefined;
   #cancelTimer: Cancel | undefined;
@@ -151,6 +155,7 @@ export class Host implements NamedHost {
       changed: () => this.#changed(),
       needChanged: () => this.#review(),
       loadChanged: () => context.loadChanged(this),
+      pauseChanged: (tunnel) => this.#onPauseChange(tunnel),
       lost: (tunnel, error, livedMs) => this.#onLost(tunnel, error, livedMs),
     });
     if ('error' in entry) this.#refuse(entry.error);
@@ -228,6 +233,8 @@ export class Host implements NamedHost {
       failures: this.#hasLasted ? 0 : (this.#failures?.count ?? 0),
       sockets: this.#sockets,
       tunnels: this.tunnels.count,
+      paused: this.tunnels.paused.length,
+      resumes: this.#resumes,
       ...(tunnel && { rttMs: tunnel.liveness.rttMs }),
       ...(lastError && { lastError }),
       ...(retryInMs !== undefined && { retryAt: new Date(this.#since + retryInMs) }),
@@ -298,13 +305,14 @@ export class Host implements NamedHost {
   /** Ends the host for good, and rejects if written bytes are lost. A second call may shorten the drain. */
   async stop(drain: DrainLimit, why: string): Promise<void> {
     const error = hostError(this, 'closed', why, { phase: 'stream' });
-    const attempt = this.#attempt;
     this.#rejectReconnects(error);
     this.#move(this.#state === 'evicted' || this.tunnels.unclosed.length > 0 ? 'stopping' : 'closed');
     const drained = this.tunnels.unclosed.map((tunnel) => tunnel.drain(drain, error));
     this.#changed();
     const loss = await settleAll(drained).then(undefined, (thrown: unknown) => thrown as TunnelError);
-    await attempt?.ended;
+    // A tunnel that drains may have had a carrier on its way.
+    this.#attempt?.cancel.abort();
+    await this.#attempt?.ended;
     this.#move('closed', loss ?? undefined);
     this.#changed();
     if (loss) throw loss;
@@ -341,6 +349,8 @@ export class Host implements NamedHost {
     return planAttempt(
       {
         tunnels: this.tunnels.members,
+        paused: this.tunnels.paused.length > 0,
+        draining: this.state === 'draining',
         failures: this.#failures,
         extraFailures: this.#extraFailures,
         startedAt: this.#startedAt,
@@ -368,21 +378,19 @@ export class Host implements NamedHost {
   /** Starts an attempt if one is due, and otherwise waits until one is. */
   #review(): void {
     this.#cancelTimer?.();
-    if (this.stopped || this.#state === 'evicted') return;
+    if (this.#state === 'closed') return;
     this.#observeTunnels();
     const plan = this.#plan();
     const running = this.#attempt;
-    // Whatever silenced the tunnels may hold a further attempt too, and dials would wait for its deadline. Any other is
-    // finished even if its need passes, since sshd penalises a connection that is dropped.
-    if (running && plan?.reason === 'replacement' && !isEssential(running.reason)) running.cancel.abort();
+    if (running && plan && yieldsTo(running.reason, plan.reason)) running.cancel.abort();
     if (running || !plan) return;
     const waitMs = plan.at - performance.now();
     if (waitMs > 0) {
       this.#cancelTimer = backgroundTimer(waitMs, () => this.#changed());
       return;
     }
-    this.#move('connecting');
-    if (plan.reason !== 'first') log(`${this.label}: another tunnel is opened, for: ${plan.reason}`);
+    if (plan.reason === 'first') this.#move('connecting');
+    else log(`${this.label}: connecting again, for: ${plan.reason}`);
     const cancel = new AbortController();
     const attempt: Attempt = { reason: plan.reason, cancel, phasesMs: {}, decrypting: false, reconnects: [] };
     this.#attempt = attempt;
@@ -393,7 +401,7 @@ export class Host implements NamedHost {
   /** A login counts as a success only once its tunnel has answered, and has gone on doing so. */
   #observeTunnels(): void {
     const { members } = this.tunnels;
-    if (members.some((tunnel) => tunnel.hasAnswered && !tunnel.needsReplacement)) {
+    if (members.some((tunnel) => tunnel.hasAnswered && !tunnel.paused && !tunnel.needsReplacement)) {
       this.#upSince ??= performance.now();
     } else {
       if (this.#hasLasted) this.#failures = undefined;
@@ -402,7 +410,8 @@ export class Host implements NamedHost {
     const newest = members.at(-1);
     if (!newest) return;
     const before = this.#unresponsive;
-    this.#unresponsive = !!this.#failures && newest.silent && !newest.openRecord.hasAnswered;
+    this.#unresponsive =
+      !!this.#failures && newest.silent && newest.needsReplacement && !newest.openRecord.hasAnswered;
     if (!this.#unresponsive || before) return;
     const message =
       'it accepts our login, and then answers nothing. Does something hold its new sessions up?';
@@ -411,11 +420,13 @@ export class Host implements NamedHost {
 
   async #run(attempt: Attempt): Promise<void> {
     const { signal } = attempt.cancel;
-    const outcome = await this.#open(attempt).catch((error: unknown) => {
-      if (error instanceof TunnelError) return error;
-      if (!signal.aborted) throw error;
-      return undefined;
-    });
+    const outcome = await (attempt.reason === 'carrier' ? this.#carry(attempt) : this.#open(attempt)).catch(
+      (error: unknown) => {
+        if (error instanceof TunnelError) return error;
+        if (!signal.aborted) throw error;
+        return undefined;
+      },
+    );
     const tunnel = outcome instanceof TunnelError ? undefined : outcome;
     const error = outcome instanceof TunnelError ? outcome : tunnel?.stopped;
     this.#attempt = undefined;
@@ -423,31 +434,25 @@ export class Host implements NamedHost {
     if (signal.aborted) this.#reconnects.unshift(...attempt.reconnects);
     else if (error) this.#onFailed(attempt, error);
     else if (tunnel) joined = this.#onOpened(attempt, tunnel);
+    // Tunnels that were paused together count as one failure.
+    else if (this.tunnels.paused.length === 0) this.#noteFailure(undefined);
     this.#changed();
     if (!joined) await tunnel?.close();
   }
 
   /** Gives a tunnel that is fit to join, unless it has stopped or the attempt was cancelled meanwhile. */
   async #open(attempt: Attempt): Promise<SshTunnel | undefined> {
-    const { settings: pool, events, openTunnel } = this.#context;
-    const { phasesMs, reason } = attempt;
+    const { settings: pool, openTunnel } = this.#context;
+    const { reason } = attempt;
     const { signal } = attempt.cancel;
     await this.#prepare(attempt);
     signal.throwIfAborted();
     const { settings } = this;
     if (!settings) return undefined;
-    this.#tried = settings;
     attempt.reconnects = this.#reconnects.splice(0);
-    let tunnel: SshTunnel;
-    try {
-      const failedAddresses = this.#failedAddresses;
-      tunnel = await openTunnel(settings, { resources: pool.resources, signal, phasesMs, failedAddresses });
-    } catch (error) {
-      if (!signal.aborted && error instanceof TunnelError)
-        events.emit('attempt', { host: this.name, phasesMs, error });
-      throw error;
-    }
-    events.emit('attempt', { host: this.name, phasesMs });
+    const tunnel = await this.#logIn(attempt, settings, (options) =>
+      openResumable(openTunnel, settings, options, pool.hedgeMs),
+    );
     try {
       // A host that works without it loses nothing by waiting a round trip.
       if (!isEssential(reason)) await orAbort(tunnel.answered, signal);
@@ -455,6 +460,43 @@ export class Host implements NamedHost {
       return tunnel;
     } catch (error) {
       await tunnel.close();
+      throw error;
+    }
+  }
+
+  /** Gives a paused tunnel a new carrier. */
+  async #carry(attempt: Attempt): Promise<undefined> {
+    await this.#prepare(attempt);
+    const [paused] = this.tunnels.paused;
+    // On demand, the latest call may have brought a policy that is not that of this tunnel's callers.
+    const settings = this.#demand ? paused?.settings : this.settings;
+    if (!paused || !settings) return;
+    await this.#logIn(attempt, settings, async (options) =>
+      paused.underlay?.resume(await openCarrier(this.#context.openTunnel, settings, options), options.signal),
+    );
+  }
+
+  async #logIn<T>(
+    { phasesMs, cancel }: Attempt,
+    settings: HostSettings,
+    open: (options: AttemptOptions) => Promise<T>,
+  ): Promise<T> {
+    const { settings: pool, events } = this.#context;
+    const { signal } = cancel;
+    signal.throwIfAborted();
+    this.#tried = settings;
+    try {
+      const result = await open({
+        resources: pool.resources,
+        signal,
+        phasesMs,
+        failedAddresses: this.#failedAddresses,
+      });
+      events.emit('attempt', { host: this.name, phasesMs });
+      return result;
+    } catch (error) {
+      if (!signal.aborted && error instanceof TunnelError)
+        events.emit('attempt', { host: this.name, phasesMs, error });
       throw error;
     }
   }
@@ -506,7 +548,7 @@ export class Host implements NamedHost {
 
   #onFailed({ reason, reconnects }: Attempt, error: TunnelError): void {
     if (reason === 'first') this.#backOff(error);
-    else if (reason === 'replacement') this.#noteFailure(error);
+    else if (isEssential(reason)) this.#noteFailure(error);
     else if (reason !== 'reconnect') this.#noteExtraFailure();
     for (const call of reconnects) {
       // A failed login leaves the host its old tunnels. A host that is no longer trusted must not keep them.
@@ -530,6 +572,17 @@ export class Host implements NamedHost {
       this.#backOff(error);
     }
     this.#changed();
+  }
+
+  #onPauseChange({ paused: error }: SshTunnel): void {
+    if (error) this.report(error);
+    else this.#resumes++;
+    log(error ? `paused: ${error.message}` : `${this.label}: resumed`);
+    this.#context.events.emit('pause', {
+      host: this.name,
+      paused: error !== undefined,
+      ...(error && { error }),
+    });
   }
 
   /** On demand, each call has its own policy, and judges for itself. */

@@ -21,6 +21,8 @@ export interface TunnelSetEvents {
   needChanged(): void;
   /** The host's distance, or `delivering`, may have changed. */
   loadChanged(): void;
+  /** A tunnel has begun to wait for a carrier, or goes on. */
+  pauseChanged(tunnel: SshTunnel): void;
   /** A tunnel that took dials has ended, and has left the set. */
   lost(tunnel: SshTunnel, error: TunnelError, livedMs: number): void;
 }
@@ -29,6 +31,7 @@ interface Member {
   tunnel: SshTunnel;
   joinedAt: number;
   wasSilent: boolean;
+  wasPaused: boolean;
   /** Another has fallen silent, and this one has not answered since. A NAT forgets them all at once. */
   doubted: boolean;
   /** A newer one has joined in its place, and has yet to answer. */
@@ -72,6 +75,11 @@ export class TunnelSet {
 
   get unclosed(): SshTunnel[] {
     return [...this.#unclosed];
+  }
+
+  /** Those that wait for a carrier, whether or not they take dials. */
+  get paused(): SshTunnel[] {
+    return this.unclosed.filter((tunnel) => tunnel.paused);
   }
 
   /** A tunnel and the one that is to replace it count as one. */
@@ -121,6 +129,7 @@ export class TunnelSet {
       tunnel,
       joinedAt: performance.now(),
       wasSilent: false,
+      wasPaused: false,
       doubted: false,
       superseded: false,
       onLeave: new Set([tunnel.onStop((error) => this.#lose(member, error))]),
@@ -179,6 +188,10 @@ export class TunnelSet {
   #onChange(member: Member): void {
     const { tunnel, wasSilent } = member;
     member.wasSilent = tunnel.silent;
+    if (member.wasPaused !== !!tunnel.paused && !tunnel.ended) {
+      member.wasPaused = !member.wasPaused;
+      this.#events.pauseChanged(tunnel);
+    }
     if (wasSilent && !tunnel.silent) this.#retireReplaced(member);
     if (!wasSilent && tunnel.silent && this.#members.includes(member)) this.#doubtOthers();
     this.#events.changed();

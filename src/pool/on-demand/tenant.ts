@@ -29,7 +29,7 @@ export interface TenantContext extends Pick<GroupContext, 'settings' | 'events' 
 
 /** Equal for settings that may share a tunnel. */
 export function loginOf(settings: HostSettings): string {
-  return identityOf(settings) + credentialsOf(settings);
+  return `${identityOf(settings)} ${credentialsOf(settings)} ${settings.resume?.forMs}`;
 }
 
 /** The calls of one key that share an address, a user and a credential, and so a host. */

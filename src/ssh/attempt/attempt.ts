@@ -19,7 +19,7 @@ import { hostKeyContextOf, type HostSettings, rekeyLimitsOf } from '../settings.
 import { type PoolResources, resourcesForJumps } from '../resources.js';
 import { Phases } from './phases.js';
 import { reachByTcp, reachThrough, resolveHostname } from './reach.js';
-import { SshTunnel } from '../tunnel.js';
+import { SshTunnel, type Underlay } from '../tunnel.js';
 import type { PhasesMs } from '../types.js';
 
 const log = logger('ssh');
@@ -34,6 +34,8 @@ export interface AttemptOptions {
   phasesMs: PhasesMs;
   /** The host's addresses that have failed in earlier attempts. It gains those that fail in this one. */
   failedAddresses?: Set<string>;
+  /** Leads to the host already, in place of TCP, `jump` and `via`. */
+  underlay?: Underlay;
 }
 
 /** Opens a tunnel. It rejects with a TunnelError, or with the reason of the signal, and leaves nothing behind. */
@@ -114,7 +116,7 @@ class Attempt {
   /** Gives the step that makes the tunnel, which must come in the same instant as the attempt's end. */
   async #open(): Promise<() => SshTunnel> {
     const { name, hostKeys } = this.#settings;
-    const { resources, phasesMs } = this.#options;
+    const { resources, phasesMs, underlay } = this.#options;
     const context = hostKeyContextOf(this.#settings, this.#signal);
 
     // Our own side comes first: sshd penalises a connection that is held open and then dropped.
@@ -125,7 +127,7 @@ class Attempt {
       await this.#fetchKeyTypes(context),
     ));
     // The connection will serve other callers, and outlive this one.
-    const transport = await detached(() => this.#reach());
+    const transport = underlay?.stream ?? (await detached(() => this.#reach()));
 
     this.#phases.enter('version');
     const failed = (failure: Failure, pastVersion: boolean): void => {
@@ -183,13 +185,16 @@ class Attempt {
       fingerprint: key.fingerprint,
       phasesMs: { ...phasesMs },
     };
-    const neededPerson = login.neededPerson || this.#jump?.loginNeededPerson;
+    const jump = this.#jump;
+    const origin = {
+      loginNeededPerson: login.neededPerson || (underlay ?? jump)?.loginNeededPerson === true,
+      hostKeys: [key, ...(underlay?.jumpKeys ?? jump?.hostKeys ?? [])],
+      underlay,
+    };
     return () => {
-      const tunnel = new SshTunnel(connection, this.#settings, resources, info, neededPerson, [
-        key,
-        ...(this.#jump?.hostKeys ?? []),
-      ]);
-      if (this.#settings.hostNoDelay) turnOffHostDelay(tunnel);
+      const tunnel = new SshTunnel(connection, this.#settings, resources, info, origin);
+      // With `resume`, the keeper's command does that for the connection that crosses the network.
+      if (this.#settings.hostNoDelay && !this.#settings.resume) turnOffHostDelay(tunnel);
       return tunnel;
     };
   }
@@ -323,6 +328,6 @@ class Attempt {
 
   /** The stream of a caller's own dialer fails in that caller's words, before the login or after it. */
   #quoteStream(thrown: unknown): string {
-    return this.#settings.via ? this.#quote(thrown) : messageOf(thrown);
+    return this.#settings.via && !this.#options.underlay ? this.#quote(thrown) : messageOf(thrown);
   }
 }

@@ -29,6 +29,11 @@ t.test('a pool of several hosts refuses one, and names the cure', async (t) => {
     await fails(t, pool.dial(target), { reason: 'config' }, /different place on each.*pool\.host\(name\)/);
 });
 
+t.test('hosts that are at localhost only behind a jump host own no address here', async (t) => {
+  const behind = ['a', 'b'].map((name) => ({ name, host: sshd.address, jump: [sshd.address] }));
+  await fails(t, poolOf(t, sshd, { hosts: behind }).dial(echo.address), { reason: 'config' });
+});
+
 t.test('also if the dial came before the hosts did', async (t) => {
   const pool = poolOf(t, sshd, { hosts: [] });
   const dial = fails(t, pool.dial(local), { reason: 'config' });

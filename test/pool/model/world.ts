@@ -171,10 +171,16 @@ export class World {
         this.connections.add(connection);
         this.onLogin(connection);
         resolve(
-          new SshTunnel(connection, settings, resources, {
-            serverVersion: this.serverVersion,
-            phasesMs: { handshake: 10, auth: 10 },
-          }),
+          new SshTunnel(
+            connection,
+            settings,
+            resources,
+            {
+              serverVersion: this.serverVersion,
+              phasesMs: { handshake: 10, auth: 10 },
+            },
+            { loginNeededPerson: false, hostKeys: [] },
+          ),
         );
       });
       const aborted = end(() => reject(signal.reason));
