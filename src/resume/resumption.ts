@@ -98,7 +98,7 @@ class Resumption implements Underlay {
       hedgeMs: this.#hedgeMs,
       changed: () =>
         isCurrent() && this.#setPaused(tunnel.silent ? this.#error('this one has gone silent') : undefined),
-      busy: ignore,
+      needChanged: ignore,
       loadChanged: ignore,
       transferEnded: ignore,
       expectsTransfer: () => false,

@@ -1,9 +1,10 @@
 // Judges an open tunnel by a host-key policy other than the one that it logged in under.
 import { detached } from '../core/context.js';
 import { hostError, TunnelError } from '../core/errors.js';
+import type { HostKey } from '../core/host-key.js';
 import { formatMs } from '../core/text.js';
 import type { Cancel } from '../core/time/clock.js';
-import { within } from '../core/time/deadline.js';
+import { orAbort, within } from '../core/time/deadline.js';
 import { objectionTo } from '../trust/host-keys/verdict.js';
 import type { Opened } from './channels/pending-opens.js';
 import type { ChannelRequest } from './connection.js';
@@ -19,20 +20,41 @@ export function hasSamePolicies(one: HostSettings | undefined, other: HostSettin
   return one === other || (one?.hostKeys === other?.hostKeys && hasSamePolicies(one?.jump, other?.jump));
 }
 
-async function judge(tunnel: SshTunnel, settings: HostSettings, signal: AbortSignal): Distrust {
-  let hop: HostSettings | undefined = settings;
-  for (const key of tunnel.hostKeys) {
-    if (!hop) break;
-    const objection = await objectionTo(key, hop.hostKeys, hostKeyContextOf(hop, signal));
-    if (objection) {
-      const { reason, message, ...details } = objection;
-      const hostKey = { type: key.type, blob: key.blob, fingerprint: key.fingerprint, host: hop.name };
-      const text = hop === settings ? message : `jump host ${hop.label}: ${message}`;
-      return hostError(settings, reason, text, { ...details, phase: 'handshake', hostKey });
-    }
-    hop = hop.jump;
+/** `keys` are those of the host and then of its jump hosts, where they are known. */
+async function judge(
+  keys: readonly (HostKey | undefined)[],
+  settings: HostSettings,
+  signal: AbortSignal,
+): Distrust {
+  for (const [index, hop] of hopsOf(settings).entries()) {
+    const key = keys[index];
+    const objection = key && (await objectionTo(key, hop.hostKeys, hostKeyContextOf(hop, signal)));
+    if (!objection) continue;
+    const { reason, message, ...details } = objection;
+    const hostKey = { type: key.type, blob: key.blob, fingerprint: key.fingerprint, host: hop.name };
+    const text = hop === settings ? message : `jump host ${hop.label}: ${message}`;
+    return hostError(settings, reason, text, { ...details, phase: 'handshake', hostKey });
   }
   return undefined;
+}
+
+function hopsOf(settings: HostSettings | undefined): HostSettings[] {
+  return settings ? [settings, ...hopsOf(settings.jump)] : [];
+}
+
+/** Whether the policies of these settings accept the key in another call's error, and say so within `ms`. */
+export function acceptsKey(
+  key: HostKey,
+  settings: HostSettings,
+  ms: number,
+  signal?: AbortSignal,
+): Promise<boolean> {
+  const keys = hopsOf(settings).map(({ name }) => (name === key.host ? key : undefined));
+  const limit = AbortSignal.any([AbortSignal.timeout(ms), ...(signal ? [signal] : [])]);
+  return orAbort(judge(keys, settings, limit), limit).then(
+    (objection) => !objection,
+    () => false,
+  );
 }
 
 async function judgeInTime(tunnel: SshTunnel, settings: HostSettings): Distrust {
@@ -45,7 +67,7 @@ async function judgeInTime(tunnel: SshTunnel, settings: HostSettings): Distrust 
       phase: 'handshake',
     });
   try {
-    return await within(ms, over.signal, judge(tunnel, settings, over.signal), late);
+    return await within(ms, over.signal, judge(tunnel.hostKeys, settings, over.signal), late);
   } catch (error) {
     over.abort(error);
     return error as TunnelError;

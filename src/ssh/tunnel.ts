@@ -1,5 +1,6 @@
 import type { Duplex } from 'node:stream';
 import { ignore } from '../core/callback.js';
+import { MAX_TIMER_MS } from '../core/check.js';
 import { afterRunTime, type Cancel } from '../core/time/clock.js';
 import type { DrainLimit } from '../core/dialer.js';
 import { hostError, restate, type TunnelError } from '../core/errors.js';
@@ -39,8 +40,8 @@ export interface TunnelWatcher {
   hedgeMs: number;
   /** `silent`, `paused`, `overdue`, `needsReplacement` or `usable` may have changed. */
   changed(): void;
-  /** It is `full`, or carries `bulk` traffic. This is called again while that lasts. */
-  busy(): void;
+  /** It has answered its first dial, is `full`, or carries `bulk` traffic. The last two come again while they last. */
+  needChanged(): void;
   /** A socket that carried bulk traffic has ended. */
   transferEnded(): void;
   /** A socket is about to open. Returns whether it will probably carry bulk traffic. */
@@ -127,9 +128,10 @@ export class SshTunnel {
     this.info = info;
     this.closed = new Promise((resolve) => (this.#resolveClosed = resolve));
     this.answered = new Promise((resolve) => (this.#resolveAnswered = resolve));
-    const { dialMs } = settings.deadlines;
-    this.#cancelFirstAnswer = afterRunTime(dialMs, () =>
-      this.giveUp(`the host accepted the login, and then answered nothing for ${formatMs(dialMs)}`),
+    const silenceMs = Math.min(settings.keepalive.intervalMs + settings.keepalive.timeoutMs, MAX_TIMER_MS);
+    const firstAnswerMs = Math.max(settings.deadlines.dialMs, silenceMs);
+    this.#cancelFirstAnswer = afterRunTime(firstAnswerMs, () =>
+      this.giveUp(`the host accepted the login, and then answered nothing for ${formatMs(firstAnswerMs)}`),
     );
     const lookups = (this.#lookups = new NameLookups(resources.answeredNames, settings.keepalive));
 
@@ -143,15 +145,17 @@ export class SshTunnel {
       },
       // A carrier's own keepalive must have its say first.
       excuseMs: () =>
-        this.hasAnswered ? Math.max(lookups.excuseMs, underlay ? settings.keepalive.timeoutMs : 0) : dialMs,
+        this.hasAnswered
+          ? Math.max(lookups.excuseMs, underlay ? settings.keepalive.timeoutMs : 0)
+          : firstAnswerMs,
       dead: () => {
-        const time = formatMs(settings.keepalive.intervalMs + settings.keepalive.timeoutMs);
+        const time = formatMs(silenceMs);
         this.giveUp(`no byte for ${time}, and no answer to a keepalive`);
       },
     }));
     const scheduler = new SendScheduler(connection, liveness);
     const silence = (this.#silence = new SilenceDetector(liveness, scheduler));
-    const busy = (): void => this.#watcher?.busy();
+    const busy = (): void => this.#watcher?.needChanged();
     const hostDelays = isOpenSshBefore10(info.serverVersion) && !settings.hostNoDelay && !settings.resume;
     this.#context = {
       settings,
@@ -183,7 +187,10 @@ export class SshTunnel {
         return channel;
       },
       lookups,
-      answered: () => this.#onAnswer(),
+      answered: (isFirst) => {
+        this.#onAnswer();
+        if (isFirst) busy();
+      },
       channelCount: () => this.#channels.size,
       changed: () => {
         this.#sessions.advance();

@@ -45,7 +45,7 @@ t.test('--tunnels keeps that many to a destination, and says if it cannot', asyn
   t.teardown(() => relay.close());
   relay.on('connection', (connection) => relay.connections.length === 3 && connection.reset());
   const command = await start(t, '--tunnels', '3:5', '-p', String(relay.port), 'a');
-  await command.waitFor(/a: could not open another tunnel: /);
+  await command.waitFor(/a: could not open another connection: /);
   t.equal(await echoThrough(command.port), 'hello');
   t.equal(relay.connections.filter(({ isClientClosed }) => !isClientClosed).length, 2);
 });

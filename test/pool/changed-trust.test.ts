@@ -76,6 +76,7 @@ t.test('calls that wait together are each judged by their own pin', async (t) =>
   for (const order of [
     [sshd, rekeyed],
     [rekeyed, sshd],
+    [rekeyed, sshd, rekeyed, rekeyed, sshd],
   ]) {
     const { using } = tenantOf(t, (await scene(t)).relay);
     const outcomes = order.map((server) =>
@@ -86,6 +87,38 @@ t.test('calls that wait together are each judged by their own pin', async (t) =>
       order.map((server) => (server === sshd ? 'hello' : CHANGED.reason)),
     );
   }
+});
+
+t.test("a listener comes back by its own pin, whatever a later call's says", async (t) => {
+  const { relay } = await scene(t);
+  const { pool, using } = tenantOf(t, relay);
+  await using().listen('127.0.0.1:0', ignore);
+  await fails(t, ask(using({ hostKeys: pinOf(rekeyed) })), CHANGED);
+  const attempt = once(pool, 'attempt');
+  relay.connections[0].reset();
+  t.equal((await attempt)[0].error, undefined);
+});
+
+t.test("the tunnel that every call's pin refuses closes after idleMs", async (t) => {
+  const { relay, backend } = await scene(t);
+  const { using } = tenantOf(t, relay, { idleMs: 500 });
+  const kept = await using().dial(echo.address);
+  backend.port = rekeyed.port;
+  const busy = await using({ hostKeys: pinOf(rekeyed) }).dial(echo.address);
+  kept.destroy();
+  await until(
+    async () => (await ask(using({ hostKeys: pinOf(rekeyed) }))) && relay.connections[0].isClientClosed,
+  );
+  t.equal(await roundTrip(busy), 'hello');
+});
+
+t.test('a call that is aborted with a host-key error as its reason ends', async (t) => {
+  const { using } = tenantOf(t, (await scene(t)).relay);
+  const reason = await fails(t, ask(using({ hostKeys: pinOf(rekeyed) })), CHANGED);
+  const stop = new AbortController();
+  const dial = using().dial(echo.address, { signal: stop.signal });
+  stop.abort(reason);
+  await fails(t, dial, CHANGED);
 });
 
 t.test('two keys in use for one tenant are served over two logins, in one place', async (t) => {

@@ -95,7 +95,7 @@ t.test('callbacks that throw harm no other socket, and crash nothing', async (t)
       await new Promise((resolve) => net.connect(address).on('error', () => {}).on('close', resolve).resume());
     }
     while (pool.status().some(({ name, lastError }) => name !== 'good' && !lastError)) await new Promise((resolve) => setTimeout(resolve, 10));
-    const blamed = pool.status().filter(({ lastError }) => /boom/.test(lastError?.message)).map(({ name }) => name);
+    const blamed = pool.status().filter(({ lastError }) => /boom/.test(lastError?.cause?.message)).map(({ name }) => name);
     console.log(heard, String(await bystander.end('fine').toArray()), ...blamed);
     await pool.close();`,
     { port: sshd.port, target: echo.address },

@@ -101,7 +101,8 @@ t.test('keepalive, a rekey and the health check stand still through an outage', 
   const dial = pool.dial(echo.address);
   await until(() => pool.status()[0].failures >= 6, 'an outage that is longer than each of them');
   t.has(pool.status()[0], { state: 'ready', paused: 1 });
-  relay.forget();
+  relay.reset();
+  relay.resume();
   t.same([await echoed(socket), await roundTrip(await dial), states], ['x', 'hello', []]);
 });
 
@@ -228,6 +229,7 @@ t.test('carriers obey the backoff', async (t) => {
   relay.reset();
   await echoed(socket);
   relay.reset();
+  await nextEvent(pool, 'pause', { paused: true });
   await fails(t, pool.dial(echo.address, { timeoutMs: 500 }), { reason: 'no-host' });
   t.same([relay.connections.length, pool.status()[0].paused], [2, 1]);
 });

@@ -62,7 +62,10 @@ export class Dispatcher {
       signal: limits.signal,
       timeoutMs: limits.timeoutMs,
       defaultMs: limits.defaultMs,
-      late: (ms) => this.#explainLate(dial, ms),
+      late: (ms) => {
+        dial.expired = true;
+        return this.#explainLate(dial, ms);
+      },
       start: (resolve, reject) => {
         dial = new HedgedDial(request, route, this.#dialContext, (channel) => resolve(use(channel)), reject);
         // Those who have a new chance come first.

@@ -3,8 +3,11 @@
 /** Once this many hosts have refused a dial or sat on it, the target is to blame. */
 const MAX_FAILED_HOSTS = 3;
 
-/** `suspect`: it has failed the target lately, but its ejection is over, or no other host did better. */
-export type EjectionState = 'clean' | 'suspect' | 'ejected';
+/**
+ * `suspect`: it has failed the target lately, but its ejection is over, or no other host did better. `timed-out`: a dial
+ * ran out of time on it, and no host has reached the target since.
+ */
+export type EjectionState = 'clean' | 'suspect' | 'timed-out' | 'ejected';
 
 /** What has come of a dial on one host. */
 export interface TryFacts {
@@ -30,10 +33,6 @@ export interface RefusalFacts {
   graceOver: boolean;
 }
 
-export function failedCount(tries: readonly TryFacts[]): number {
-  return tries.filter(({ failure }) => failure !== 'none').length;
-}
-
 export function triedEnough(failed: number): boolean {
   return failed >= MAX_FAILED_HOSTS;
 }
@@ -46,7 +45,7 @@ export function wantsAnother(tries: readonly TryFacts[]): boolean {
 type Preference = (ejection: EjectionState, load: number) => boolean;
 
 const anyHost: Preference = () => true;
-const notEjected: Preference = (ejection) => ejection !== 'ejected';
+const notEjected: Preference = (ejection) => ejection === 'clean' || ejection === 'suspect';
 const clean: Preference = (ejection) => ejection === 'clean';
 const cleanAndInUse: Preference = (ejection, load) => ejection === 'clean' && load > 0;
 

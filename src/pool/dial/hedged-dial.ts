@@ -89,6 +89,8 @@ export class HedgedDial {
   readonly caller = currentContext();
   /** As of its last routing. */
   candidates: readonly Host[] | undefined;
+  /** Its deadline has passed. */
+  expired = false;
   /** Missing for a command. */
   readonly #target: Endpoint | undefined;
   readonly #context: DialContext;
@@ -204,8 +206,10 @@ export class HedgedDial {
       const { held, host } = record;
       record.unwatch();
       if (!held) continue;
-      const timedOut = factsOf(record).open === 'live' && performance.now() - held.since >= settings.hedgeMs;
-      if (timedOut && this.#target) outliers.eject(this.#target, host);
+      const timedOut =
+        factsOf(record).open === 'live' &&
+        (this.expired || performance.now() - held.since >= settings.hedgeMs);
+      if (timedOut && this.#target) outliers.timedOut(this.#target, host);
       this.#leave(record);
     }
   }
@@ -230,7 +234,10 @@ export class HedgedDial {
     const { tried } = this;
     for (const prefers of preferencesAfter(this.#failed.length)) {
       const host = choice.pick((each) => !tried.includes(each) && prefers(this.#ejectionOf(each), each.load));
-      if (host?.tunnel) return [host, host.tunnel];
+      if (!host?.tunnel) continue;
+      if (this.#target && this.#ejectionOf(host) === 'timed-out')
+        this.#context.outliers.startOver(this.#target);
+      return [host, host.tunnel];
     }
     return undefined;
   }
@@ -247,7 +254,7 @@ export class HedgedDial {
     const settings = this.route.settings ?? record.host.settings ?? tunnel.settings;
     const answered = (result: Channel | TunnelError): void => {
       record.opens.delete(tunnel);
-      if (result instanceof TunnelError) this.#onRefused(record, tunnel, result);
+      if (result instanceof TunnelError) this.#onFailed(record, tunnel, result);
       else this.#onOpened(record, result);
     };
     const slow = (): void => this.#onSlow(record, tunnel);
@@ -269,7 +276,7 @@ export class HedgedDial {
     this.#context.changed(this);
   }
 
-  #onRefused(record: Try, tunnel: SshTunnel, error: TunnelError): void {
+  #onFailed(record: Try, tunnel: SshTunnel, error: TunnelError): void {
     if (!tunnel.stopped) {
       record.failure = { kind: 'refused', error };
       if (this.#target) record.failedOn = tunnel;
@@ -290,13 +297,11 @@ export class HedgedDial {
     }
     for (const each of this.#tries) this.#leave(each);
     if (failedOn) host.dropUseless(failedOn);
-    const target = this.#target;
-    if (target) {
-      const { outliers } = this.#context;
-      outliers.clear(target, host);
-      for (const other of this.#tries) {
-        if (other !== record && other.failure) outliers.blame(target, other.host, other.failure.error, host);
-      }
+    if (this.#target) {
+      const failures = this.#tries.flatMap(({ host: other, failure }): [Host, TunnelError][] =>
+        failure && other !== host ? [[other, failure.error]] : [],
+      );
+      this.#context.outliers.reached(this.#target, host, failures);
     }
     this.caller.runInAsyncScope(() => this.#resolve(channel));
   }

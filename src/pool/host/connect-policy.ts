@@ -5,11 +5,12 @@ import { AFTER_REFUSAL_MS, type BackoffPolicy, delayAfter } from '../../core/tim
 /** Why a host is connected to. It cannot serve without the first three. A `carrier` lets a paused tunnel go on. */
 export type AttemptReason = 'first' | 'replacement' | 'carrier' | 'reconnect' | 'minimum' | 'load';
 
-/** A host that lets us in and answers nothing gets five logins in 30 s at most. `ufw limit` bans the sixth. */
-const UNRESPONSIVE_MS = 8000;
-/** For the same limit, load opens this many connections in 30 s, and leaves the fifth for a reconnect. */
+/** `ufw limit` bans the sixth connection in 30 s. */
+const WINDOW_MS = 30_500;
+/** In that time, load starts this many attempts, and leaves the fifth for a reconnect. */
 const LOAD_ATTEMPTS = 4;
-const LOAD_WINDOW_MS = 30_000;
+/** And a host that lets us in and answers nothing gets this many logins. */
+const UNRESPONSIVE_LOGINS = 5;
 
 /** A host that has turned a further tunnel away probably allows no more, and may count each try against us. */
 const LONG_WAIT = { initialMs: 60_000, maxMs: 900_000, factor: 2, jitter: 0.2 };
@@ -62,7 +63,9 @@ export interface Snapshot {
   extraFailures: ExtraFailures | undefined;
   /** When its latest attempts of any kind began, oldest first. */
   startedAt: readonly number[];
-  /** Its newest tunnel fell silent before it had answered a dial. */
+  /** When the latest of them logged in. */
+  loggedInAt: readonly number[];
+  /** A tunnel fell silent before it had answered any dial, and no other has answered one since. */
   unresponsive: boolean;
   /** A call of `reconnect` waits for an attempt. */
   mustReconnect: boolean;
@@ -124,24 +127,27 @@ export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
   }
   if (!need) return undefined;
   const unwanted = host.demand === 'unwanted';
+  const notBefore = host.unresponsive ? freeAt(host.loggedInAt, UNRESPONSIVE_LOGINS) : 0;
   if (isEssential(need)) {
     if (unwanted && failures?.cause) return undefined;
+    // The first tunnel that falls silent is replaced at once, however many logins there have been.
     if (!failures || corrected) return { reason: need, at: 0 };
-    const notBefore = host.unresponsive ? (host.startedAt.at(-1) ?? 0) + UNRESPONSIVE_MS : 0;
     return {
       reason: need,
       at: Math.max(notBefore, failures.at + retryDelay(failures, host.demand, limits.backoff)),
     };
   }
-  const at = extraFailures && !corrected ? extraDueAt(extraFailures, limits.backoff) : 0;
+  const at = Math.max(notBefore, extraFailures && !corrected ? extraDueAt(extraFailures, limits.backoff) : 0);
   if (need === 'minimum') return unwanted && extraFailures ? undefined : { reason: need, at };
-  const oldest = host.startedAt.at(-attemptsRemembered(limits)) ?? -Infinity;
-  return { reason: need, at: Math.max(at, oldest + LOAD_WINDOW_MS) };
+  return {
+    reason: need,
+    at: Math.max(at, freeAt(host.startedAt, Math.max(LOAD_ATTEMPTS, limits.tunnels.max))),
+  };
 }
 
-/** How many entries of `startedAt` count. */
-export function attemptsRemembered({ tunnels }: Limits): number {
-  return Math.max(LOAD_ATTEMPTS, tunnels.max);
+/** Adds a time to `startedAt` or `loggedInAt`, and drops those that no longer count. */
+export function withTime(times: readonly number[], now: number): number[] {
+  return [...times.filter((time) => now - time < WINDOW_MS), now];
 }
 
 /** The streak after a further tunnel has failed: to log in or, with `livedMs`, to last. */
@@ -154,6 +160,11 @@ export function afterExtraFailure(
   const count = isRecent ? before.count + 1 : 1;
   if (livedMs === undefined) return { count: Math.max(LONG_FROM, count), at, random, lost: false };
   return { count: livedMs < backoff.resetAfterMs ? count : 1, at, random, lost: true };
+}
+
+/** When the window has room for one more. */
+function freeAt(times: readonly number[], allowed: number): number {
+  return (times.at(-allowed) ?? -Infinity) + WINDOW_MS;
 }
 
 function retryDelay(

@@ -1,8 +1,15 @@
 import { canonicalHost } from '../../core/address.js';
-import { ignore } from '../../core/callback.js';
+import { ignore, warn } from '../../core/callback.js';
 import { detached } from '../../core/context.js';
 import { type DrainLimit, ENDLESS_DRAIN } from '../../core/dialer.js';
-import { hostError, type HostState, type NamedHost, restate, TunnelError } from '../../core/errors.js';
+import {
+  hostError,
+  type HostState,
+  messageOf,
+  type NamedHost,
+  restate,
+  TunnelError,
+} from '../../core/errors.js';
 import { logger } from '../../core/log.js';
 import { backgroundTimer, type Cancel } from '../../core/time/clock.js';
 import { orAbort, settleAll } from '../../core/time/deadline.js';
@@ -19,10 +26,10 @@ import type { HostStatus } from '../types.js';
 import {
   afterExtraFailure,
   type AttemptReason,
-  attemptsRemembered,
   type ExtraFailures,
   type Failures,
   isEssential,
+  withTime,
   yieldsTo,
   type Limits,
   needOf,
@@ -131,6 +138,7 @@ export class Host implements NamedHost {
   #reconnects: Reconnect[] = [];
   #tried: HostSettings | undefined;
   #startedAt: number[] = [];
+  #loggedInAt: number[] = [];
   #failures: Failures | undefined;
   #extraFailures: ExtraFailures | undefined;
   /** Since when it has had a tunnel that answers, without a break. */
@@ -354,6 +362,7 @@ export class Host implements NamedHost {
         failures: this.#failures,
         extraFailures: this.#extraFailures,
         startedAt: this.#startedAt,
+        loggedInAt: this.#loggedInAt,
         unresponsive: this.#unresponsive,
         mustReconnect: this.#mustReconnect,
         corrected: this.#isCorrected,
@@ -379,7 +388,7 @@ export class Host implements NamedHost {
   #review(): void {
     this.#cancelTimer?.();
     if (this.#state === 'closed') return;
-    this.#observeTunnels();
+    this.#recordHealth();
     const plan = this.#plan();
     const running = this.#attempt;
     if (running && plan && yieldsTo(running.reason, plan.reason)) running.cancel.abort();
@@ -394,25 +403,29 @@ export class Host implements NamedHost {
     const cancel = new AbortController();
     const attempt: Attempt = { reason: plan.reason, cancel, phasesMs: {}, decrypting: false, reconnects: [] };
     this.#attempt = attempt;
-    this.#startedAt = [...this.#startedAt, performance.now()].slice(-attemptsRemembered(this.#limits));
+    this.#startedAt = withTime(this.#startedAt, performance.now());
     attempt.ended = detached(() => this.#run(attempt));
   }
 
-  /** A login counts as a success only once its tunnel has answered, and has gone on doing so. */
-  #observeTunnels(): void {
+  /** Updates what the policy knows of the host's health. A login counts as a success only once its tunnel has answered. */
+  #recordHealth(): void {
     const { members } = this.tunnels;
-    if (members.some((tunnel) => tunnel.hasAnswered && !tunnel.paused && !tunnel.needsReplacement)) {
-      this.#upSince ??= performance.now();
-    } else {
-      if (this.#hasLasted) this.#failures = undefined;
-      this.#upSince = undefined;
-    }
-    const newest = members.at(-1);
-    if (!newest) return;
-    const before = this.#unresponsive;
-    this.#unresponsive =
-      !!this.#failures && newest.silent && newest.needsReplacement && !newest.openRecord.hasAnswered;
-    if (!this.#unresponsive || before) return;
+    const sound = members.filter(
+      (tunnel) => tunnel.hasAnswered && !tunnel.paused && !tunnel.needsReplacement,
+    );
+    if (this.#hasLasted && sound.length === 0) this.#failures = undefined;
+    this.#upSince = sound.length > 0 ? (this.#upSince ?? performance.now()) : undefined;
+
+    const mute = members.filter(
+      (each) => each.silent && each.needsReplacement && !each.openRecord.hasAnswered,
+    );
+    if (this.#hasLasted || sound.some(({ openRecord }) => openRecord.hasAnswered)) this.#unresponsive = false;
+    else if (mute.length > 0) this.#unresponsive = true;
+    // One slow name lookup silences two tunnels, but only after their first answer.
+    const needed = mute.some((tunnel) => tunnel.hasAnswered) ? 2 : 1;
+    const isSure =
+      mute.length === members.length && mute.length > 0 && (this.#failures?.count ?? 0) >= needed;
+    if (!isSure || this.#lastError?.reason === 'timeout' || this.#failures?.cause) return;
     const message =
       'it accepts our login, and then answers nothing. Does something hold its new sessions up?';
     this.#lastError = hostError(this, 'timeout', message, { phase: 'keepalive' });
@@ -437,7 +450,7 @@ export class Host implements NamedHost {
     // Tunnels that were paused together count as one failure.
     else if (this.tunnels.paused.length === 0) this.#noteFailure(undefined);
     this.#changed();
-    if (!joined) await tunnel?.close();
+    if (tunnel && !joined) await this.tunnels.discard(tunnel);
   }
 
   /** Gives a tunnel that is fit to join, unless it has stopped or the attempt was cancelled meanwhile. */
@@ -492,6 +505,7 @@ export class Host implements NamedHost {
         phasesMs,
         failedAddresses: this.#failedAddresses,
       });
+      this.#loggedInAt = withTime(this.#loggedInAt, performance.now());
       events.emit('attempt', { host: this.name, phasesMs });
       return result;
     } catch (error) {
@@ -528,6 +542,7 @@ export class Host implements NamedHost {
   /** Returns whether the tunnel has joined. */
   #onOpened({ reason, reconnects }: Attempt, tunnel: SshTunnel): boolean {
     const { tunnels } = this;
+    // That a tunnel had to be replaced counts against the host, or one that keeps falling silent would never back off.
     if (reason === 'replacement') this.#noteFailure(undefined);
     // A refusal before an outage says nothing of the host's limits now. A loss may be what caused the outage.
     if (isEssential(reason) && !this.#extraFailures?.lost) this.#extraFailures = undefined;
@@ -566,9 +581,9 @@ export class Host implements NamedHost {
     if ((addsOne || members.some((each) => !each.needsReplacement)) && !isCounted)
       this.#noteExtraFailure(livedMs);
     this.#lastError = error;
+    this.#unresponsive ||= !tunnel.hasAnswered && error.phase === 'keepalive';
     if (members.length === 0) {
-      this.#observeTunnels();
-      this.#unresponsive ||= !tunnel.hasAnswered && error.phase === 'keepalive';
+      this.#recordHealth();
       this.#backOff(error);
     }
     this.#changed();
@@ -603,11 +618,10 @@ export class Host implements NamedHost {
       this.report(hostError(this, 'unhealthy', message, { phase: 'probe', cause: error.cause }));
       return;
     }
-    const { members } = this.tunnels;
     if (!this.#move('evicted', error)) return;
     this.#mustPassProbe = true;
-    this.#observeTunnels();
-    void this.#drain(members, this.#context.settings.drain, error).then(() => {
+    this.#recordHealth();
+    void this.#drain(this.tunnels.unclosed, this.#context.settings.drain, error).then(() => {
       if (this.#state === 'evicted') this.#backOff(error);
       this.#changed();
     });
@@ -650,10 +664,11 @@ export class Host implements NamedHost {
       call.reject(error);
   }
 
-  /** No call is there to reject if written bytes are lost, so `lastError` tells. */
+  /** Written bytes that are lost fail no call. `lastError` tells, unless that has to say why the host is down. */
   async #drain(tunnels: SshTunnel[], limit: DrainLimit, error: TunnelError): Promise<void> {
     await settleAll(tunnels.map((tunnel) => tunnel.drain(limit, error))).catch((loss: unknown) => {
-      if (loss instanceof TunnelError) this.report(loss);
+      if (this.#state === 'ready') this.report(loss as TunnelError);
+      else warn(messageOf(loss));
     });
   }
 

@@ -17,7 +17,7 @@ type Standing = (typeof STANDINGS)[number];
 export interface TunnelSetEvents {
   /** Which tunnel is best, or whether it is usable, may have changed. */
   changed(): void;
-  /** A tunnel has first answered, is full, or carries bulk traffic. The last two come again while they last. */
+  /** A tunnel has first answered a ping or a dial, is full, or carries bulk traffic. The last two come again while they last. */
   needChanged(): void;
   /** The host's distance, or `delivering`, may have changed. */
   loadChanged(): void;
@@ -135,12 +135,11 @@ export class TunnelSet {
       onLeave: new Set([tunnel.onStop((error) => this.#lose(member, error))]),
     };
     this.#members = [...this.#members, member];
-    this.#unclosed.add(tunnel);
-    void tunnel.closed.then(() => this.#unclosed.delete(tunnel));
+    this.#track(tunnel);
     tunnel.watch({
       hedgeMs: this.#settings.hedgeMs,
       changed: () => this.#onChange(member),
-      busy: () => this.#events.needChanged(),
+      needChanged: () => this.#events.needChanged(),
       loadChanged: () => this.#events.loadChanged(),
       transferEnded: () => (this.#ended = { count: this.#justEnded + 1, at: performance.now() }),
       expectsTransfer: () => this.#takeSuccessor(),
@@ -153,6 +152,12 @@ export class TunnelSet {
       this.#events.needChanged();
     });
     this.#planIdleCheck();
+  }
+
+  /** Closes one that has logged in and is not wanted. */
+  discard(tunnel: SshTunnel): Promise<void> {
+    this.#track(tunnel);
+    return tunnel.close();
   }
 
   /** It takes no more dials, and closes with its last socket. */
@@ -171,6 +176,11 @@ export class TunnelSet {
     const member = this.#members.find((each) => each.tunnel === tunnel);
     member?.onLeave.add(left);
     return () => member?.onLeave.delete(left);
+  }
+
+  #track(tunnel: SshTunnel): void {
+    this.#unclosed.add(tunnel);
+    void tunnel.closed.then(() => this.#unclosed.delete(tunnel));
   }
 
   #remove(member: Member): void {

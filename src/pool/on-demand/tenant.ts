@@ -6,6 +6,7 @@ import type { Cancel } from '../../core/time/clock.js';
 import type { CallerLimits } from '../../core/time/deadline.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import type { ChannelRequest } from '../../ssh/connection.js';
+import { acceptsKey } from '../../ssh/reverify.js';
 import { credentialsOf, type HostSettings, identityOf } from '../../ssh/settings.js';
 import { ownError } from '../dial/no-host.js';
 import { type Pin, pinnedRoute } from '../dial/picker.js';
@@ -32,27 +33,38 @@ export function loginOf(settings: HostSettings): string {
   return `${identityOf(settings)} ${credentialsOf(settings)} ${settings.resume?.forMs}`;
 }
 
+/** A call, or the listener that it has become. */
+interface User {
+  settings: HostSettings;
+  listens: boolean;
+}
+
 /** The calls of one key that share an address, a user and a credential, and so a host. */
 class Login implements Demand {
   readonly id: string;
-  /** As of the latest call. Its functions and its policy serve the next attempt. */
-  settings: HostSettings;
   /** Missing until the key has a place. */
   host: Host | undefined;
-  calls = 0;
-  listeners = 0;
+  /** The calls and listeners that need it, oldest first. */
+  readonly users = new Set<User>();
   /** The failure that waiting does not mend, until the next call. */
   lastingFailure: TunnelError | undefined;
   readonly #context: TenantContext;
+  #settings: HostSettings;
 
   constructor(id: string, settings: HostSettings, context: TenantContext) {
     this.id = id;
-    this.settings = settings;
+    this.#settings = settings;
     this.#context = context;
   }
 
+  /** Its oldest user's. Their functions and their policy serve the next attempt, so no later call can spoil that. */
+  get settings(): HostSettings {
+    const [oldest] = this.users;
+    return (this.#settings = oldest?.settings ?? this.#settings);
+  }
+
   get needed(): boolean {
-    return this.calls + this.listeners > 0;
+    return this.users.size > 0;
   }
 
   get givenUp(): boolean {
@@ -61,7 +73,8 @@ class Login implements Demand {
 
   /** A listener is no new call, so it does not send a refused credential again. */
   get wanted(): boolean {
-    return this.lastingFailure ? this.listeners > 0 && !isRefusedLogin(this.lastingFailure) : this.needed;
+    if (!this.lastingFailure) return this.needed;
+    return !isRefusedLogin(this.lastingFailure) && [...this.users].some(({ listens }) => listens);
   }
 
   failed(cause: TunnelError): void {
@@ -80,9 +93,9 @@ export class Tenant {
   readonly #context: TenantContext;
   readonly #group: HostGroup;
   readonly #leaveLine: Cancel;
-  /** By id, the least recent first. */
+  /** By id. */
   readonly #logins = new Map<string, Login>();
-  /** All but the latest. */
+  /** All but the one that has served the latest call, the least recent first. */
   readonly #earlier: ExpiringMap<Login, undefined>;
   #latest: Login | undefined;
   #releasePlace: Release | undefined;
@@ -124,15 +137,15 @@ export class Tenant {
     use: (channel: Channel) => T,
   ): Promise<T> {
     const { dispatcher, hosts } = this.#group;
-    return this.#call(settings, timeoutMs ?? settings.deadlines.dialMs, (pin, _, leftMs) => {
+    return this.#call(settings, timeoutMs ?? settings.deadlines.dialMs, signal, (pin, _, leftMs) => {
       const limits = { signal, timeoutMs: timeoutMs && leftMs, defaultMs: leftMs };
       return dispatcher.open(request, pinnedRoute(hosts, pin), limits, use);
     });
   }
 
   listen(settings: HostSettings, at: unknown, onSocket: unknown): Promise<BoundListener> {
-    return this.#call(settings, settings.deadlines.dialMs, async (pin, login, leftMs) =>
-      this.#hold(login, await this.#group.listen(pin, at, onSocket, leftMs)),
+    return this.#call(settings, settings.deadlines.dialMs, undefined, async (pin, login, leftMs) =>
+      this.#hold(login, settings, await this.#group.listen(pin, at, onSocket, leftMs)),
     );
   }
 
@@ -148,7 +161,8 @@ export class Tenant {
   async close(drain: DrainLimit, why: string): Promise<void> {
     this.#leaveLine();
     this.#earlier.clear();
-    const named = this.#latest?.settings ?? { name: this.key, label: this.key, address: '' };
+    const [login] = this.#logins.values();
+    const named = (this.#latest ?? login)?.settings ?? { name: this.key, label: this.key, address: '' };
     try {
       await this.#group.close(drain, hostError(named, 'closed', why, { phase: 'wait' }), why);
     } finally {
@@ -161,56 +175,71 @@ export class Tenant {
   async #call<T>(
     settings: HostSettings,
     deadlineMs: number,
+    signal: AbortSignal | undefined,
     work: (pin: Pin, login: Login, leftMs: number) => Promise<T>,
   ): Promise<T> {
-    const startedAt = performance.now();
-    let [id, leftMs, askedAgain] = [loginOf(settings), deadlineMs, false];
-    let login = this.#enter(id, settings);
+    const endsAt = performance.now() + deadlineMs;
+    const user = { settings, listens: false };
+    let login = this.#enter(loginOf(settings), user);
     try {
-      for (;;) {
+      for (let leftMs = deadlineMs; ; leftMs = Math.max(1, Math.floor(endsAt - performance.now()))) {
         const earlierError = login.host?.lastError;
         try {
-          return await work({ id, name: this.key, settings }, login, leftMs);
+          return await work({ id: login.id, name: this.key, settings }, login, leftMs);
         } catch (thrown) {
-          if (!(thrown instanceof TunnelError)) throw thrown;
+          if (!(thrown instanceof TunnelError) || signal?.aborted) throw thrown;
           const hasNoHost = thrown.reason === 'no-host';
           const error = hasNoHost ? this.#explainNoHost(login, earlierError, deadlineMs) : thrown;
-          leftMs = Math.floor(startedAt + deadlineMs - performance.now());
-          if (!error.hostKey || leftMs < 1) throw error;
-          // Its policy has refused a tunnel that others may be using. The host may show a new key to a new login.
-          if (!hasNoHost) id += ` not ${error.hostKey.fingerprint}`;
-          else if (askedAgain || login.host?.tried === settings) throw error;
-          else askedAgain = true;
+          const { hostKey } = error;
+          if (!hostKey || performance.now() >= endsAt) throw error;
+          // Either the login has failed by a policy, which may be another call's, and this call tries it again.
+          // Or this call's policy has refused a tunnel that others may be using. A login of its own may meet a new key.
+          const goesOn = hasNoHost
+            ? login.host?.tried !== settings &&
+              (await acceptsKey(hostKey, settings, Math.ceil(endsAt - performance.now()) + 1, signal))
+            : !login.id.includes(hostKey.fingerprint);
+          signal?.throwIfAborted();
           this.#group.closing.throwIfAborted();
+          if (!goesOn) throw error;
           const before = login;
-          login = this.#enter(id, settings);
-          before.calls--;
+          login = this.#enter(hasNoHost ? login.id : `${login.id} not ${hostKey.fingerprint}`, user);
+          if (login !== before) this.#leave(before, user);
         }
       }
     } finally {
-      login.calls--;
-      this.#review();
+      this.#makeLatest(login);
+      this.#leave(login, user);
     }
   }
 
-  #enter(id: string, settings: HostSettings): Login {
-    const login = this.#logins.get(id) ?? new Login(id, settings, this.#context);
-    if (login !== this.#latest) {
-      this.#logins.delete(id);
-      this.#logins.set(id, login);
-      this.#earlier.delete(login);
-      if (this.#latest) this.#earlier.set(this.#latest, undefined);
-      this.#latest = login;
+  #enter(id: string, user: User): Login {
+    let login = this.#logins.get(id);
+    if (!login) {
+      const unused = [...this.#earlier.keys()].filter((each) => !each.needed);
+      for (const each of unused.slice(0, Math.max(0, this.#logins.size + 1 - MAX_LOGINS))) this.#drop(each);
+      this.#logins.set(id, (login = new Login(id, user.settings, this.#context)));
+      this.#earlier.set(login, undefined);
     }
-    login.calls++;
-    login.settings = settings;
+    login.users.add(user);
     login.lastingFailure = undefined;
     this.#review();
-    if (login.host?.stopped === false) login.host.update(settings);
+    if (login.host?.stopped === false) login.host.update(login.settings);
     else this.#startHosts();
-    for (const each of this.#logins.values())
-      if (this.#logins.size > MAX_LOGINS && !each.needed) this.#drop(each);
     return login;
+  }
+
+  #leave(login: Login, user: User): void {
+    login.users.delete(user);
+    if (login.host?.stopped === false && login.host.settings !== login.settings)
+      login.host.update(login.settings);
+    this.#review();
+  }
+
+  #makeLatest(login: Login): void {
+    if (login === this.#latest || this.#group.closing.aborted) return;
+    if (this.#latest) this.#earlier.set(this.#latest, undefined);
+    this.#earlier.delete(login);
+    this.#latest = login;
   }
 
   #explainNoHost(login: Login, earlierError: TunnelError | undefined, deadlineMs: number): TunnelError {
@@ -230,14 +259,14 @@ export class Tenant {
     if (!this.hasPlace) return;
     const hosts: Host[] = [];
     for (const login of this.#logins.values()) {
-      if (login.calls > 0 && (login.host?.stopped ?? true))
+      if (login.needed && (login.host?.stopped ?? true))
         login.host = this.#group.start(login.id, login.settings, login);
       if (login.host) hosts.push(login.host);
     }
     this.#group.replace(hosts, ENDLESS_DRAIN);
   }
 
-  #hold(login: Login, listener: BoundListener): BoundListener {
+  #hold(login: Login, settings: HostSettings, listener: BoundListener): BoundListener {
     const { closing } = this.#group;
     const { address } = listener;
     closing.throwIfAborted();
@@ -246,22 +275,20 @@ export class Tenant {
       const error = closing.reason as TunnelError;
       this.#context.events.emit('listener', { host: this.key, address, listening: false, error });
     });
-    let held = true;
-    login.listeners++;
+    const user = { settings, listens: true };
+    login.users.add(user);
     const close: BoundListener['close'] = async (options) => {
       await listener.close(options);
-      if (!held) return;
-      held = false;
       unwatch();
-      login.listeners--;
-      this.#review();
+      this.#leave(login, user);
     };
     return boundListener({ address, close });
   }
 
   #review(): void {
+    if (this.#group.closing.aborted) return;
     const idle = ![...this.#logins.values()].some((login) => login.needed) && !this.#group.inUse;
-    if (idle === this.#idle || this.#group.closing.aborted) return;
+    if (idle === this.#idle) return;
     this.#idle = idle;
     this.#context.idleChanged(this, idle);
   }

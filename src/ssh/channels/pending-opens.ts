@@ -38,7 +38,7 @@ export interface PendingOpensContext {
   windows: WindowBudget;
   lookups: NameLookups;
   /** The host has answered an open. */
-  answered(): void;
+  answered(isFirst: boolean): void;
   adopt(raw: RawChannel, lease: WindowLease, request: ChannelRequest): Channel;
   channelCount(): number;
   /** Nobody waits for an open any more. */
@@ -146,10 +146,11 @@ export class PendingOpens {
     connection.open(request, open.lease.openingBytes, (result) => {
       expectation.met();
       lookedUp();
+      const isFirst = !this.#hasAnswered;
       [this.#hasAnswered, this.#stalledAt] = [true, Infinity];
       this.hasForwarded ||= request !== 'session' && !('code' in result);
       this.#answer(open, request, result);
-      this.#context.answered();
+      this.#context.answered(isFirst);
     });
     return () => {
       expectation.abandon();

@@ -22,7 +22,7 @@ export interface SessionQueueContext {
   liveness: Liveness;
   /** No command waits any more. */
   idle(): void;
-  /** It has become `clogged`. */
+  /** `clogged` has changed. */
   changed(): void;
 }
 
@@ -36,7 +36,7 @@ interface Waiter {
  * learned from its refusals. An open belongs to no command: each session goes to the one that has waited longest.
  */
 export class SessionQueue {
-  /** Commands have had to wait while one that was given up held a session. Only a new tunnel mends that. */
+  /** Commands have had to wait while one that was given up held a session, and such a one still runs. */
   clogged = false;
   readonly #context: SessionQueueContext;
   readonly #dropbear: DropbearStarts | undefined;
@@ -141,8 +141,9 @@ export class SessionQueue {
       this.#opens.add(cancel);
     }
     if (this.#untold.size > 0 && this.#full) queueMicrotask(() => this.#tellHeldUp());
-    if (this.clogged || this.#stuck === 0 || this.queued <= 0 || !this.#full) return;
-    this.clogged = true;
+    const clogged = this.#stuck > 0 && (this.clogged || (this.queued > 0 && this.#full));
+    if (clogged === this.clogged) return;
+    this.clogged = clogged;
     queueMicrotask(() => this.#context.changed());
   }
 

@@ -12,13 +12,13 @@ t.test('a penalty doubles up to five minutes, counts a burst once, and ends with
   t.capture(performance, 'now', () => now);
   const outliers = new OutlierDetection();
   const penalty = () => {
-    for (let dials = 0; dials < 3; dials++) outliers.blame(db, sick, refusal, good);
+    for (let dials = 0; dials < 3; dials++) outliers.reached(db, good, [[sick, refusal]]);
     let seconds = 0;
     for (; outliers.stateOf({ ...db, host: 'DB.' }, sick) === 'ejected'; now += 1000) seconds++;
     return seconds;
   };
   t.strictSame(Array.from({ length: 8 }, penalty), [5, 10, 20, 40, 80, 160, 300, 300]);
-  outliers.clear(db, sick);
+  outliers.reached(db, sick, []);
   t.equal(penalty(), 5);
 });
 
@@ -26,7 +26,7 @@ t.test('it remembers the latest 1,024 targets', async (t) => {
   t.capture(performance, 'now', () => 1);
   const outliers = new OutlierDetection();
   const targets = Array.from({ length: 3000 }, (_, port) => ({ host: 'db', port }));
-  for (const target of targets) outliers.blame(target, sick, refusal, good);
+  for (const target of targets) outliers.reached(target, good, [[sick, refusal]]);
   t.strictSame(
     targets.filter((target) => outliers.stateOf(target, sick) !== 'clean'),
     targets.slice(-1024),

@@ -14,6 +14,7 @@ const failed = (count, reason, awaited = false) => ({
   failures: { count, at: 1000, random: 0, awaited, cause: reason && new TunnelError(reason, 'failed') },
 });
 const extra = (count) => ({ extraFailures: { count, at: 1000, random: 0.5, lost: false } });
+const mute = { unresponsive: true, loggedInAt: [1, 2, 3, 4, 5] };
 
 function plan({ min = 1, max = 4, ...host }) {
   const next = planAttempt({ tunnels: [], startedAt: [], ...host }, { backoff, tunnels: { min, max } });
@@ -34,10 +35,16 @@ const TABLE = {
   'reconnect beside a tunnel': [{ tunnels: [quiet], mustReconnect: true }, ['reconnect', 0]],
   'a tunnel that falls silent': [{ tunnels: [silent] }, ['replacement', 0]],
   'and soon after it the next': [{ tunnels: [silent], ...failed(2) }, ['replacement', 1500]],
-  'one that has answered no dial': [
-    { tunnels: [silent], ...failed(1), unresponsive: true, startedAt: [1000] },
-    ['replacement', 9000],
+  'a fifth login that answers no dial': [
+    { tunnels: [silent], ...failed(1), ...mute },
+    ['replacement', 30_501],
   ],
+  'holds tunnels.min up too': [{ tunnels: [quiet], min: 2, ...failed(1), ...mute }, ['minimum', 30_501]],
+  'but not the first replacement': [{ tunnels: [silent], ...mute }, ['replacement', 0]],
+  'a paused tunnel': [{ tunnels: [quiet], min: 2, paused: true }, ['carrier', 0]],
+  'in a long outage': [{ paused: true, ...failed(20, 'unreachable'), demand: 'unwanted' }, ['carrier', 8000]],
+  'of a host that drains': [{ paused: true, draining: true }, ['carrier', 0]],
+  'which wants nothing else': [{ draining: true }, undefined],
   'on demand, with no call': [{ ...failed(1, 'unreachable'), demand: 'unwanted' }, undefined],
   'on demand, with only sockets': [{ tunnels: [silent], demand: 'unwanted' }, ['replacement', 0]],
   'on demand, after a refusal': [{ ...failed(20, 'auth'), demand: 'wanted' }, ['first', 6000]],
@@ -46,7 +53,7 @@ const TABLE = {
   'after an extra was turned away': [{ tunnels: [quiet], min: 2, ...extra(3) }, ['minimum', 61_000]],
   'which holds up no replacement': [{ tunnels: [silent], min: 2, ...extra(3) }, ['replacement', 0]],
   'all are busy': [{ tunnels: [bulk, { ...quiet, full: true }] }, ['load', 0]],
-  'after four attempts': [{ tunnels: [bulk], startedAt: [1, 2, 3, 4] }, ['load', 30_001]],
+  'after four attempts': [{ tunnels: [bulk], startedAt: [1, 2, 3, 4] }, ['load', 30_501]],
   'at max': [{ tunnels: [bulk], max: 1 }, undefined],
   'a login that needs a person': [{ tunnels: [{ ...bulk, loginNeededPerson: true }] }, undefined],
 };

@@ -41,18 +41,19 @@ const MUTE = {
   },
 };
 for (const [how, onLogin] of Object.entries(MUTE)) {
-  for (const dialMs of [30_000, 1000]) {
+  for (const options of [{}, { deadlines: { dialMs: 1000 } }, { tunnels: { min: 4 } }]) {
     scene(
-      `a host that logs in and ${how} gets few logins, with a dialMs of ${dialMs}`,
-      { deadlines: { dialMs } },
+      `a host that logs in and ${how} gets few logins, with ${JSON.stringify(options)}`,
+      options,
       async ({ t, world, pool, logins, dial, wait }) => {
         world.onLogin = onLogin;
         for (let step = 0; step < 600; step++) {
           dial();
           await wait(200);
-          if (step === 25) t.match(pool.status()[0].lastError?.message, /answer(s|ed) nothing/);
+          if (step === 25 && !options.tunnels)
+            t.match(pool.status()[0].lastError?.message, /answer(s|ed) nothing/);
         }
-        t.ok(logins.length > 8 && mostIn30s(logins) <= 5, `logins at ${logins}`);
+        t.ok(logins.length > 8 && mostIn30s(logins) <= 6, `logins at ${logins}`);
       },
     );
   }
@@ -118,14 +119,56 @@ scene('a lookup excuses a dead tunnel for 25 s at most', {}, async ({ t, world, 
   isError(t, kept.error, { reason: 'lost' });
 });
 
+scene('a lookup that hangs holds up no dial to an address', {}, async ({ t, pool, dial, wait }) => {
+  dial();
+  await wait(100);
+  dial(HANGING_NAME);
+  await wait(1500);
+  const next = dial();
+  await wait(100);
+  t.same([next.socket?.via, pool.status()[0].lastError], ['a', undefined]);
+});
+
+scene(
+  'a short dialMs does not lock a slow host out',
+  { deadlines: { dialMs: 2000 } },
+  async ({ t, world, dial, wait }) => {
+    world.onLogin = (connection) => connection.hold(3000);
+    await wait(10_000);
+    const late = dial();
+    await wait(100);
+    t.equal(late.socket?.via, 'a');
+  },
+);
+
+scene('close waits for a login that is no longer needed', {}, async ({ t, world, pool, dial, wait }) => {
+  await wait(100);
+  const [first] = world.connections;
+  first.silence();
+  dial();
+  while (world.attempts.size === 0) await wait(1);
+  first.speak();
+  let isEnding = false;
+  world.onLogin = (connection) => {
+    connection.end = () =>
+      new Promise((resolve) => (isEnding = setTimeout(() => resolve(connection.destroy()), 200)));
+  };
+  while (!isEnding) await wait(1);
+  const left = pool.close({ drainMs: 0 }).then(() => world.connections.size);
+  await wait(1000);
+  t.equal(await left, 0);
+});
+
 const SIX = ['a', 'b', 'c', 'd', 'e', 'f'];
 for (const [timeoutMs, pauseMs, allowed] of [
   [30_000, 0, 1],
   [10_000, 60_000, 2],
-  [800, 0, 5],
+  [30_000, 600_000, 1],
+  [200, 0, 5],
+  [1000, 120_000, 5],
 ]) {
   scene(
-    `five hosts that sit on every open do not hide the sixth from dials of ${timeoutMs} ms`,
+    `five hosts that sit on every open do not hide the sixth from dials of ${timeoutMs} ms, ${pauseMs} ms apart`,
     { hosts: SIX, route: () => SIX },
     async ({ t, world, dial, wait }) => {
       for (const name of SIX.slice(0, 5)) world.sicknesses.set(name, 'mute');

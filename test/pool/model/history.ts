@@ -17,8 +17,8 @@ const WAITING_DIALS = 3;
 const IDLE_MS = 1500;
 /** The longest wait after an extra attempt has failed. */
 const EXTRA_WAIT_MS = 900_000;
-/** The wait after a new tunnel has fallen silent too. */
-const UNRESPONSIVE_MS = 8000;
+/** The longest wait after new tunnels have fallen silent too. */
+const UNRESPONSIVE_MS = 31_000;
 /** An address, since a name that is being looked up would excuse a silence. Nothing is sent to it. */
 const TARGET = '192.0.2.1';
 const ZEROS = Buffer.alloc(7 * 2 ** 20);
