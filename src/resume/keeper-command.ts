@@ -97,7 +97,10 @@ export function runKeeper(
     start(resolve, reject) {
       let waiting = true;
       channel.onOutput((stream, chunk) => {
-        if (take && stream === 'stdout') return take(chunk);
+        if (take && stream === 'stdout') {
+          take(chunk);
+          return;
+        }
         const text = output[stream] + chunk.toString('latin1');
         output[stream] = text.slice(-TAIL_CHARACTERS);
         const match = waiting && stream === 'stdout' ? answerPattern.exec(text) : null;
@@ -107,13 +110,14 @@ export function runKeeper(
         const [, verdict, detail = '', machine = ''] = match;
         if (verdict === 'failed') {
           const cure = "Let the host connect to its own sshd's address and write to /tmp";
-          return reject(
+          reject(
             cannotResume(
               carrier,
               `the keeper failed with ${clip(Buffer.from(detail, 'hex').toString(), 200)}`,
               cure,
             ),
           );
+          return;
         }
         if (verdict === 'ready') take = attached();
         resolve({ found: verdict === 'ready', folder: detail, machine });

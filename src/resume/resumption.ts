@@ -80,11 +80,12 @@ class Resumption implements Underlay {
     const carrier = this.#carrier;
     if (carrier && !carrier.tunnel.silent) {
       // The command ends when the keeper has gone.
-      await new Promise<unknown>((resolve) => {
-        const cancel = backgroundTimer(GOODBYE_MS + carrier.tunnel.liveness.baseRttMs, () =>
-          resolve(undefined),
-        );
-        carrier.channel.onEnd(() => resolve(cancel()));
+      await new Promise<void>((resolve) => {
+        const cancel = backgroundTimer(GOODBYE_MS + carrier.tunnel.liveness.baseRttMs, resolve);
+        carrier.channel.onEnd(() => {
+          cancel();
+          resolve();
+        });
       });
     }
     this.#dropCarrier();

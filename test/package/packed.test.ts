@@ -21,6 +21,7 @@ const project = await install(
 
 t.test('the package holds only what users need', async (t) => {
   t.strictSame(files.filter((file) => !/^dist\/.*\.(c?js|d\.c?ts)$/.test(file)).sort(), [
+    'CHANGELOG.md',
     'LICENSE',
     'README.md',
     'package.json',
