@@ -7,7 +7,7 @@ import { checkParts, type Decipher, DECIPHER_PARTS, type Protocol, protocolOf } 
 import { KeyExchange } from './kex/key-exchange.js';
 import { takingLargePackets } from './large-packets.js';
 import type { Algorithms } from './offer.js';
-import { HEADER_BYTES, PacketRecycler } from './packet-recycler.js';
+import { HEADER_BYTES, PacketMaker } from './packet-maker.js';
 
 const NO_BYTES: Buffer = Buffer.alloc(0);
 /** ssh2 takes fewer forms of the line than ssh does, and changes its ways for some names. So it always sees this one. */
@@ -36,7 +36,7 @@ export class Packets {
   /** What ssh2 takes for its socket. */
   readonly #sock = new Duplex({ read: ignore });
   readonly #protocol: Protocol;
-  readonly #recycler = new PacketRecycler();
+  #maker: PacketMaker | undefined;
   /** What was sent during the key exchange that is under way. */
   #held: [message: Buffer, receipt: Receipt | undefined][] = [];
   /** ssh2's own listener of its decipher, whose place `#keepPayload` has taken. */
@@ -135,11 +135,12 @@ export class Packets {
       return;
     }
     const cipher = this.#protocol._cipher;
+    if (this.#maker?.cipher !== cipher) this.#maker = new PacketMaker(cipher);
     const length = message.length + data.length;
     const packet =
       data.length === PACKET_BYTES
-        ? this.#recycler.take(cipher, length, this.#events.flushed())
-        : cipher.allocPacket(length);
+        ? this.#maker.recycle(length, this.#events.flushed())
+        : this.#maker.make(length);
     packet.set(message, HEADER_BYTES);
     if (data.length > 0) packet.set(data, HEADER_BYTES + message.length);
     if (receipt) receipt.sequence = cipher.outSeqno;

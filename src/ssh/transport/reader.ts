@@ -5,8 +5,6 @@ import { Queue } from '../../core/queue.js';
 import type { Pacer } from '../../core/time/pacer.js';
 import { MSG } from '../messages.js';
 
-/** A read this large is part of a download. */
-const BULK_READ_BYTES = 16 * 1024;
 /** A small read seldom holds more, and timing it would cost as much as a packet does. */
 const UNTIMED_PACKETS = 2;
 /** No login takes more packets. A host that sends more must not crowd out the handshakes of others. */
@@ -40,8 +38,6 @@ export interface ReaderEvents {
  * wait is copied.
  */
 export class TransportReader {
-  /** Whether the latest read was part of a download. */
-  bulk = false;
   readonly #transport: Duplex;
   readonly #pacer: Pacer;
   readonly #events: ReaderEvents;
@@ -57,7 +53,6 @@ export class TransportReader {
     this.#pacer = pacer;
     this.#events = events;
     transport.pause().on('data', (chunk: Buffer) => {
-      this.bulk = chunk.length >= BULK_READ_BYTES;
       this.#noteAhead(chunk.length + BYTES_PER_CHUNK);
       const read = { chunk, waits: true };
       this.#inOrder(() => {
@@ -91,8 +86,7 @@ export class TransportReader {
 
   /** Handles `first`, which has had its wait, and then as much as this turn has time for. */
   #work(first?: Input): void {
-    let sliceEnd = this.bulk ? this.#pacer.sliceEnd() : undefined;
-    const untimedPackets = this.bulk ? 1 : UNTIMED_PACKETS;
+    let sliceEnd: number | undefined;
     let packets = 0;
     let waits = false;
     this.#idle = false;
@@ -101,7 +95,7 @@ export class TransportReader {
         const isStep = this.#isStep(input);
         const mayRun = isStep
           ? this.#pacer.mayStep()
-          : packets < untimedPackets || performance.now() <= (sliceEnd ??= this.#pacer.sliceEnd());
+          : packets < UNTIMED_PACKETS || performance.now() <= (sliceEnd ??= this.#pacer.sliceEnd());
         if (!mayRun && input !== first) {
           waits = true;
           const goOn = this.#work.bind(this, typeof input === 'function' ? input : copyOf(input));

@@ -121,7 +121,7 @@ export class SshConnection implements Connection {
       exchangingKeys: () => packets.keys.exchanging,
       serverVersion: () => handshake.serverVersion,
       incoming: (at, from, accept) => this.#events?.incoming(at, from, accept),
-      received: () => this.#acknowledge(),
+      received: () => writer.acknowledge(),
       windowAdjusted: () => this.#events?.acknowledged(),
       dataMoved: (bytes) => rekeys.dataMoved(bytes),
     });
@@ -227,12 +227,12 @@ export class SshConnection implements Connection {
     if (isConnectionMessage(type)) {
       this.#mux.handle(type, fields);
     } else if (isLoginMessage(type)) {
-      this.#acknowledge();
+      this.#writer.acknowledge();
       this.#userauth?.handle(type, fields);
     } else if (type === MSG.UNIMPLEMENTED) {
       this.#mux.unimplemented(fields.uint32());
     } else if (type === MSG.DEBUG) {
-      this.#acknowledge();
+      this.#writer.acknowledge();
     } else if (type === MSG.DISCONNECT) {
       fields.uint32();
       const description = readOptionalText(fields);
@@ -251,10 +251,6 @@ export class SshConnection implements Connection {
     this.#mux.keysExchanged();
     this.#events?.drained();
     this.#stopWaiting?.();
-  }
-
-  #acknowledge(): void {
-    this.#writer.acknowledge(this.#reader.bulk);
   }
 
   /** The goodbye would overtake the messages that a rekey holds, such as the signal that ends a command. */

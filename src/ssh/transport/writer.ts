@@ -14,7 +14,6 @@ const MAX_BACKLOG_BYTES = 16 * 1024 * 1024;
 const BYTES_PER_WRITE = 512;
 /** How long a peer has to answer our goodbye. */
 const GOODBYE_MS = 250;
-const LULL_MS = 2;
 /** From this many packets in one turn on, an upload is timed. */
 const UNTIMED_PACKETS = 16;
 /** One caller at a time writes no more in a turn: the close of one socket, and the open of the next. */
@@ -39,9 +38,6 @@ export class TransportWriter {
   #waitingWrites = 0;
   #sliceEnd: number | undefined;
   #owesAcknowledgement = false;
-  #lull: NodeJS.Timeout | undefined;
-  /** Whether a bulk read has come since `#lull` was set. */
-  #downloading = false;
 
   constructor(transport: Duplex, pacer: Pacer, events: WriterEvents) {
     this.#pacer = pacer;
@@ -78,12 +74,9 @@ export class TransportWriter {
   }
 
   /** Notes that what was just read deserves a prompt TCP acknowledgement, which any write carries. */
-  acknowledge(bulk: boolean): void {
+  acknowledge(): void {
     this.#owesAcknowledgement = true;
-    this.#downloading ||= bulk;
-    // In a download more is sure to follow, or a grant to leave, unless this was its end.
-    if (bulk && !this.#lull) this.#awaitLull();
-    this.#settleAcknowledgement();
+    this.#awaitTurnEnd();
   }
 
   /** Sends what is left, and gives the peer a moment to hang up. Closing at once could reset that away. */
@@ -103,21 +96,7 @@ export class TransportWriter {
 
   destroy(): void {
     this.#batch = [];
-    clearTimeout(this.#lull);
     this.#transport.destroy();
-  }
-
-  #settleAcknowledgement(): void {
-    if (this.#owesAcknowledgement && !this.#lull) this.#awaitTurnEnd();
-  }
-
-  #awaitLull(): void {
-    this.#downloading = false;
-    this.#lull = setTimeout(() => {
-      this.#lull = undefined;
-      if (this.#downloading) this.#awaitLull();
-      else this.#settleAcknowledgement();
-    }, LULL_MS);
   }
 
   #awaitTurnEnd(): void {

@@ -6,7 +6,7 @@ import { MiB } from '../../fixtures/scene.js';
 
 const nextTurn = () => new Promise(setImmediate);
 
-/** A reader after its login that has time for one packet in each turn. Each chunk is two packets. */
+/** A reader after its login that has no time beyond its first two packets in each turn. Each chunk is three. */
 function slowReader() {
   const transport = new PassThrough();
   const seen = [];
@@ -16,7 +16,7 @@ function slowReader() {
       transport,
       { sliceEnd: () => 0 },
       {
-        data: (chunk) => packets.push(chunk.subarray(0, 1), chunk.subarray(1)),
+        data: (chunk) => packets.push(chunk.subarray(0, 1), chunk.subarray(1, 2), chunk.subarray(2)),
         nextPacket: () => packets.shift(),
         packet: (payload) => seen.push(payload),
         keepRest() {},

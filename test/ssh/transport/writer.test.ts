@@ -1,7 +1,6 @@
-// When packets leave. The socket is real, and the clock stands still unless a test moves it.
+// When packets leave. The socket is real.
 import { once } from 'node:events';
 import { connect, createServer } from 'node:net';
-import FakeTimers from '@sinonjs/fake-timers';
 import t from 'tap';
 import { TransportWriter } from '../../../dist/ssh/transport/writer.js';
 import { MiB } from '../../fixtures/scene.js';
@@ -14,17 +13,15 @@ async function connected(t) {
   await once(server, 'listening');
   const socket = connect(server.address().port, '127.0.0.1');
   const [[peer]] = await Promise.all([once(server, 'connection'), once(socket, 'connect')]);
-  const clock = FakeTimers.install({ toFake: ['performance', 'setTimeout', 'clearTimeout'] });
   const log = [];
   const events = { drained() {}, unacknowledged: () => log.push('acknowledge') };
   const writer = new TransportWriter(socket, { sliceEnd: () => Infinity }, events);
   t.teardown(() => {
-    clock.uninstall();
     writer.destroy();
     peer.destroy();
     server.close();
   });
-  return { writer, socket, peer, clock, events, log };
+  return { writer, socket, peer, events, log };
 }
 
 t.test("a lone caller's request leaves at once, and one among other packets with them", async (t) => {
@@ -39,13 +36,11 @@ t.test("a lone caller's request leaves at once, and one among other packets with
   t.equal(socket.bytesWritten, 6 * PACKET.length);
 });
 
-t.test('a read is acknowledged in its turn, unless a write does that or a download goes on', async (t) => {
-  const { writer, clock, log } = await connected(t);
+t.test('a read is acknowledged in its turn, unless a write does that', async (t) => {
+  const { writer, log } = await connected(t);
   const after = async (step) => (step(), await nextTurn(), log.splice(0).length);
-  t.equal(await after(() => writer.acknowledge(false)), 1);
-  t.equal(await after(() => (writer.acknowledge(false), writer.write(PACKET))), 0);
-  t.equal(await after(() => writer.acknowledge(true)), 0);
-  t.equal(await after(() => clock.tick(2)), 1);
+  t.equal(await after(() => writer.acknowledge()), 1);
+  t.equal(await after(() => (writer.acknowledge(), writer.write(PACKET))), 0);
 });
 
 t.test('small writes that fill the socket are told when it has drained', async (t) => {
