@@ -6,7 +6,7 @@ import { AFTER_REFUSAL_MS, type BackoffPolicy, delayAfter } from '../../core/tim
 export type AttemptReason = 'first' | 'replacement' | 'carrier' | 'reconnect' | 'minimum' | 'load';
 
 /** `ufw limit` bans the sixth connection in 30 s. */
-const WINDOW_MS = 30_500;
+export const WINDOW_MS = 30_500;
 /** In that time, load starts this many attempts, and leaves the fifth for a reconnect. */
 const LOAD_ATTEMPTS = 4;
 /** And a host that lets us in and answers nothing gets this many logins. */
@@ -52,21 +52,24 @@ export interface TunnelFacts {
   loginNeededPerson: boolean;
 }
 
+export interface Past {
+  failures: Failures | undefined;
+  extraFailures: ExtraFailures | undefined;
+  /** When the attempts of the last `WINDOW_MS` began, and when they logged in. Oldest first. */
+  startedAt: readonly number[];
+  loggedInAt: readonly number[];
+  /** A tunnel fell silent before it had answered any dial, and no other has answered one since. */
+  unresponsive: boolean;
+}
+
 export interface Snapshot {
+  past: Past;
   /** Those that take its dials. */
   tunnels: readonly TunnelFacts[];
   /** One of its tunnels waits for a carrier, even if that one takes no dials. */
   paused: boolean;
   /** It wants no new tunnel. */
   draining: boolean;
-  failures: Failures | undefined;
-  extraFailures: ExtraFailures | undefined;
-  /** When its latest attempts of any kind began, oldest first. */
-  startedAt: readonly number[];
-  /** When the latest of them logged in. */
-  loggedInAt: readonly number[];
-  /** A tunnel fell silent before it had answered any dial, and no other has answered one since. */
-  unresponsive: boolean;
   /** A call of `reconnect` waits for an attempt. */
   mustReconnect: boolean;
   /** Its settings have changed in a way that may mend its failures. */
@@ -116,7 +119,8 @@ export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
   if (host.mustReconnect && !host.draining)
     return { reason: need && isEssential(need) ? need : 'reconnect', at: 0 };
 
-  const { failures, extraFailures, corrected } = host;
+  const { corrected } = host;
+  const { failures, extraFailures, startedAt, loggedInAt, unresponsive } = host.past;
   if (host.paused) {
     if (!failures || corrected) return { reason: 'carrier', at: 0 };
     // Its sockets have nowhere else to go, and need it whether or not a call comes.
@@ -127,7 +131,7 @@ export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
   }
   if (!need) return undefined;
   const unwanted = host.demand === 'unwanted';
-  const notBefore = host.unresponsive ? freeAt(host.loggedInAt, UNRESPONSIVE_LOGINS) : 0;
+  const notBefore = unresponsive ? freeAt(loggedInAt, UNRESPONSIVE_LOGINS) : 0;
   if (isEssential(need)) {
     if (unwanted && failures?.cause) return undefined;
     // The first tunnel that falls silent is replaced at once, however many logins there have been.
@@ -141,13 +145,8 @@ export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
   if (need === 'minimum') return unwanted && extraFailures ? undefined : { reason: need, at };
   return {
     reason: need,
-    at: Math.max(at, freeAt(host.startedAt, Math.max(LOAD_ATTEMPTS, limits.tunnels.max))),
+    at: Math.max(at, freeAt(startedAt, Math.max(LOAD_ATTEMPTS, limits.tunnels.max))),
   };
-}
-
-/** Adds a time to `startedAt` or `loggedInAt`, and drops those that no longer count. */
-export function withTime(times: readonly number[], now: number): number[] {
-  return [...times.filter((time) => now - time < WINDOW_MS), now];
 }
 
 /** The streak after a further tunnel has failed: to log in or, with `livedMs`, to last. */

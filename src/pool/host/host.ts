@@ -24,19 +24,15 @@ import type { Events } from '../events.js';
 import type { HealthCheck, PoolSettings } from '../options.js';
 import type { HostStatus } from '../types.js';
 import {
-  afterExtraFailure,
   type AttemptReason,
-  type ExtraFailures,
-  type Failures,
   isEssential,
-  withTime,
-  yieldsTo,
-  type Limits,
   needOf,
   type Plan,
   planAttempt,
+  yieldsTo,
 } from './connect-policy.js';
 import { probe, unhealthy, watchHealth } from './health-check.js';
+import { History } from './history.js';
 import type { BadEntry } from './membership.js';
 import { TunnelSet } from './tunnel-set.js';
 
@@ -121,6 +117,7 @@ export class Host implements NamedHost {
   readonly tunnels: TunnelSet;
   readonly #context: HostContext;
   readonly #demand: Demand | undefined;
+  readonly #history: History;
   readonly #watchers = new Set<() => void>();
   readonly #failedAddresses = new Set<string>();
   #entry: HostSettings | BadEntry;
@@ -137,13 +134,6 @@ export class Host implements NamedHost {
   /** Those that no attempt has taken on yet. */
   #reconnects: Reconnect[] = [];
   #tried: HostSettings | undefined;
-  #startedAt: number[] = [];
-  #loggedInAt: number[] = [];
-  #failures: Failures | undefined;
-  #extraFailures: ExtraFailures | undefined;
-  /** Since when it has had a tunnel that answers, without a break. */
-  #upSince: number | undefined;
-  #unresponsive = false;
 
   /** Set while it is `ready`, if the pool has a health check. */
   #probing: AbortController | undefined;
@@ -157,6 +147,7 @@ export class Host implements NamedHost {
     this.#entry = entry;
     this.#context = context;
     this.#demand = demand;
+    this.#history = new History(context.settings.backoff);
     [this.label, this.address, this.hostname] =
       'error' in entry ? [entry.name, '', ''] : [entry.label, entry.address, canonicalHost(entry.hostname)];
     this.tunnels = new TunnelSet(context.settings, {
@@ -228,7 +219,7 @@ export class Host implements NamedHost {
   get failedPermanently(): boolean {
     if (this.#state !== 'backoff') return this.stopped;
     if (this.#demand) return this.#demand.givenUp;
-    return this.#failures?.cause?.retryable === false && !this.#isCorrected && !this.#mustReconnect;
+    return this.#history.failures?.cause?.retryable === false && !this.#isCorrected && !this.#mustReconnect;
   }
 
   status(): HostStatus {
@@ -238,7 +229,7 @@ export class Host implements NamedHost {
       name,
       state,
       since: new Date(this.#since),
-      failures: this.#hasLasted ? 0 : (this.#failures?.count ?? 0),
+      failures: this.#history.failuresInARow,
       sockets: this.#sockets,
       tunnels: this.tunnels.count,
       paused: this.tunnels.paused.length,
@@ -278,8 +269,9 @@ export class Host implements NamedHost {
 
   /** A dial that has nowhere else to go has begun to wait for it. */
   capDelay(): void {
-    if (!this.#failures || this.#failures.awaited) return;
-    this.#failures.awaited = true;
+    const { failures } = this.#history;
+    if (!failures || failures.awaited) return;
+    failures.awaited = true;
     // Not inside the dispatcher's pass, which a change of state would disturb.
     queueMicrotask(() => this.#changed());
   }
@@ -288,7 +280,7 @@ export class Host implements NamedHost {
   dropUseless(tunnel: SshTunnel): void {
     const { members } = this.tunnels;
     if (!members.includes(tunnel) || members.length === 1 || tunnel.hasForwarded || tunnel.full) return;
-    this.#noteExtraFailure();
+    this.#history.extraFailed();
     this.tunnels.retire(tunnel);
     this.#changed();
   }
@@ -331,10 +323,6 @@ export class Host implements NamedHost {
     this.#context.loadChanged(this);
   };
 
-  get #limits(): Limits {
-    return { backoff: this.#context.settings.backoff, tunnels: this.tunnels.limits };
-  }
-
   get #mustReconnect(): boolean {
     return this.#reconnects.length > 0;
   }
@@ -343,39 +331,30 @@ export class Host implements NamedHost {
   get #isCorrected(): boolean {
     const [now, tried] = [this.settings, this.#tried];
     if (!now || !tried || now === tried || this.#demand) return false;
-    const wasDistrusted = this.#failures?.cause?.hostKey !== undefined;
+    const wasDistrusted = this.#history.failures?.cause?.hostKey !== undefined;
     return credentialsOf(now) !== credentialsOf(tried) || (wasDistrusted && !hasSamePolicies(now, tried));
-  }
-
-  /** Whether it has been up for long enough that its failures no longer count. */
-  get #hasLasted(): boolean {
-    return performance.now() - (this.#upSince ?? Infinity) >= this.#context.settings.backoff.resetAfterMs;
   }
 
   #plan(): Plan | undefined {
     const demand = this.#demand;
     return planAttempt(
       {
+        past: this.#history,
         tunnels: this.tunnels.members,
         paused: this.tunnels.paused.length > 0,
         draining: this.state === 'draining',
-        failures: this.#failures,
-        extraFailures: this.#extraFailures,
-        startedAt: this.#startedAt,
-        loggedInAt: this.#loggedInAt,
-        unresponsive: this.#unresponsive,
         mustReconnect: this.#mustReconnect,
         corrected: this.#isCorrected,
         demand: demand && (demand.wanted ? 'wanted' : 'unwanted'),
       },
-      this.#limits,
+      { backoff: this.#context.settings.backoff, tunnels: this.tunnels.limits },
     );
   }
 
   /** From its latest failure. Missing if nobody wants it. */
   #retryInMs(): number | undefined {
     const plan = this.#plan();
-    return plan && Math.max(0, Math.round(plan.at - (this.#failures?.at ?? 0)));
+    return plan && Math.max(0, Math.round(plan.at - (this.#history.failures?.at ?? 0)));
   }
 
   #changed(): void {
@@ -388,7 +367,13 @@ export class Host implements NamedHost {
   #review(): void {
     this.#cancelTimer?.();
     if (this.#state === 'closed') return;
-    this.#recordHealth();
+    const { members } = this.tunnels;
+    this.#history.record(members);
+    if (this.#history.answersNothing(members) && this.#lastError?.reason !== 'timeout') {
+      const message =
+        'it accepts our login, and then answers nothing. Does something hold its new sessions up?';
+      this.#lastError = hostError(this, 'timeout', message, { phase: 'keepalive' });
+    }
     const plan = this.#plan();
     const running = this.#attempt;
     if (running && plan && yieldsTo(running.reason, plan.reason)) running.cancel.abort();
@@ -403,32 +388,8 @@ export class Host implements NamedHost {
     const cancel = new AbortController();
     const attempt: Attempt = { reason: plan.reason, cancel, phasesMs: {}, decrypting: false, reconnects: [] };
     this.#attempt = attempt;
-    this.#startedAt = withTime(this.#startedAt, performance.now());
+    this.#history.started();
     attempt.ended = detached(() => this.#run(attempt));
-  }
-
-  /** Updates what the policy knows of the host's health. A login counts as a success only once its tunnel has answered. */
-  #recordHealth(): void {
-    const { members } = this.tunnels;
-    const sound = members.filter(
-      (tunnel) => tunnel.hasAnswered && !tunnel.paused && !tunnel.needsReplacement,
-    );
-    if (this.#hasLasted && sound.length === 0) this.#failures = undefined;
-    this.#upSince = sound.length > 0 ? (this.#upSince ?? performance.now()) : undefined;
-
-    const mute = members.filter(
-      (each) => each.silent && each.needsReplacement && !each.openRecord.hasAnswered,
-    );
-    if (this.#hasLasted || sound.some(({ openRecord }) => openRecord.hasAnswered)) this.#unresponsive = false;
-    else if (mute.length > 0) this.#unresponsive = true;
-    // One slow name lookup silences two tunnels, but only after their first answer.
-    const needed = mute.some((tunnel) => tunnel.hasAnswered) ? 2 : 1;
-    const isSure =
-      mute.length === members.length && mute.length > 0 && (this.#failures?.count ?? 0) >= needed;
-    if (!isSure || this.#lastError?.reason === 'timeout' || this.#failures?.cause) return;
-    const message =
-      'it accepts our login, and then answers nothing. Does something hold its new sessions up?';
-    this.#lastError = hostError(this, 'timeout', message, { phase: 'keepalive' });
   }
 
   async #run(attempt: Attempt): Promise<void> {
@@ -505,7 +466,7 @@ export class Host implements NamedHost {
         phasesMs,
         failedAddresses: this.#failedAddresses,
       });
-      this.#loggedInAt = withTime(this.#loggedInAt, performance.now());
+      this.#history.loggedIn();
       events.emit('attempt', { host: this.name, phasesMs });
       return result;
     } catch (error) {
@@ -544,8 +505,7 @@ export class Host implements NamedHost {
     const { tunnels } = this;
     // That a tunnel had to be replaced counts against the host, or one that keeps falling silent would never back off.
     if (reason === 'replacement') this.#noteFailure(undefined);
-    // A refusal before an outage says nothing of the host's limits now. A loss may be what caused the outage.
-    if (isEssential(reason) && !this.#extraFailures?.lost) this.#extraFailures = undefined;
+    if (isEssential(reason)) this.#history.outageEnded();
     const hasRoom = reason === 'load' && tunnels.count < tunnels.limits.max;
     if (reconnects.length === 0 && !hasRoom && !needOf(tunnels.members, tunnels.limits)) return false;
 
@@ -564,7 +524,7 @@ export class Host implements NamedHost {
   #onFailed({ reason, reconnects }: Attempt, error: TunnelError): void {
     if (reason === 'first') this.#backOff(error);
     else if (isEssential(reason)) this.#noteFailure(error);
-    else if (reason !== 'reconnect') this.#noteExtraFailure();
+    else if (reason !== 'reconnect') this.#history.extraFailed();
     for (const call of reconnects) {
       // A failed login leaves the host its old tunnels. A host that is no longer trusted must not keep them.
       if (error.reason.startsWith('host-key-')) void this.#drain(this.tunnels.unclosed, call.drain, error);
@@ -576,16 +536,10 @@ export class Host implements NamedHost {
     const { members } = this.tunnels;
     // A host that allows one connection may drop it while a further one logs in.
     const addsOne = this.#attempt !== undefined && !isEssential(this.#attempt.reason);
-    // Tunnels that are lost together, with no attempt in between, count once.
-    const isCounted = this.#extraFailures?.lost && this.#extraFailures.at >= (this.#startedAt.at(-1) ?? 0);
-    if ((addsOne || members.some((each) => !each.needsReplacement)) && !isCounted)
-      this.#noteExtraFailure(livedMs);
+    if (addsOne || members.some((each) => !each.needsReplacement)) this.#history.extraFailed(livedMs);
     this.#lastError = error;
-    this.#unresponsive ||= !tunnel.hasAnswered && error.phase === 'keepalive';
-    if (members.length === 0) {
-      this.#recordHealth();
-      this.#backOff(error);
-    }
+    this.#history.unresponsive ||= !tunnel.hasAnswered && error.phase === 'keepalive';
+    if (members.length === 0) this.#backOff(error);
     this.#changed();
   }
 
@@ -620,7 +574,6 @@ export class Host implements NamedHost {
     }
     if (!this.#move('evicted', error)) return;
     this.#mustPassProbe = true;
-    this.#recordHealth();
     void this.#drain(this.tunnels.unclosed, this.#context.settings.drain, error).then(() => {
       if (this.#state === 'evicted') this.#backOff(error);
       this.#changed();
@@ -641,22 +594,16 @@ export class Host implements NamedHost {
   }
 
   #backOff(cause: TunnelError): void {
+    this.#history.record([]);
     this.#noteFailure(cause);
     this.#move('backoff', cause);
   }
 
   #noteFailure(cause: TunnelError | undefined): void {
-    const count = (this.#failures?.count ?? 0) + 1;
-    const awaited = this.#context.isAwaited(this);
-    this.#failures = { count, at: performance.now(), random: Math.random(), cause, awaited };
+    this.#history.failed(cause, this.#context.isAwaited(this));
     if (!cause) return;
     this.#lastError = cause;
     this.#demand?.failed(cause);
-  }
-
-  #noteExtraFailure(livedMs?: number): void {
-    const failure = { at: performance.now(), random: Math.random(), livedMs };
-    this.#extraFailures = afterExtraFailure(this.#extraFailures, failure, this.#context.settings.backoff);
   }
 
   #rejectReconnects(error: TunnelError): void {

@@ -17,7 +17,10 @@ const extra = (count) => ({ extraFailures: { count, at: 1000, random: 0.5, lost:
 const mute = { unresponsive: true, loggedInAt: [1, 2, 3, 4, 5] };
 
 function plan({ min = 1, max = 4, ...host }) {
-  const next = planAttempt({ tunnels: [], startedAt: [], ...host }, { backoff, tunnels: { min, max } });
+  const next = planAttempt(
+    { tunnels: [], ...host, past: { startedAt: [], ...host } },
+    { backoff, tunnels: { min, max } },
+  );
   return next && [next.reason, next.at];
 }
 
