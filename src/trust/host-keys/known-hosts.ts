@@ -113,11 +113,12 @@ function typesOnRecord(entries: Entry[]): string[] {
 function changed(name: string, entry: Found): HostKeyRefusal {
   const fingerprint = fingerprintOf(bareKeyOf(Buffer.from(entry.base64, 'base64')));
   const path = entry.place.replace(/:\d+$/, '');
+  const quoted = (word: string): string => `'${word.replaceAll("'", `'\\''`)}'`;
   return {
     reason: 'host-key-changed',
     detail:
       `${entry.place} has ${entry.type} ${fingerprint}. Someone may be intercepting the connection. ` +
-      `If the host really has a new key, remove the old one with: ssh-keygen -R '${name}' -f '${path}'`,
+      `If the host really has a new key, remove the old one with: ssh-keygen -R ${quoted(name)} -f ${quoted(path)}`,
   };
 }
 
