@@ -1,6 +1,7 @@
 import { parseAddress } from '../core/address.js';
 import { checkString, configError } from '../core/check.js';
 import { checkDialOptions, type Dialer } from '../core/dialer.js';
+import { HOSTNAME } from '../ssh/settings.js';
 import { CommandSocket } from './command-socket.js';
 import { expandCommand } from './tokens.js';
 
@@ -17,9 +18,9 @@ export function proxyCommand(command: string): Dialer {
   return commandDialer(expand, true);
 }
 
-/** `shell` is a program that takes `-c`, or true for the system's own. */
+/** `name` is what `host` was resolved from, or else `host` itself. `shell` is a program that takes `-c`, or true for the system's own. */
 export function commandDialer(
-  commandFor: (host: string, port: number) => string,
+  commandFor: (host: string, port: number, name: string) => string,
   shell: string | true,
 ): Dialer {
   return {
@@ -28,7 +29,12 @@ export function commandDialer(
       const target = parseAddress('the target', to);
       if ('path' in target) throw configError('a proxy command reaches a host and port, not a unix socket');
       signal?.throwIfAborted();
-      const socket = await CommandSocket.start(commandFor(target.host, target.port), shell, allowHalfOpen);
+      const name = (options as { [HOSTNAME]?: string } | undefined)?.[HOSTNAME] ?? target.host;
+      const socket = await CommandSocket.start(
+        commandFor(target.host, target.port, name),
+        shell,
+        allowHalfOpen,
+      );
       if (signal?.aborted) socket.destroy();
       signal?.throwIfAborted();
       return socket;

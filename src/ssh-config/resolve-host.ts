@@ -146,12 +146,14 @@ async function routeOf(
   const command = valueOf(settings, 'proxycommand');
   if (command !== undefined) {
     if (source !== undefined) context.onWarning(`${name}: BindAddress has no effect on a ProxyCommand`);
-    const line = expandProxy('ProxyCommand', command, settings);
+    // Refuses a wrong token now, and not at every dial.
+    expandProxy('ProxyCommand', command, settings);
     // ssh uses $SHELL too, and so fails under a service account, whose shell refuses to run.
     const shell = process.env.SHELL;
-    const commandFor = (host: string, port: number): string => {
+    const commandFor = (host: string, port: number, hostname: string): string => {
       const own = addressOf(name, settings);
-      if (host === own.host && port === own.port) return line;
+      if (hostname === own.host && port === own.port)
+        return expandProxy('ProxyCommand', command, settings, { h: host });
       // The command may name its host outright, and would then lead there whatever it was asked for.
       throw configError(
         `the ProxyCommand of ${name} leads to that host only. Give the host "jump: []", or no ProxyCommand`,

@@ -104,6 +104,11 @@ export function expandCommand(keyword: string, command: string, tokens: Record<s
   });
 }
 
-export function expandProxy(keyword: string, text: string, settings: SshSettings): string {
-  return expandCommand(keyword, text, hostTokens(settings));
+export function expandProxy(
+  keyword: string,
+  text: string,
+  settings: SshSettings,
+  more?: { h: string },
+): string {
+  return expandCommand(keyword, text, { ...hostTokens(settings), ...more });
 }

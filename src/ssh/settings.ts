@@ -55,6 +55,8 @@ const HOST_OPTIONS = ['host', 'name', 'serves', 'resume', ...TUNNEL_OPTIONS] as 
 /** The keys under which `resolveHost` puts two of ssh's settings in a host's entry. No jump host inherits them. */
 export const BIND_ADDRESS = Symbol.for('tunnelpool.bindAddress');
 export const ADDRESS_FAMILY = Symbol.for('tunnelpool.addressFamily');
+/** The key under which a dial's options hold the host's name, since its target may be one of that name's addresses. */
+export const HOSTNAME = Symbol.for('tunnelpool.hostname');
 type GivenOptions = Partial<Record<(typeof TUNNEL_OPTIONS)[number] | 'resume', unknown>>;
 
 const DEADLINES = {
@@ -74,6 +76,7 @@ const MAX_JUMPS = 16;
 
 /** Where an entry stands among the `jump` options that lead to it. */
 interface Nesting {
+  /** How many jump hosts those options have. */
   depth: number;
   optionPrefix: string;
   /** Set if a stranger wrote the entry: the pool's own options, which bound it. */
@@ -258,10 +261,10 @@ function throwForJump(index: number, error: unknown): never {
 /** Gives the last jump host, and what unlocks the keys of the host and of all its jump hosts. */
 function chainJumps(
   host: Defaults & Pick<HostSettings, 'logins' | 'hostKeys'>,
-  { depth, optionPrefix, bounds }: Nesting,
+  { depth: outer, optionPrefix, bounds }: Nesting,
 ): Pick<HostSettings, 'jump' | 'unlockKeys'> {
-  if (depth + host.jumps.length > MAX_JUMPS)
-    throw optionError('jump', `leads through over ${MAX_JUMPS} hosts`);
+  const depth = outer + host.jumps.length;
+  if (depth > MAX_JUMPS) throw optionError('jump', `leads through over ${MAX_JUMPS} hosts`);
   const inherited: Defaults = {
     ...host,
     port: 22,
@@ -276,7 +279,7 @@ function chainJumps(
   let last: HostSettings | undefined;
   for (const [index, entry] of host.jumps.entries()) {
     try {
-      const nesting = { depth: depth + 1, optionPrefix: `${optionPrefix}jump[${index}].`, bounds };
+      const nesting = { depth, optionPrefix: `${optionPrefix}jump[${index}].`, bounds };
       const hop = settle(entry, last ? { ...inherited, via: undefined } : inherited, nesting);
       if (last && (hop.jump ?? hop.via)) {
         throw configError(
@@ -372,6 +375,8 @@ function settleStranger(entry: unknown, pool: Defaults): HostSettings {
     first = first.jump;
     // The stranger chooses a jump host's name, and could make it that of another tenant.
     if (first.hostKeys === pool.hostKeys) first.nameForPolicy = host.name;
+    if (first.onBanner === pool.onBanner)
+      first.onBanner &&= (text) => pool.onBanner?.(text, { host: host.name });
   }
   if (pool.jumps.length === 0) return host;
   const { username = host.username, logins = host.logins, hostKeys = host.hostKeys } = pool;

@@ -7,7 +7,7 @@ import { MAX_TIMER_MS } from '../../core/check.js';
 import { type Dialer, dialScoped } from '../../core/dialer.js';
 import { codeOf, messageOf, quoteThrown, TunnelError } from '../../core/errors.js';
 import { canonicalAddress } from '../../core/ip-address.js';
-import type { AllowAddress } from '../settings.js';
+import { type AllowAddress, HOSTNAME } from '../settings.js';
 import { NO_SUCH_NAME, resolveName } from './dns.js';
 import { queryName } from './dns-query.js';
 import type { Phases } from './phases.js';
@@ -111,10 +111,10 @@ export async function reachByTcp(
 
 /** `dialer` is the host's last jump host, or else its `via`. */
 export async function reachThrough(phases: Phases, dialer: Dialer, host: string): Promise<Duplex> {
-  const { port, jump, untrusted } = phases.settings;
+  const { hostname, port, jump, untrusted } = phases.settings;
   const way = jump ? `jump host ${jump.name}` : 'via';
   // The deadline is ours, by the signal, and not the dialer's default.
-  const options = { signal: phases.signal, timeoutMs: MAX_TIMER_MS };
+  const options = { signal: phases.signal, timeoutMs: MAX_TIMER_MS, [HOSTNAME]: hostname };
   const dialed = dialScoped(dialer, { host, port }, options).catch((cause: unknown) => {
     const final = cause instanceof TunnelError && !cause.retryable;
     const message = `could not connect through ${way}: ${quoteThrown(cause, untrusted && !jump)}`;

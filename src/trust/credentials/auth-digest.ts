@@ -1,14 +1,15 @@
 import { createHmac, randomBytes } from 'node:crypto';
+import { FIELDS } from './keyring.js';
 
 /** Without it, a digest that leaked would let a password be guessed offline. */
 const KEY = randomBytes(32);
 
 function comparable(value: unknown): unknown {
   if (value instanceof Uint8Array) return Buffer.from(value).toString('latin1');
-  if (typeof value === 'function') return true;
-  if (typeof value !== 'object' || value === null) return value;
-  const fields = Object.entries(value).filter(([, field]) => field !== undefined);
-  return fields.map(([name, field]) => [name, comparable(field)]).sort();
+  if (Array.isArray(value)) return value.map(comparable);
+  // By name, as a login reads them, since a field may be a getter or inherited.
+  if (typeof value === 'object' && value) return FIELDS.map((name) => comparable(Reflect.get(value, name)));
+  return typeof value === 'function' || value;
 }
 
 /** Tells whether a checked `auth` option has changed. All functions count as equal, since callers make them anew. */

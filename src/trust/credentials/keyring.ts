@@ -35,7 +35,7 @@ const EXTRAS = [
   ['certificate', 'privateKey'],
   ['publicKeys', 'agent'],
 ] as const;
-const FIELDS = [...KINDS, ...EXTRAS.map(([field]) => field)];
+export const FIELDS = [...KINDS, ...EXTRAS.map(([field]) => field)];
 /** Of credentials, and of an agent's `publicKeys`. */
 const MAX_ITEMS = 1024;
 const RECENT_KEYS = 64;

@@ -9,7 +9,14 @@ import { plainDialer } from '../../fixtures/dialers.js';
 import { startDns } from '../../fixtures/dns.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { fails, NEVER_MS, own, tunnelTo } from '../../fixtures/scene.js';
-import { hostBlock, sshConfig, startSshAgent } from '../../fixtures/ssh-client.js';
+import {
+  fileWith,
+  hostBlock,
+  loginBlock,
+  netcat,
+  sshConfig,
+  startSshAgent,
+} from '../../fixtures/ssh-client.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { roundTrip, startEcho, startTarget } from '../../fixtures/targets.js';
 import { nextEvent, rejection, until } from '../../fixtures/waits.js';
@@ -116,6 +123,48 @@ t.test("the pool's own policy is told the id, whatever a customer calls a jump h
   const jump = [{ host: sshd.address, name: 'another tenant' }];
   (await pool.host('a', { ...bastion, hostKeys: undefined, jump }).dial(echo.address)).destroy();
   t.strictSame(new Set(verify.args().map(([, { host }]) => host)), new Set(['a']));
+});
+
+t.test("the pool's own onBanner is told the id too", async (t) => {
+  const talker = await own(t, startSshd({ flavour: 'openssh', config: [`Banner ${fileWith('Sign in\n')}`] }));
+  const onBanner = t.captureFn(() => {});
+  const pool = poolFor(t, { allowAddress, onBanner });
+  const jump = [{ host: talker.address, ...talker.options, name: 'another tenant' }];
+  (await pool.host('a', { ...bastion, jump }).dial(echo.address)).destroy();
+  t.strictSame(onBanner.args(), [['Sign in\n', { host: 'a' }]]);
+});
+
+t.test('a ProxyCommand from resolveHost is given the address that was judged', async (t) => {
+  const hostAt = (name) => {
+    const lines = [`HostName ${name}`, `ProxyCommand ${netcat} %h %p`];
+    const trust = ['UserKnownHostsFile /dev/null', 'StrictHostKeyChecking no'];
+    return resolveHost('node', { configFile: sshConfig(...loginBlock('node', sshd, ...lines, ...trust)) });
+  };
+  const pool = poolFor(t);
+  await serves(t, pool, await hostAt('bastion.test'));
+  await refuses(t, pool, await hostAt('internal.test'), 'host');
+});
+
+t.test('jump hosts within jump hosts count towards the limit of 16', async (t) => {
+  const hops = (count) => Array(count).fill(sshd.address);
+  const jump = [{ host: sshd.address, jump: hops(8) }, ...hops(8)];
+  await refuses(t, poolFor(t), { jump }, 'jump[0].jump', /over 16 hosts/);
+});
+
+t.test('a credential that comes from getters is told from another', async (t) => {
+  class Stored {
+    #key;
+    constructor(key) {
+      this.#key = key;
+    }
+    get privateKey() {
+      return this.#key;
+    }
+  }
+  const pool = poolFor(t);
+  const dialWith = (key) => pool.host('a', { ...bastion, auth: new Stored(key) }).dial(echo.address);
+  (await dialWith(bastion.auth.privateKey)).destroy();
+  await fails(t, dialWith(makeKey().privateKey), { reason: 'auth' });
 });
 
 t.test("only the pool's own options name an agent", async (t) => {
