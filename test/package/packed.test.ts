@@ -24,6 +24,7 @@ t.test('the package holds only what users need', async (t) => {
     'CHANGELOG.md',
     'LICENSE',
     'README.md',
+    'dist/resume/keeper.py',
     'package.json',
   ]);
 });

@@ -5,9 +5,9 @@ import { build } from 'esbuild';
 import t from 'tap';
 import webpack from 'webpack';
 import { checkout, install, pack, run } from '../fixtures/consumer.js';
+import { startKeeperHost } from '../fixtures/keepers.js';
 import { makeKey } from '../fixtures/keys.js';
 import { freePort } from '../fixtures/listen.js';
-import { startSshd } from '../fixtures/sshd.js';
 import { startHttp } from '../fixtures/targets.js';
 
 // It builds, installs and then runs each tool, which on a busy machine outlasts the usual limit.
@@ -22,7 +22,7 @@ const project = await install('--ignore-scripts', '--omit=optional', (await pack
 
 const key = makeKey({ passphrase: 'open sesame' });
 // This server has ML-KEM, which comes from a dependency that is ESM only.
-const sshd = await startSshd({ flavour: 'openssh-10', authorizedKeys: [key.publicKey] });
+const sshd = await startKeeperHost({ flavour: 'openssh-10', authorizedKeys: [key.publicKey] });
 const web = await startHttp();
 t.teardown(() => Promise.all([sshd.close(), web.close()]));
 
@@ -37,7 +37,7 @@ const complaintsOf = (tool, ...args) =>
 
 write(
   'visit.js',
-  `const { readFileSync } = require('node:fs');
+  `const { readdirSync, readFileSync } = require('node:fs');
   const { get } = require('node:http');
   const { text } = require('node:stream/consumers');
   const workers = require('node:worker_threads');
@@ -62,7 +62,7 @@ write(
       threadDerivedKey ||= event === 'message' && reply.bytes?.length > 0;
       return emit.apply(this, arguments);
     };
-    const pool = createPool({ hosts: ['${sshd.address}'], ...options });
+    const pool = createPool({ hosts: ['${sshd.address}'], ...options, resume: true });
     try {
       registerMetrics(pool)();
       await pool.ready({ signal: new AbortController().signal });
@@ -70,6 +70,7 @@ write(
         get('http://${web.address}/page', { agent: httpAgent(pool) }, resolve).on('error', reject);
       });
       const page = await text(response);
+      const keepers = readdirSync(${JSON.stringify(sshd.tmp)}).length;
       const errors = await Promise.all(
         [
           pool.dial('127.0.0.1:${await freePort()}'),
@@ -80,7 +81,7 @@ write(
       );
       // jest has an Error of its own, of which Node's errors are no instances.
       const { message } = await connect('127.0.0.1:${await freePort()}', options).catch((error) => error);
-      return { page, threadDerivedKey, errors, namesCause: message.includes('ECONNREFUSED') };
+      return { page, keepers, threadDerivedKey, errors, namesCause: message.includes('ECONNREFUSED') };
     } finally {
       await pool.close({ drainMs: 0 });
     }
@@ -88,6 +89,7 @@ write(
 );
 const visited = {
   page: 'hello from /page',
+  keepers: 1,
   threadDerivedKey: true,
   namesCause: true,
   errors: ['target-unreachable', 'unreachable', 'config', 'config'],

@@ -1,14 +1,13 @@
 // Sockets, commands and listeners through cuts of their connection, against a real sshd.
-import { once } from 'node:events';
 import net from 'node:net';
 import { pipeline } from 'node:stream/promises';
 import t from 'tap';
 import { createOnDemandPool } from 'tunnelpool';
-import { startKeeperHost } from '../fixtures/keepers.js';
+import { echoed, startKeeperHost } from '../fixtures/keepers.js';
 import { makeKey } from '../fixtures/keys.js';
 import { startRelay } from '../fixtures/relay.js';
 import { cut, fails, isError, MiB, named, NEVER_MS, own, poolOf, tunnelTo } from '../fixtures/scene.js';
-import { defaultFlavour, startSshd } from '../fixtures/sshd.js';
+import { startSshd } from '../fixtures/sshd.js';
 import {
   digestOf,
   readText,
@@ -21,8 +20,7 @@ import {
 } from '../fixtures/targets.js';
 import { nextEvent, record, until, within } from '../fixtures/waits.js';
 
-const flavour = defaultFlavour === 'openssh-10' ? defaultFlavour : 'openssh';
-const sshd = await own(t, startKeeperHost({ flavour }));
+const sshd = await own(t, startKeeperHost());
 const echo = await own(t, startEcho());
 const LOST = { reason: 'lost' };
 t.jobs = 3;
@@ -31,11 +29,6 @@ async function scene(t, options = {}, server = sshd, link = {}) {
   const relay = await own(t, startRelay(server, link));
   const pool = poolOf(t, server, { hosts: named({ a: relay }), resume: true, ...options });
   return { relay, pool };
-}
-
-async function echoed(socket, text = 'x') {
-  socket.write(text);
-  return String((await within(once(socket, 'data'), 'an echo'))[0]);
 }
 
 for (const fault of ['reset', 'forget']) {
@@ -130,13 +123,13 @@ t.test('a new dial goes to another host meanwhile', async (t) => {
 });
 
 t.test('after forMs a socket fails as lost, and the keeper goes', async (t) => {
-  const server = await own(t, startKeeperHost({ flavour }));
+  const server = await own(t, startKeeperHost());
   const { relay, pool } = await scene(t, { resume: { forMs: 2000 } }, server);
   const socket = await pool.dial(echo.address);
   relay.blackHole();
   socket.write('x');
   await fails(t, readText(socket), LOST, /not be resumed within 2 s \(resume.forMs\)/);
-  await until(() => server.folders().length + server.processes().length === 0, 'the keeper to go');
+  await server.isClean();
 });
 
 t.test('an idle tunnel keeps its keeper for longer than forMs', async (t) => {
@@ -146,7 +139,7 @@ t.test('an idle tunnel keeps its keeper for longer than forMs', async (t) => {
 
 for (const signal of ['SIGKILL', 'SIGTERM']) {
   t.test(`once a keeper has had ${signal}, its sockets fail at once, and a new tunnel serves`, async (t) => {
-    const server = await own(t, startKeeperHost({ flavour }));
+    const server = await own(t, startKeeperHost());
     const { pool } = await scene(t, { resume: { forMs: NEVER_MS } }, server);
     const socket = await pool.dial(echo.address);
     process.kill(server.processes().find(({ detached }) => detached).pid, signal);
@@ -161,7 +154,7 @@ for (const signal of ['SIGKILL', 'SIGTERM']) {
 
 t.test('a key that has been revoked cannot resume, and its successor can', async (t) => {
   const [old, next] = [makeKey(), makeKey()];
-  const server = await own(t, startKeeperHost({ flavour, authorizedKeys: [old.publicKey, next.publicKey] }));
+  const server = await own(t, startKeeperHost({ authorizedKeys: [old.publicKey, next.publicKey] }));
   const relay = await own(t, startRelay(server));
   const hostsWith = ({ privateKey }) => [{ ...named({ a: relay })[0], auth: { privateKey } }];
   const pool = poolOf(t, server, { hosts: hostsWith(old), resume: true });

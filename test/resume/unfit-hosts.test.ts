@@ -1,34 +1,20 @@
 // Hosts on which the keeper cannot run fail with the cause and the cure, and never fall back in silence.
-import { symlinkSync, writeFileSync } from 'node:fs';
 import { connect } from 'node:net';
-import { join } from 'node:path';
 import t from 'tap';
-import { startKeeperHost, systemPython } from '../fixtures/keepers.js';
+import { pathWith, startKeeperHost, systemPython } from '../fixtures/keepers.js';
 import { makeKey } from '../fixtures/keys.js';
-import { tempDir } from '../fixtures/processes.js';
 import { startRelay } from '../fixtures/relay.js';
 import { fails, isError, own, poolOf } from '../fixtures/scene.js';
-import { defaultFlavour } from '../fixtures/sshd.js';
 import { roundTrip, startEcho } from '../fixtures/targets.js';
-import { until } from '../fixtures/waits.js';
 
-const flavour = defaultFlavour === 'openssh-10' ? defaultFlavour : 'openssh';
 const echo = await own(t, startEcho());
 const UNFIT = { reason: 'config', option: 'resume', retryable: false };
 t.jobs = 3;
 
-/** A PATH that has a shell, and `python3` only if it is given as a script. */
-function pathWith(python) {
-  const folder = tempDir();
-  symlinkSync('/bin/sh', join(folder, 'sh'));
-  if (python) writeFileSync(join(folder, 'python3'), `#!/bin/sh\n${python}\n`, { mode: 0o755 });
-  return folder;
-}
-
 async function causeOn(t, server, options = {}) {
   const pool = poolOf(t, server, { resume: true, ...options });
   const { candidates } = await fails(t, pool.dial(echo.address), { reason: 'no-host', retryable: false });
-  await until(() => server.folders().length + server.processes().length === 0, 'nothing to be left');
+  await server.isClean();
   return candidates[0].error;
 }
 
@@ -49,24 +35,21 @@ const HOSTS = {
 };
 for (const [name, [options, message]] of Object.entries(HOSTS)) {
   t.test(`a host with ${name}`, async (t) => {
-    const server = await own(t, startKeeperHost({ flavour, ...options }));
+    const server = await own(t, startKeeperHost(options));
     isError(t, await causeOn(t, server, { deadlines: { handshakeMs: 3000 } }), UNFIT, message);
   });
 }
 
 t.test('a from= that refuses the second login', async (t) => {
   const { privateKey, publicKey } = makeKey();
-  const server = await own(
-    t,
-    startKeeperHost({ flavour, authorizedKeys: [`from="127.0.0.9" ${publicKey}`] }),
-  );
+  const server = await own(t, startKeeperHost({ authorizedKeys: [`from="127.0.0.9" ${publicKey}`] }));
   const via = { dial: async ({ host, port }) => connect({ host, port, localAddress: '127.0.0.9' }) };
   const error = await causeOn(t, server, { via, auth: { privateKey } });
   isError(t, error, { reason: 'auth', retryable: false }, /second login.*host's own address.*from=/);
 });
 
 t.test('PermitOpen does not stand in its way, and still applies', async (t) => {
-  const server = await own(t, startKeeperHost({ flavour, config: [`PermitOpen ${echo.address}`] }));
+  const server = await own(t, startKeeperHost({ config: [`PermitOpen ${echo.address}`] }));
   const relay = await own(t, startRelay(server));
   const pool = poolOf(t, server, { hosts: [relay.address], resume: true });
   const socket = await pool.dial(echo.address);
@@ -80,7 +63,7 @@ t.test("noise from a shell's start-up files does no harm", async (t) => {
     '/usr/bin/head -c 3000000 /dev/urandom; /usr/bin/head -c 3000000 /dev/urandom >&2; printf "no end"';
   const server = await own(
     t,
-    startKeeperHost({ flavour, path: pathWith(`${noise}; exec ${await systemPython()} "$@"`) }),
+    startKeeperHost({ path: pathWith(`${noise}; exec ${await systemPython()} "$@"`) }),
   );
   const relay = await own(t, startRelay(server));
   const socket = await poolOf(t, server, { hosts: [relay.address], resume: true }).dial(echo.address);
