@@ -245,14 +245,14 @@ def main(orders: List[str]) -> None:
     name, (number, count, wait, heartbeat) = orders[0], map(int, orders[1:5])
 
     def answer(verdict: str, detail: str) -> None:
-        machine = " ".join([socket.gethostname()] + os.environ.get("SSH_CONNECTION", "").split()[2:])
+        machine = " ".join([socket.gethostname(), *os.environ.get("SSH_CONNECTION", "").split()[2:]])
         words = [name, verdict, os.fsencode(detail).hex(), os.fsencode(machine).hex()]
         os.write(1, (":".join(words) + "\n").encode())
 
     try:
         folder = os.fsdecode(bytes.fromhex(orders[5])) if number > 1 else start(name, wait / 1000, heartbeat / 1000)
     except (OSError, KeyError, ValueError) as error:
-        return answer("failed", "{}: {}".format(type(error).__name__, error))
+        return answer("failed", f"{type(error).__name__}: {error}")
     keeper = socket.socket(socket.AF_UNIX)
     try:
         # Once a keeper has gone, another account could make a folder of that name.
