@@ -17,7 +17,8 @@ const TIMEOUT_SECONDS = 300;
 /** For a file that is too stuck to time itself out. */
 const KILL_AFTER_MS = 960_000;
 /** These start first, so that the run does not end on one of them alone. */
-const SLOW = /git-url|packed|penalties|keepalive|pauses|slowness|demo|any-dialer|mariadb|postgres|model/;
+const SLOW =
+  /git-url|overrides|packed|penalties|keepalive|pauses|slowness|demo|any-dialer|mariadb|postgres|model/;
 
 function testFilesIn(path) {
   if (!statSync(path).isDirectory()) return [resolve(path)];

@@ -100,7 +100,6 @@ t.test('no other message needs a field that we do not use', async (t) => {
     await fails(t, dial, { reason: 'target-unreachable' }, message);
   }
   peer.send(encodeMessage(94, id, 1000));
-  peer.send(encodeMessage(91, 7));
   isError(t, await tunnel.closed, { reason: 'protocol' }, /a message of the host is cut short/);
 });
 
