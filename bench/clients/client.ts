@@ -19,7 +19,7 @@ export interface Route extends Login {
   host?: string;
   targetPort: number;
   /** tunnelpool's options, where they are not its defaults. */
-  pool?: Pick<PoolOptions, 'tunnels' | 'hostNoDelay'>;
+  pool?: Pick<PoolOptions, 'tunnels' | 'hostNoDelay' | 'resume'>;
   /** Has a peer leave Nagle's algorithm on, which on loopback saves it system calls and delayed ACKs. */
   nagle?: boolean;
   /** Has ssh run a command beside its forward, which does for it what `hostNoDelay` does. */

@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { createPool, pinnedHostKeys } from 'tunnelpool';
-import type { PoolOptions } from 'tunnelpool';
+import type { Host, HostOptions, PoolOptions } from 'tunnelpool';
 import { LOOPBACK } from '../rig/sockets.js';
 import { sleep } from '../rig/time.js';
 import { hostOf } from './client.js';
@@ -15,6 +15,15 @@ export function loginOptions(login: Login): Omit<PoolOptions, 'hosts'> {
   };
 }
 
+/** The benchmarks' hosts share one loopback, so any of them will do for a target there. A string is `host:port`. */
+export function replicas(hosts: readonly Host[]): HostOptions[] {
+  return hosts.map((entry) => {
+    if (typeof entry !== 'string') return { ...entry, serves: [LOOPBACK] };
+    const [host = '', port] = entry.split(':');
+    return { name: entry, host, port: Number(port), serves: [LOOPBACK] };
+  });
+}
+
 export const openTunnelpool: Open = async (route) => {
   const pool = createPool({
     ...loginOptions(route),
@@ -27,3 +36,8 @@ export const openTunnelpool: Open = async (route) => {
   while ((pool.status()[0]?.tunnels ?? 0) < (route.pool?.tunnels?.min ?? 1)) await sleep(10);
   return { dial: () => pool.dial(target), close: () => pool.close(), pids: [] };
 };
+
+export const resuming =
+  (resume: PoolOptions['resume']): Open =>
+  (route) =>
+    openTunnelpool({ ...route, pool: { ...route.pool, resume } });

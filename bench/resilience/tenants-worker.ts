@@ -119,7 +119,7 @@ const api = {
   serveTenants,
   timers,
   open(options: Pick<OnDemandPoolOptions, 'maxHosts' | 'idleMs'>): void {
-    pool = createOnDemandPool({ ...options, allowAddress: (address) => address === LOOPBACK });
+    pool = createOnDemandPool({ ...options, allowAddress: (address) => address.startsWith('127.') });
   },
   hosts: (): number => current().status().length,
   usage: async () => ({ bytes: await dataBytes(), descriptors: descriptors() }),

@@ -4,9 +4,9 @@ import type { LookupFunction } from 'node:net';
 import { monitorEventLoopDelay } from 'node:perf_hooks';
 import type { Duplex } from 'node:stream';
 import { createPool } from 'tunnelpool';
-import type { Host, PoolOptions, TunnelPool } from 'tunnelpool';
+import type { Host, PoolOptions, TunnelError, TunnelPool } from 'tunnelpool';
 import type { Login } from '../clients/client.js';
-import { loginOptions } from '../clients/tunnelpool.js';
+import { loginOptions, replicas } from '../clients/tunnelpool.js';
 import { dialAndRequest, ECHO, exchange, request } from '../rig/requests.js';
 import { serve } from '../rig/serve.js';
 import { ignore, LOOPBACK } from '../rig/sockets.js';
@@ -76,7 +76,7 @@ function pausingLookup(pauseAt: NonNullable<Setup['pauseAt']>): LookupFunction {
 
 function start({ login, targetPort, hosts, keepalive, probeIntervalMs, pauseAt }: Setup): void {
   const target = { host: LOOPBACK, port: targetPort };
-  const options: PoolOptions = { ...loginOptions(login), hosts, keepalive };
+  const options: PoolOptions = { ...loginOptions(login), hosts: replicas(hosts), keepalive };
   if (pauseAt) options.lookup = pausingLookup(pauseAt);
   if (probeIntervalMs)
     options.healthCheck = {
@@ -102,6 +102,8 @@ async function timedDial(): Promise<Dialled> {
     socket.on('error', ignore).destroy();
     return { startedAt, ms: now() - startedAt, via: socket.via };
   } catch (error) {
+    // That is a mistake in the benchmark, and no result.
+    if ((error as TunnelError).reason === 'config') throw error;
     return { startedAt, ms: now() - startedAt, error: String(error) };
   }
 }
@@ -119,7 +121,7 @@ const api = {
   ready,
   pause,
   timedDial,
-  update: (hosts: Host[]): void => current().pool.update(hosts),
+  update: (hosts: Host[]): void => current().pool.update(replicas(hosts)),
   close: (): Promise<void> => current().pool.close({ drainMs: 0 }),
   request: (): Promise<void> => dialAndRequest(current().dial),
   blame: (): string[] => [...blame],
