@@ -12,11 +12,12 @@ const measuresOn = (link: boolean): string[] => [
 const PASSES: [name: string, flags: string[]][] = [
   ['speed', [...BRIEF, ...measuresOn(false), '--servers', 'system']],
   // Every sample on a link waits for a handshake, so the peers make only one trip across.
-  ['speed', [...BRIEF, ...measuresOn(true), '--clients', 'tunnelpool']],
+  ['speed', [...BRIEF, ...measuresOn(true), '--clients', 'tunnelpool,resume']],
   ['speed', [...BRIEF, '--measures', 'cold-50', '--servers', 'system']],
   ['faults', ['--quick']],
   ['resilience', ['--quick']],
   ['soak', ['--minutes', '0.15']],
+  ['soak', ['--minutes', '0.15', '--resume']],
 ];
 
 const broken = PASSES.filter(([name, flags]) => {

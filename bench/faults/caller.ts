@@ -2,9 +2,10 @@
 import type { Client, Open } from '../clients/client.js';
 import { autossh } from '../clients/openssh.js';
 import { openSsh2, tunnelSsh } from '../clients/ssh2.js';
-import { openTunnelpool } from '../clients/tunnelpool.js';
+import { openTunnelpool, resuming } from '../clients/tunnelpool.js';
 import { dialAndRequest } from '../rig/requests.js';
 import { sleep } from '../rig/time.js';
+import { RESUME_FOR_MS } from './outcome.js';
 import type { ClientName, Seen } from './outcome.js';
 
 const RETRY_MS = 250;
@@ -12,6 +13,7 @@ const RETRY_MS = 250;
 export function opener(name: ClientName, hostIsUp: boolean): Open {
   return {
     tunnelpool: openTunnelpool,
+    resume: resuming({ forMs: RESUME_FOR_MS }),
     ssh2: openSsh2,
     'tunnel-ssh': tunnelSsh({ reconnectOnError: true }),
     autossh: autossh({ waits: hostIsUp }),

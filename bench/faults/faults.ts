@@ -4,6 +4,7 @@ import type { Sshd } from '../../test/fixtures/sshd.js';
 import type { Route } from '../clients/client.js';
 import type { Child } from '../rig/child.js';
 import { sleep } from '../rig/time.js';
+import { RESUME_FOR_MS } from './outcome.js';
 import type { ClientName, Outcome, Seen } from './outcome.js';
 import type { Worker } from './worker.js';
 
@@ -15,6 +16,7 @@ export interface Scene {
   sshd: Sshd;
   /** A port that drops every SYN. */
   deafPort: number;
+  quick: boolean;
   worker: Child<Worker>;
   watch: (seen: Promise<Seen>, withoutAnswer?: string) => Promise<Outcome>;
 }
@@ -22,10 +24,13 @@ export interface Scene {
 export interface Fault {
   title: string;
   needsOwnSshd?: boolean;
+  /** With `resume`, the socket must outlive this fault. The target is that it goes on this soon. */
+  resumesWithinMs?: number;
   run(scene: Scene): Promise<Outcome>;
 }
 
 const RESTART_MS = 2000;
+const OUTAGE_MS = 30_000;
 
 /** Opens the tunnel and proves that it works, so that the fault is the only thing wrong. */
 async function establish({ worker, client, route }: Scene): Promise<void> {
@@ -45,14 +50,32 @@ function stall(title: string, stallAt: Link['stallAt']): Fault {
   };
 }
 
-function midDownload(title: string, fault: 'blackHole' | 'reset'): Fault {
+function midDownload(
+  title: string,
+  fault: 'blackHole' | 'reset' | 'forget',
+  resumesWithinMs?: number,
+): Fault {
   return {
     title,
+    resumesWithinMs,
     async run(scene) {
       await establish(scene);
       await scene.worker.call('startDownload');
       scene.relay[fault]();
       return scene.watch(scene.worker.call('finishDownload'));
+    },
+  };
+}
+
+function onOpenSocket(title: string, resumesWithinMs: number, cause: (scene: Scene) => void): Fault {
+  return {
+    title,
+    resumesWithinMs,
+    async run(scene) {
+      await establish(scene);
+      await scene.worker.call('keepSocket');
+      cause(scene);
+      return scene.watch(scene.worker.call('requestOnSocket'));
     },
   };
 }
@@ -82,7 +105,18 @@ const faults = {
     },
   },
   'hole-download': midDownload('black hole in mid-download', 'blackHole'),
-  'reset-download': midDownload('reset in mid-download', 'reset'),
+  'reset-download': midDownload('reset in mid-download', 'reset', 2000),
+  'nat-download': midDownload('forgotten NAT entry in mid-download', 'forget', 2000),
+  'reset-socket': onOpenSocket('reset, then a request on an open socket', 1500, ({ relay }) => relay.reset()),
+  'nat-socket': onOpenSocket('forgotten NAT entry, then the same', 1500, ({ relay }) => relay.forget()),
+  'outage-socket': onOpenSocket(
+    `the same as an outage of ${OUTAGE_MS / 1000} s begins`,
+    RESUME_FOR_MS,
+    ({ relay, quick }) => {
+      relay.blackHole();
+      setTimeout(() => relay.resume(), quick ? 200 : OUTAGE_MS);
+    },
+  ),
   restart: {
     title: `sshd restart, down for ${RESTART_MS / 1000} s`,
     needsOwnSshd: true,

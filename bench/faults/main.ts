@@ -1,11 +1,12 @@
 // npm run bench:faults
 import { spawnSync } from 'node:child_process';
 import { publish, versionOf } from '../report/publish.js';
+import { verdictTable } from '../report/tables.js';
 import { command } from '../rig/command.js';
 import { FAULT_NAMES } from './faults.js';
 import { runTrial, targetTable, TRIAL_NAMES, trialTable } from './isolation/table.js';
-import { matrix, runFault } from './matrix.js';
-import { CLIENTS } from './outcome.js';
+import { judgeResume, matrix, runFault, wasCut } from './matrix.js';
+import { CLIENTS, isOurs } from './outcome.js';
 import type { ClientName } from './outcome.js';
 import { startSetting } from './setting.js';
 
@@ -42,14 +43,13 @@ await command(USAGE, async (flags) => {
   const trials = TRIAL_NAMES.filter((name) => names.includes(name));
   const quick = flags.has('quick');
   const clients = flags.list('clients', CLIENTS);
-  const trialClients = quick ? clients.filter((client) => client === 'tunnelpool') : clients;
+  const trialClients = clients.filter((client) => (quick ? client === 'tunnelpool' : client !== 'resume'));
   const cutoffMs = flags.number('cutoff', quick ? 1 : 60) * 1000;
   const setting = await startSetting({ cutoffMs, quick });
 
   // A peer that waits is not always quiet: once its keepalive gives up, tunnel-ssh reconnects in a storm that fills
   // both cores. So whatever is timed in milliseconds comes before the first long wait of a peer.
   const run = runTrial.bind(undefined, setting);
-  const isOurs = (client: ClientName): boolean => client === 'tunnelpool';
   const runningTrials = [
     ...(await inTurns(trials, trialClients.filter(isOurs), run)),
     ...(await inTurns(
@@ -72,14 +72,17 @@ await command(USAGE, async (flags) => {
     script: 'bench:faults',
     programs: [versionOf('tunnel-ssh'), autossh, setting.server.version],
     markdown: report(trialTable),
-    judged: report(targetTable),
+    judged: `${report(targetTable)}\n\n${verdictTable(judgeResume(cells))}`,
     data: [...cells, ...results],
     saveTo: flags.has('save') ? 'docs/faults.md' : undefined,
   });
-  const broken = [...cells, ...results].filter(
-    ({ client, kind }) => client === 'tunnelpool' && (kind === 'wrong' || kind === 'crashed'),
-  );
-  for (const { fault, text, detail = '' } of broken)
-    console.error(`tunnelpool, ${fault}: ${text}\n${detail}`);
+  const broken = [
+    ...[...cells, ...results].filter(
+      ({ client, kind }) => isOurs(client) && (kind === 'wrong' || kind === 'crashed'),
+    ),
+    ...cells.filter(wasCut),
+  ];
+  for (const { client, fault, text, detail = '' } of broken)
+    console.error(`${client}, ${fault}: ${text}\n${detail}`);
   return broken.length === 0;
 });

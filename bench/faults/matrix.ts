@@ -1,12 +1,14 @@
 // The first table: one tunnel, one fault, and which client serves its caller best.
 import { startRelay } from '../../test/fixtures/relay.js';
+import { duration } from '../report/statistics.js';
 import { table } from '../report/tables.js';
+import type { Verdict } from '../report/tables.js';
 import { startChild } from '../rig/child.js';
 import { startServer } from '../rig/server.js';
 import { within } from '../rig/time.js';
 import { FAULTS } from './faults.js';
 import type { FaultName } from './faults.js';
-import { describe, isBetter, observe } from './outcome.js';
+import { describe, isBetter, isOurs, observe, titleOf } from './outcome.js';
 import type { ClientName, Outcome, Seen } from './outcome.js';
 import type { Setting } from './setting.js';
 import type { Worker } from './worker.js';
@@ -25,7 +27,7 @@ export async function runFault(
   client: ClientName,
   endTurn: () => void,
 ): Promise<Cell> {
-  const { server, autossh, targetPort, deafPort, cutoffMs } = setting;
+  const { server, autossh, targetPort, deafPort, cutoffMs, quick } = setting;
   const { sshd, login, ssh } = FAULTS[fault].needsOwnSshd ? await startServer() : server;
   const relay = await startRelay(sshd);
   const worker = startChild<Worker>('faults/worker.ts');
@@ -36,7 +38,7 @@ export async function runFault(
   };
   try {
     await worker.call('ready');
-    const running = FAULTS[fault].run({ client, route, relay, sshd, deafPort, worker, watch });
+    const running = FAULTS[fault].run({ client, route, relay, sshd, deafPort, quick, worker, watch });
     const outcome = await within(cutoffMs + 60_000, 'setting the scene', running);
     console.error(`${fault.padEnd(16)}${client.padEnd(12)}${describe(outcome)}`);
     return { fault, client, ...outcome };
@@ -48,14 +50,36 @@ export async function runFault(
   }
 }
 
+/** Whether a socket with `resume` ended in a fault that it must outlive. */
+export const wasCut = ({ client, fault, kind }: Cell): boolean =>
+  client === 'resume' && FAULTS[fault].resumesWithinMs !== undefined && kind === 'error';
+
+export function judgeResume(cells: Cell[]): Verdict[] {
+  return cells.flatMap((cell) => {
+    const { title, resumesWithinMs: limitMs } = FAULTS[cell.fault];
+    if (cell.client !== 'resume' || limitMs === undefined) return [];
+    const met = cell.kind === 'ok' && cell.ms < limitMs;
+    return [
+      {
+        what: `resume: ${title}`,
+        measured: describe(cell),
+        target: `goes on within ${duration(limitMs)}`,
+        met,
+      },
+    ];
+  });
+}
+
 export function matrix(cells: Cell[], faults: FaultName[], clients: ClientName[]): string {
   const rows = faults.map((fault) => {
     const row = clients.flatMap((client) =>
       cells.filter((cell) => cell.fault === fault && cell.client === client),
     );
     const ours = row.find(({ client }) => client === 'tunnelpool');
-    const winners = row.filter((cell) => ours && isBetter(cell, ours)).map(({ client }) => client);
+    const winners = row
+      .filter((cell) => ours && !isOurs(cell.client) && isBetter(cell, ours))
+      .map(({ client }) => client);
     return [FAULTS[fault].title, ...row.map(describe), winners.join(', ')];
   });
-  return table(['fault', ...clients, 'tunnelpool loses to'], rows);
+  return table(['fault', ...clients.map(titleOf), 'tunnelpool loses to'], rows);
 }

@@ -2,18 +2,25 @@ import { duration } from '../report/statistics.js';
 import { Crash } from '../rig/child.js';
 import { now, Overdue, within } from '../rig/time.js';
 
-export const CLIENTS = ['tunnelpool', 'ssh2', 'tunnel-ssh', 'autossh'] as const;
+export const CLIENTS = ['tunnelpool', 'resume', 'ssh2', 'tunnel-ssh', 'autossh'] as const;
 export type ClientName = (typeof CLIENTS)[number];
+export const isOurs = (client: ClientName): boolean => client === 'tunnelpool' || client === 'resume';
+export const titleOf = (client: ClientName): string =>
+  client === 'resume' ? 'tunnelpool, `resume`' : client;
+
+/** Longer than the matrix's outage, and shorter than its cutoff, so that a caller sees it run out. */
+export const RESUME_FOR_MS = 45_000;
 
 /** What a caller saw. `wrong` is a cut stream that ended like a whole one. */
 export interface Seen {
   kind: 'ok' | 'error' | 'wrong' | 'hung' | 'crashed';
   text: string;
   detail?: string;
+  /** In place of the time since the fault. */
+  ms?: number;
 }
 
 export interface Outcome extends Seen {
-  /** Since the fault. */
   ms: number;
 }
 
@@ -42,5 +49,5 @@ export async function observe(
     if (error instanceof Crash) return { kind: 'crashed', text: 'process crashed', detail: error.message };
     throw error;
   });
-  return { ...outcome, ms: now() - startedAt };
+  return { ms: now() - startedAt, ...outcome };
 }

@@ -1,13 +1,17 @@
 // The process of one cell: a caller with no deadline of its own, using one client.
+import type { Duplex } from 'node:stream';
 import type { Client, Route } from '../clients/client.js';
-import { dialAndRequest, request } from '../rig/requests.js';
+import { dialAndRequest, ECHO, exchange, request } from '../rig/requests.js';
 import { serve } from '../rig/serve.js';
+import { now } from '../rig/time.js';
 import { failed, opener, requestUntilServed, served } from './caller.js';
 import type { ClientName, Seen } from './outcome.js';
 
 const DOWNLOAD_BYTES = 4 * 2 ** 20;
+const DOWNLOAD_MS = 4000;
 
 let opened: Client | undefined;
+let kept: { socket: Duplex; ended: Promise<Seen> } | undefined;
 let download: Promise<Seen> | undefined;
 
 function client(): Client {
@@ -29,21 +33,44 @@ const api = {
 
   requestUntilServed: (): Promise<Seen> => requestUntilServed(client().dial),
 
-  /** Returns when the first bytes of a long download have come. */
+  async keepSocket(): Promise<void> {
+    const socket = await client().dial();
+    await exchange(socket, ECHO);
+    const ended = new Promise<Seen>((resolve) => {
+      socket.on('error', (error) => resolve(failed(error)));
+      for (const event of ['end', 'close'])
+        socket.on(event, () => resolve({ kind: 'error', text: 'EOF, no reply' }));
+    });
+    kept = { socket: socket.resume(), ended };
+  },
+
+  /** The socket may have ended before the request. */
+  requestOnSocket(): Promise<Seen> {
+    if (!kept) throw new Error('no socket is open');
+    return Promise.race([kept.ended, served(exchange(kept.socket, ECHO))]);
+  },
+
+  /** Returns when the first bytes of a steady download have come. */
   async startDownload(): Promise<void> {
     const socket = await client().dial();
-    let bytes = 0;
+    let [bytes, lastAt, longestMs] = [0, Infinity, 0];
     download = new Promise((resolve) => {
-      socket.on('data', (chunk: Buffer) => (bytes += chunk.length));
+      socket.on('data', (chunk: Buffer) => {
+        bytes += chunk.length;
+        longestMs = Math.max(longestMs, now() - lastAt);
+        lastAt = now();
+      });
       socket.on('error', (error) => resolve(failed(error)));
       socket.on('end', () =>
         resolve(
-          bytes < DOWNLOAD_BYTES ? { kind: 'wrong', text: 'clean EOF' } : { kind: 'ok', text: 'whole' },
+          bytes < DOWNLOAD_BYTES
+            ? { kind: 'wrong', text: 'clean EOF' }
+            : { kind: 'ok', text: 'whole, after a pause', ms: longestMs },
         ),
       );
       socket.on('close', () => resolve({ kind: 'error', text: 'closed, no error' }));
     });
-    socket.write(request('paced', DOWNLOAD_BYTES, 60_000));
+    socket.write(request('paced', DOWNLOAD_BYTES, DOWNLOAD_MS));
     await new Promise((resolve) => socket.once('data', resolve));
   },
 

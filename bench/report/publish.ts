@@ -45,6 +45,8 @@ async function rewriteSection(page: string, script: string, text: string): Promi
 
 export interface Report {
   script: string;
+  /** A flag whose runs have a section and a file of their own. */
+  variant?: string;
   /** Versions of the other programs that took part. */
   programs: string[];
   /** For the page, which shows results only. */
@@ -57,12 +59,21 @@ export interface Report {
 }
 
 /** Prints a report, keeps its data as JSON, and puts it in the docs if asked. */
-export async function publish({ script, programs, markdown, judged, data, saveTo }: Report): Promise<void> {
+export async function publish({
+  script,
+  variant,
+  programs,
+  markdown,
+  judged,
+  data,
+  saveTo,
+}: Report): Promise<void> {
   const measured = provenance(script, programs);
   console.log(`\n${judged ?? markdown}\n\n${measured}\n`);
+  const name = [script.replace(':', '-'), variant].filter(Boolean).join('-');
   const json = JSON.stringify({ measured, date: new Date(), data }, null, 2);
-  console.log(`Wrote ${writeResult(`${script.replace(':', '-')}.json`, json)}`);
+  console.log(`Wrote ${writeResult(`${name}.json`, json)}`);
   if (!saveTo) return;
-  await rewriteSection(saveTo, script, `${markdown}\n\n${measured}`);
+  await rewriteSection(saveTo, variant ? `${script} -- --${variant}` : script, `${markdown}\n\n${measured}`);
   console.log(`Wrote ${saveTo}`);
 }

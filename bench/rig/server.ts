@@ -2,9 +2,10 @@
 import { spawnSync } from 'node:child_process';
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { startKeeperHost } from '../../test/fixtures/keepers.js';
+import type { KeeperHost } from '../../test/fixtures/keepers.js';
 import { condaForge, program } from '../../test/fixtures/programs.js';
-import { startSshd } from '../../test/fixtures/sshd.js';
-import type { Sshd, SshdOptions } from '../../test/fixtures/sshd.js';
+import type { SshdOptions } from '../../test/fixtures/sshd.js';
 import type { Login } from '../clients/client.js';
 
 /** "system" is the machine's own OpenSSH, or else its distribution's. */
@@ -15,13 +16,13 @@ export interface Server {
   /** Such as "9.2". */
   release: string;
   version: string;
-  sshd: Sshd;
+  sshd: KeeperHost;
   ssh: string;
   login: Login;
 }
 
 export async function startServer(which: Release = 'system', options: SshdOptions = {}): Promise<Server> {
-  const sshd = await startSshd({ ...options, flavour: which === '10' ? 'openssh-10' : 'openssh' });
+  const sshd = await startKeeperHost({ ...options, flavour: which === '10' ? 'openssh-10' : 'openssh' });
   const ssh =
     which === '10'
       ? (await condaForge('openssh=10')).bin('ssh')

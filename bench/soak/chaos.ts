@@ -98,6 +98,14 @@ const FAULTS = {
 export type FaultName = keyof typeof FAULTS;
 export const FAULT_NAMES = Object.keys(FAULTS) as FaultName[];
 
+/** One fault of one host. The times are those of `Date.now()`, which the pool's process shares. */
+export interface Episode {
+  name: FaultName;
+  host: string;
+  from: number;
+  to: number;
+}
+
 const wait = (ms: number, signal: AbortSignal): Promise<void> =>
   sleep(ms, undefined, { signal }).catch(ignore);
 
@@ -107,21 +115,26 @@ async function calm(ms: number, signal: AbortSignal): Promise<boolean> {
   return !signal.aborted;
 }
 
+/** Gives the faults that it caused. */
 export async function harass(
   victim: Victim,
   names: FaultName[],
   signal: AbortSignal,
   onFault: (name: string) => void,
-): Promise<void> {
+): Promise<Episode[]> {
   const { random, relay } = victim;
+  const episodes: Episode[] = [];
   while (await calm(random.between(500, 10_000), signal)) {
     const name = random.pick(names);
     // Some outlast keepalive, and most end before it.
     const ms = random.between(200, 45_000);
     onFault(`${name} on ${relay.address}`);
+    const from = Date.now();
     await FAULTS[name](victim, () => wait(ms, signal));
+    episodes.push({ name, host: relay.address, from, to: Date.now() });
     relay.connections = relay.connections.filter(({ isClientClosed }) => !isClientClosed);
   }
+  return episodes;
 }
 
 export async function pauseNowAndThen(

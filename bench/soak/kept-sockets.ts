@@ -65,10 +65,16 @@ export async function startWebTarget(): Promise<Listening> {
   return web;
 }
 
-export function httpRequest(agent: Agent, port: number, order: Order): Promise<Ending> {
+export function httpRequest(
+  agent: Agent,
+  port: number,
+  order: Order,
+  onNewSocket: (socket: Duplex) => void,
+): Promise<Ending> {
   const request = get({ host: LOOPBACK, port, agent, path: `/${order.bytes}/${order.seed}` });
   const answered = new Promise<{ ending: Promise<Ending> }>((resolve, reject) => {
     request.on('error', reject);
+    request.on('socket', (socket) => request.reusedSocket || onNewSocket(socket));
     request.on('response', (response: IncomingMessage) => resolve({ ending: receive(response, order) }));
   });
   return within(PATIENCE_MS, 'a request', answered).then(

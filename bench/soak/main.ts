@@ -9,14 +9,17 @@ import type { Verdict } from '../report/tables.js';
 import { startChild } from '../rig/child.js';
 import { command } from '../rig/command.js';
 import { startServer } from '../rig/server.js';
-import { within } from '../rig/time.js';
+import type { Server } from '../rig/server.js';
+import { now, sleep, within } from '../rig/time.js';
 import { MIB } from '../rig/usage.js';
 import { FAULT_NAMES, harass, pauseNowAndThen } from './chaos.js';
-import type { Victim } from './chaos.js';
+import type { Episode, Victim } from './chaos.js';
+import { excuseFor, EXCUSES } from './cuts.js';
 import { startWebTarget } from './kept-sockets.js';
 import { Random } from './random.js';
 import { answer } from './streams.js';
 import type { Ending } from './streams.js';
+import { RESUME_FOR_MS } from './tally.js';
 import type { Tally, UseTally } from './tally.js';
 import type { Worker } from './worker.js';
 
@@ -24,6 +27,7 @@ const USAGE = {
   'minutes N': 'how long the load runs (10)',
   'seed N': 'picks the faults and the streams (1)',
   'faults LIST': FAULT_NAMES.join(','),
+  resume: 'turn `resume` on, and fail if a socket is cut by a fault that it should outlive',
   verbose: 'print each fault',
   save: 'put the table in docs/faults.md',
 };
@@ -89,10 +93,32 @@ function judge(tally: Tally, faults: number, rests: Usage[], leaked: number): Ve
   ];
 }
 
+function judgeCuts({ cuts, resumes }: Tally, episodes: Episode[]): Verdict[] {
+  const excuses = cuts.map((cut) => excuseFor(cut, episodes));
+  const by = (excuse: string | undefined): number => excuses.filter((each) => each === excuse).length;
+  for (const { at, openedAt, message } of cuts.filter((_, index) => !excuses[index]).slice(0, 50))
+    console.error(
+      `${new Date(at).toISOString()} cut with no excuse, ${duration(at - openedAt)} old: ${message}`,
+    );
+  return [
+    { what: 'pauses that ended in a resume', measured: count(resumes) },
+    ...EXCUSES.map((excuse) => ({ what: `sockets cut by ${excuse}`, measured: count(by(excuse)) })),
+    none('sockets cut by any other fault', by(undefined)),
+  ];
+}
+
+/** A keeper that was cut off from the pool waits for `forMs` and a heartbeat, which is a quarter of that. */
+async function judgeKeepers(servers: readonly Server[]): Promise<Verdict> {
+  const left = (): number => servers.flatMap(({ sshd }) => sshd.processes()).length;
+  for (const endsAt = now() + RESUME_FOR_MS * 1.5; left() > 0 && now() < endsAt;) await sleep(250);
+  return none('processes left on the hosts', left());
+}
+
 await command(USAGE, async (flags) => {
   const minutes = flags.number('minutes', 10);
   const seed = flags.number('seed', 1, 'whole number');
   const names = flags.list('faults', FAULT_NAMES);
+  const resume = flags.has('resume');
   const servers = [await startServer(), await startServer(), await startServer('10')] as const;
   const standIns = {
     refusing: (await startServer('system', { config: ['AllowTcpForwarding no'] })).sshd,
@@ -115,6 +141,7 @@ await command(USAGE, async (flags) => {
     }),
   );
   const pauses = new Random(seed, 'pauses');
+  const episodes: Episode[] = [];
   let faults = 0;
   const onFault = (name: string): void => {
     faults++;
@@ -126,13 +153,13 @@ await command(USAGE, async (flags) => {
     await Promise.all([
       worker.call('load', ms),
       pauseNowAndThen(worker.pid, pauses, signal, onFault),
-      ...victims.map((victim) => harass(victim, names, signal, onFault)),
+      ...victims.map(async (victim) => episodes.push(...(await harass(victim, names, signal, onFault)))),
     ]);
     return worker.call('settle', victims.length);
   }
 
   const before = await worker.call('usage');
-  await worker.call('start', servers[0].login, [...listed], ports, seed);
+  await worker.call('start', servers[0].login, [...listed], ports, seed, resume);
   const stretchMs = Math.ceil((minutes * 60_000) / STRETCHES);
   const rests: Usage[] = [];
   let tally: Tally;
@@ -143,14 +170,17 @@ await command(USAGE, async (flags) => {
   } while (rests.length < STRETCHES);
   await worker.call('close');
   const verdicts = judge(tally, faults, rests, (await worker.call('usage')).descriptors - before.descriptors);
+  if (resume) verdicts.push(...judgeCuts(tally, episodes), await judgeKeepers(servers));
 
-  const note = `The load ran for ${minutes} min with seed ${seed}, and the pool's process did not crash.`;
+  const setting = resume ? ` and a \`forMs\` of ${RESUME_FOR_MS / 1000} s` : '';
+  const note = `The load ran for ${minutes} min with seed ${seed}${setting}, and the pool's process did not crash.`;
   await publish({
     script: 'bench:soak',
+    variant: resume ? 'resume' : undefined,
     programs: [...new Set(servers.map(({ version }) => version))],
     markdown: `${measuredTable(verdicts)}\n\n${note}`,
     judged: `${verdictTable(verdicts)}\n\n${note}`,
-    data: { minutes, seed, tally, faults, rests, verdicts },
+    data: { minutes, seed, tally, faults, episodes, rests, verdicts },
     saveTo: flags.has('save') ? 'docs/faults.md' : undefined,
   });
   for (const offence of tally.offences) console.error(offence);

@@ -1,7 +1,10 @@
 // What became of all that the soak's pool carried.
-import type { PoolEvents } from 'tunnelpool';
+import type { PoolEvents, TunnelSocket } from 'tunnelpool';
 import { TunnelError } from 'tunnelpool';
 import type { Ending, Order } from './streams.js';
+
+/** Longer than any one fault, and short enough that a few in a row outlast it. */
+export const RESUME_FOR_MS = 60_000;
 
 /** A stream has a socket of its own. An exchange reuses a kept socket, and a request goes through an HTTP agent. */
 export type Use = 'stream' | 'exchange' | 'request';
@@ -9,6 +12,14 @@ export type Use = 'stream' | 'exchange' | 'request';
 export interface UseTally {
   endings: Record<Ending, number>;
   wholeBytes: number;
+}
+
+/** A socket that the pool failed. The times are those of `Date.now()`. */
+export interface Cut {
+  host: string;
+  openedAt: number;
+  at: number;
+  message: string;
 }
 
 export interface Tally {
@@ -20,6 +31,9 @@ export interface Tally {
   strandedSockets: number;
   /** Of one host, at one time. */
   mostTunnels: number;
+  /** With `resume` only. */
+  cuts: Cut[];
+  resumes: number;
   /** The first few that broke a guarantee. */
   offences: string[];
 }
@@ -35,6 +49,8 @@ export const tally: Tally = {
   slowestDialMs: 0,
   strandedSockets: 0,
   mostTunnels: 0,
+  cuts: [],
+  resumes: 0,
   offences: [],
 };
 
@@ -43,6 +59,14 @@ export function record(use: Use, ending: Ending, order: Partial<Order> = {}, via
   if (ending === 'whole') tally.uses[use].wholeBytes += order.bytes ?? 0;
   if (['silently short', 'wrong', 'hung'].includes(ending) && tally.offences.length < 20)
     tally.offences.push(`${new Date().toISOString()} ${use} ${ending}: ${JSON.stringify({ ...order, via })}`);
+}
+
+export function recordCut(socket: TunnelSocket): void {
+  const openedAt = Date.now();
+  socket.once('error', (error) => {
+    if (error instanceof TunnelError)
+      tally.cuts.push({ host: error.host ?? '', openedAt, at: Date.now(), message: error.message });
+  });
 }
 
 /** Counts the dials of every use, the agent's included. */

@@ -1,10 +1,11 @@
 // The process of the soak's pool and its load.
 import type { Agent } from 'node:http';
+import type { Duplex } from 'node:stream';
 import { createPool, TunnelError } from 'tunnelpool';
 import type { TunnelPool, TunnelSocket } from 'tunnelpool';
 import { httpAgent } from 'tunnelpool/http';
 import type { Login } from '../clients/client.js';
-import { loginOptions } from '../clients/tunnelpool.js';
+import { loginOptions, replicas } from '../clients/tunnelpool.js';
 import { serve } from '../rig/serve.js';
 import { LOOPBACK } from '../rig/sockets.js';
 import { now, Overdue, sleep, within } from '../rig/time.js';
@@ -13,7 +14,7 @@ import { httpRequest, KeptSocket } from './kept-sockets.js';
 import { Random } from './random.js';
 import { PATIENCE_MS, transfer, TRICKLE_BYTES_PER_MS } from './streams.js';
 import type { Ending, Order } from './streams.js';
-import { record, recordDial, tally } from './tally.js';
+import { record, recordCut, recordDial, RESUME_FOR_MS, tally } from './tally.js';
 import type { Tally, Use } from './tally.js';
 
 const STREAMS_PER_SECOND = 50;
@@ -34,6 +35,7 @@ const running = new Set<Promise<void>>();
 let pool: TunnelPool;
 let agent: Agent;
 let ports: Ports;
+let resumes = false;
 let randoms: { streams: Random; exchanges: Random[]; requests: Random[] };
 
 function track(work: Promise<void>): void {
@@ -55,9 +57,15 @@ function draw(random: Random, kind: Order['kind'], mostBytes: number): Order {
 const rest = (random: Random, endsAt: number): Promise<void> =>
   sleep(Math.max(0, Math.min(random.between(1, 3000), endsAt - now())));
 
+function watch(socket: Duplex): void {
+  if (resumes) recordCut(socket as TunnelSocket);
+}
+
 async function dial(use: Use): Promise<TunnelSocket | undefined> {
   try {
-    return await within(PATIENCE_MS, 'a dial', pool.dial({ host: LOOPBACK, port: ports.streams }));
+    const socket = await within(PATIENCE_MS, 'a dial', pool.dial({ host: LOOPBACK, port: ports.streams }));
+    watch(socket);
+    return socket;
   } catch (error) {
     if (error instanceof Overdue) record(use, 'hung');
     else if (!(error instanceof TunnelError)) throw error;
@@ -108,7 +116,7 @@ async function keepExchanging(random: Random, endsAt: number): Promise<void> {
 async function keepRequesting(random: Random, endsAt: number): Promise<void> {
   while (now() < endsAt) {
     const order = draw(random, 'download', MIB);
-    record('request', await httpRequest(agent, ports.web, order), order);
+    record('request', await httpRequest(agent, ports.web, order, watch), order);
     await rest(random, endsAt);
   }
 }
@@ -116,7 +124,8 @@ async function keepRequesting(random: Random, endsAt: number): Promise<void> {
 const openSockets = (): number => pool.status().reduce((sum, { sockets }) => sum + sockets, 0);
 
 const api = {
-  start(login: Login, hosts: string[], targetPorts: Ports, seed: number): Promise<void> {
+  start(login: Login, hosts: string[], targetPorts: Ports, seed: number, resume: boolean): Promise<void> {
+    resumes = resume;
     ports = targetPorts;
     const callers = (name: string): Random[] =>
       Array.from({ length: CALLERS }, (_, at) => new Random(seed, `${name} ${at}`));
@@ -128,18 +137,20 @@ const api = {
     const target = { host: LOOPBACK, port: ports.streams };
     pool = createPool({
       ...loginOptions(login),
-      hosts,
+      hosts: replicas(hosts),
       tunnels: TUNNELS,
+      resume: resume && { forMs: RESUME_FOR_MS },
       healthCheck: {
         probe: async ({ dialer, signal }) => (await dialer.dial(target, { signal })).destroy(),
         intervalMs: 5000,
       },
-    }).on('dial', recordDial);
+    });
+    pool.on('dial', recordDial).on('pause', ({ paused }) => paused || tally.resumes++);
     agent = httpAgent(pool);
     return pool.ready({ count: hosts.length });
   },
 
-  update: (hosts: string[]): void => pool.update(hosts),
+  update: (hosts: string[]): void => pool.update(replicas(hosts)),
 
   load(ms: number): Promise<void> {
     const endsAt = now() + ms;

@@ -11,7 +11,7 @@ import type { Network } from '../rig/network.js';
 import { RELEASES } from '../rig/server.js';
 import type { Release, Server } from '../rig/server.js';
 import { chart } from './chart.js';
-import { CLIENT_NAMES, MEASURE_NAMES, MEASURES } from './measures.js';
+import { CLIENT_NAMES, MEASURE_NAMES, MEASURES, OURS } from './measures.js';
 import type { ClientName, MeasureName } from './measures.js';
 import { hottest } from './profile.js';
 import type { Profile } from './profile.js';
@@ -93,7 +93,7 @@ await command(USAGE, async (flags) => {
     const server = await sampler.server(release);
     const label = `round ${round}  ${measure.padEnd(18)}${server.release.padEnd(5)}${client.padEnd(11)}`;
     const profiles: Profile[] = [];
-    const profiled = flags.has('profile') && (client === 'tunnelpool' || client === 'no-binding');
+    const profiled = flags.has('profile') && OURS.includes(client);
     try {
       const onProfile = profiled ? (profile: Profile) => void profiles.push(profile) : undefined;
       const figures = await sampler.sample({ release, client, measure: MEASURES[measure], onProfile });

@@ -6,6 +6,7 @@ import type { WORKLOADS } from './workloads/index.js';
 export const CLIENTS = {
   tunnelpool: 'tunnelpool',
   'no-binding': 'tunnelpool, no binding',
+  resume: 'tunnelpool, resume',
   ssh2: 'ssh2',
   'tunnel-ssh': 'tunnel-ssh',
   ssh: 'ssh -L',
@@ -14,6 +15,7 @@ export const CLIENTS = {
 };
 export type ClientName = keyof typeof CLIENTS;
 export const CLIENT_NAMES = Object.keys(CLIENTS) as ClientName[];
+export const OURS: ClientName[] = ['tunnelpool', 'no-binding', 'resume'];
 export const PEERS: ClientName[] = ['ssh2', 'tunnel-ssh', 'ssh', 'go'];
 
 const FAST: Link = { roundTripMs: 50, megabits: 2000 };
@@ -44,6 +46,8 @@ export interface Measure {
   onEveryServer?: boolean;
   /** Measured once, in a new process, since it varies little and earlier work would blur it. */
   memory?: boolean;
+  /** The figures are those of the host's keeper, for `seconds` after the workload has ended. */
+  ofKeeper?: boolean;
   /** The first decides which of a peer's settings is its best. */
   rows: [Row, ...Row[]];
 }
@@ -54,22 +58,32 @@ const row =
 const [higher, lower] = [row('higher'), row('lower')];
 const speed = (title: string): Row => higher('speed', title, 'MiB/s');
 
+/** `resume` takes part only where a measure adds it. */
 const without = (...names: ClientName[]): ClientName[] =>
-  CLIENT_NAMES.filter((name) => !names.includes(name));
-const brief = { seconds: 1, warmUpSeconds: 0.3, clients: CLIENT_NAMES };
+  CLIENT_NAMES.filter((name) => name !== 'resume' && !names.includes(name));
+const brief = { seconds: 1, warmUpSeconds: 0.3, clients: without() };
 /** V8 compiles some code anew for each new connection, and on two cores that takes from the first second's rate. */
 const warmed = (warmUpSeconds: number): typeof brief => ({ ...brief, warmUpSeconds });
 // On a long link tunnel-ssh is ssh2 with one more hop, and the binding makes no difference.
 const far = { link: FAST, seconds: 3, warmUpSeconds: 1.5, clients: without('no-binding', 'tunnel-ssh') };
+const farWithResume = { ...far, clients: [...far.clients, 'resume' as const] };
 const memory = { memory: true, seconds: 2, clients: without('no-binding', 'direct') };
 
 const measures = {
   'fetch-50': {
-    ...far,
+    ...farWithResume,
     workload: 'largeFiles',
     poolWarmUpSeconds: 12,
     seconds: 6,
     rows: [speed('2 Gbit/s: 8 workers fetch 32 MiB files')],
+  },
+  'fetch-50-early': {
+    ...far,
+    workload: 'largeFiles',
+    warmUpSeconds: 6,
+    seconds: 5,
+    clients: ['tunnelpool', 'ssh'],
+    rows: [speed('the same, in seconds 6 to 11')],
   },
   'downloads-50': {
     ...far,
@@ -90,7 +104,7 @@ const measures = {
     options: { pool: { tunnels: { min: 4 } } },
     rows: [speed('2 Gbit/s: 8 uploads, `min: 4`')],
   },
-  'download-50': { ...far, workload: 'download', rows: [speed('2 Gbit/s: one download')] },
+  'download-50': { ...farWithResume, workload: 'download', rows: [speed('2 Gbit/s: one download')] },
   'download-raised': {
     ...far,
     workload: 'download',
@@ -102,11 +116,11 @@ const measures = {
     ...far,
     workload: 'upload',
     seconds: 2,
-    clients: ['tunnelpool'],
+    clients: ['tunnelpool', 'resume'],
     rows: [speed('2 Gbit/s: one upload')],
   },
   'upload-no-delay': {
-    ...far,
+    ...farWithResume,
     workload: 'upload',
     seconds: 2,
     options: { pool: { hostNoDelay: true } },
@@ -121,7 +135,7 @@ const measures = {
     rows: [speed('the same, where ssh runs a command too')],
   },
   'requests-no-delay': {
-    ...far,
+    ...farWithResume,
     workload: 'callers',
     seconds: 2,
     warmUpSeconds: 0.5,
@@ -132,7 +146,7 @@ const measures = {
     workload: 'firstByte',
     link: FAST,
     seconds: 1,
-    clients: far.clients,
+    clients: farWithResume.clients,
     rows: [lower('ms', '2 Gbit/s: first byte from cold', 'ms')],
   },
   'fetch-lossy': {
@@ -160,6 +174,14 @@ const measures = {
     seconds: 4,
     rows: [lower('p50', '50 Mbit/s: dial and request beside an upload', 'ms'), speed('that upload')],
   },
+  'callers-beside': {
+    ...far,
+    workload: 'callersBesideDownload',
+    link: SLOW,
+    warmUpSeconds: 3,
+    clients: ['tunnelpool', 'ssh'],
+    rows: [lower('p50', '50 Mbit/s: requests of four callers on open sockets, beside a download', 'ms')],
+  },
   'latency-100mbit': {
     ...far,
     workload: 'latency',
@@ -170,7 +192,7 @@ const measures = {
   cold: {
     workload: 'firstByte',
     seconds: 0.3,
-    clients: without('no-binding'),
+    clients: [...without('no-binding'), 'resume'],
     rows: [lower('ms', 'loopback: first byte from cold', 'ms')],
   },
   serial: {
@@ -193,6 +215,7 @@ const measures = {
   download: {
     workload: 'download',
     ...warmed(1.5),
+    clients: CLIENT_NAMES,
     rows: [speed('loopback: download'), lower('cpu', 'its CPU', 's/GiB')],
   },
   upload: {
@@ -222,6 +245,19 @@ const measures = {
     seconds: 12,
     clients: ['tunnelpool', 'ssh2'],
     rows: [lower('mib', 'held by 600 readers that never read', 'MiB')],
+  },
+  'idle-keeper': {
+    workload: 'oneFile',
+    ...memory,
+    ofKeeper: true,
+    // Long enough for a heartbeat and a keepalive.
+    seconds: 15,
+    clients: ['resume'],
+    rows: [
+      lower('mib', 'on the host: an idle keeper, after a download', 'MiB'),
+      lower('commandMib', 'private memory of the command that leads to it', 'MiB'),
+      lower('cpu', 'CPU of both', '% of a core'),
+    ],
   },
   'slow-uploads': {
     workload: 'slowUploads',

@@ -8,7 +8,8 @@ import { ROOT } from '../rig/paths.js';
 import type { Release, Server } from '../rig/server.js';
 import { LOOPBACK } from '../rig/sockets.js';
 import { within } from '../rig/time.js';
-import { MEASURES, PEERS } from './measures.js';
+import { keeperCost } from './keeper-cost.js';
+import { MEASURES, OURS, PEERS } from './measures.js';
 import type { ClientName, Measure } from './measures.js';
 import type { Profile } from './profile.js';
 import { Site } from './site.js';
@@ -132,7 +133,7 @@ export class Sampler {
   async #run(site: Site, worker: Child<Worker>, order: Order, nagle: boolean): Promise<Figures> {
     const { client, measure, onProfile } = order;
     const ms = measure.seconds * 1000 * this.#scale;
-    const warmUpSeconds = (client === 'tunnelpool' && measure.poolWarmUpSeconds) || measure.warmUpSeconds;
+    const warmUpSeconds = (OURS.includes(client) && measure.poolWarmUpSeconds) || measure.warmUpSeconds;
     const warmUpMs = (warmUpSeconds ?? 0) * 1000 * Math.min(1, this.#scale);
     const job = { client, route: { ...(await this.#route(site, order)), nagle }, workload: measure.workload };
     if (measure.link) await site.network?.shape(measure.link);
@@ -141,6 +142,7 @@ export class Sampler {
       const sampling = worker.call('sample', { ...job, warmUpMs, ms });
       const figures = await within(warmUpMs + ms + PATIENCE_MS, 'the sample', sampling);
       onProfile?.(await worker.call('stopProfile'));
+      if (measure.ofKeeper) return await keeperCost((await site.server(order.release)).sshd, ms);
       // A backlog would take long to drain, and its process is not used again.
       if (!measure.memory) await within(PATIENCE_MS, 'closing', worker.call('closeAll'));
       return figures;

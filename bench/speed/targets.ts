@@ -22,8 +22,19 @@ function beats(line: Line, client: ClientName, rivals: ClientName[], atLeast: nu
   return [{ what: line.title + note, measured, target: `at least ${atLeast}x`, met: ratio >= atLeast }];
 }
 
-function under(line: Line, limit: number): Verdict[] {
-  const own = line.clients.tunnelpool?.median;
+function addedByResume(line: Line, limit?: number): Verdict[] {
+  const added = (line.clients.resume?.median ?? NaN) - (line.clients.tunnelpool?.median ?? NaN);
+  if (Number.isNaN(added)) return [];
+  const verdict = { what: `${line.title}, resume`, measured: `${figure(added)} ${line.unit} more` };
+  return [
+    limit === undefined
+      ? verdict
+      : { ...verdict, target: `under ${limit} ${line.unit} more`, met: added < limit },
+  ];
+}
+
+function under(line: Line, limit: number, client: ClientName = 'tunnelpool'): Verdict[] {
+  const own = line.clients[client]?.median;
   if (own === undefined) return [];
   const [measured, target] = [`${figure(own)} ${line.unit}`, `under ${limit} ${line.unit}`];
   return [{ what: line.title, measured, target, met: own < limit }];
@@ -36,10 +47,13 @@ export function judge(lines: Line[]): Verdict[] {
     );
   const against = (measure: MeasureName, rivals: ClientName[], atLeast: number): Verdict[] =>
     rows(measure).flatMap((line) => beats(line, 'tunnelpool', rivals, atLeast));
+  const resumed = (measure: MeasureName, atLeast: number): Verdict[] =>
+    rows(measure).flatMap((line) => beats(line, 'resume', ['tunnelpool'], atLeast, ', resume'));
 
   const even = rows(...EVEN_WITH_PEERS);
   return [
     ...against('fetch-50', PEERS, 2.5),
+    ...against('fetch-50-early', ['ssh'], 2.8),
     ...against('downloads-50', PEERS, 3),
     ...against('uploads-50', PEERS, 2.5),
     ...against('downloads-50-min8', ['direct'], 0.8),
@@ -47,14 +61,26 @@ export function judge(lines: Line[]): Verdict[] {
     ...against('fetch-lossy', PEERS, 2.5),
     ...against('beside-download', ['ssh'], 3),
     ...against('beside-upload', ['ssh'], 2.5),
+    ...against('callers-beside', ['ssh'], 3),
     ...against('upload-no-delay', ['ssh'], 1.8),
     ...against('requests-no-delay', ['ssh'], 1.7),
-    ...EVEN_WITH_PEERS.flatMap((measure) => against(measure, PEERS, 0.9)),
+    ...EVEN_WITH_PEERS.flatMap((measure) => against(measure, PEERS, measure === 'upload' ? 0.9 : 1.1)),
     ...rows('idle-readers').flatMap((line) => under(line, 400)),
     ...rows('slow-uploads').flatMap((line) => under(line, 8)),
     ...against('eof', PEERS, 20),
     ...against('cold-50', ['ssh2'], 1.15),
     ...against('latency-100mbit', ['ssh'], 1),
+    ...resumed('download-50', 0.9),
+    ...resumed('upload-50', 0.9),
+    ...resumed('upload-no-delay', 0.9),
+    ...resumed('fetch-50', 0.75),
+    ...resumed('download', 0.4),
+    ...rows('requests-no-delay').flatMap((line) => addedByResume(line, 5)),
+    ...rows('cold-50', 'cold').flatMap((line) => addedByResume(line)),
+    ...rows('idle-keeper').flatMap((line) => under(line, 20, 'resume')),
+    ...lines
+      .filter(({ measure, figure }) => measure === 'idle-keeper' && figure === 'cpu')
+      .flatMap((line) => under({ ...line, title: "an idle keeper's CPU" }, 0.5, 'resume')),
     ...even.flatMap((line) => beats(line, 'no-binding', ['tunnelpool'], 0.7, ', no binding')),
     ...even.flatMap((line) =>
       beats({ ...line, title: `the rig's headroom, ${line.title}` }, 'direct', ['tunnelpool', ...PEERS], 1.5),

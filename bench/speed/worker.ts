@@ -6,7 +6,7 @@ import type { Client, Open, Route } from '../clients/client.js';
 import { openGo } from '../clients/go.js';
 import { openSsh } from '../clients/openssh.js';
 import { openSsh2, tunnelSsh } from '../clients/ssh2.js';
-import { openTunnelpool } from '../clients/tunnelpool.js';
+import { openTunnelpool, resuming } from '../clients/tunnelpool.js';
 import { serve } from '../rig/serve.js';
 import { connectTo, ignore } from '../rig/sockets.js';
 import type { ClientName } from './measures.js';
@@ -17,6 +17,7 @@ import type { Figures } from './workloads/index.js';
 const OPEN: Record<ClientName, Open> = {
   tunnelpool: openTunnelpool,
   'no-binding': openTunnelpool,
+  resume: resuming(true),
   ssh2: openSsh2,
   'tunnel-ssh': tunnelSsh({ reconnectOnError: false }),
   ssh: openSsh,

@@ -2,9 +2,9 @@
 import { dialAndRequest, exchange, request } from '../../rig/requests.js';
 import { MIB } from '../../rig/usage.js';
 import { idleReaders, slowUploads, socketMemory, tunnelMemory } from './memory.js';
-import { callers, dialsBeside, firstByte, latency, rate } from './requests.js';
+import { callers, callersBeside, dialsBeside, firstByte, latency, rate } from './requests.js';
 import type { Workload } from './sample.js';
-import { alone, downloads, files, uploads } from './transfers.js';
+import { alone, downloads, files, oneFile, uploads } from './transfers.js';
 
 export type { Figures } from './sample.js';
 
@@ -28,6 +28,8 @@ export const WORKLOADS = {
   besideDownload: dialsBeside(downloads(1)),
   besideUpload: dialsBeside(uploads(1)),
   callers,
+  callersBesideDownload: callersBeside(downloads(1)),
+  oneFile: oneFile(64 * MIB),
   latency,
   socketMemory,
   tunnelMemory,

@@ -5,7 +5,7 @@ import { dialAndRequest, ECHO, exchange, MESSAGE_BYTES, request } from '../../ri
 import { now, sleep } from '../../rig/time.js';
 import { MIB } from '../../rig/usage.js';
 import { failureOf, times } from './sample.js';
-import type { Workload } from './sample.js';
+import type { Figures, Sample, Workload } from './sample.js';
 import type { Transfer } from './transfers.js';
 
 /** A client is warm once a stretch is no more than this much faster than the best before it. */
@@ -48,8 +48,7 @@ export const firstByte: Workload = async ({ open, ms }) => {
 };
 
 /** Four callers, each on a socket of its own, who rest for a few milliseconds between requests. */
-export const callers: Workload = async ({ open, warmUpMs, ms }) => {
-  const { dial } = await open();
+async function fourCallers({ dial }: Client, { warmUpMs, ms }: Sample): Promise<Figures> {
   const countsFrom = now() + warmUpMs;
   const tookMs: number[] = [];
   await times(4, async () => {
@@ -62,7 +61,17 @@ export const callers: Workload = async ({ open, warmUpMs, ms }) => {
     }
   });
   return { p50: median(tookMs) };
-};
+}
+
+export const callers: Workload = async (sample) => fourCallers(await sample.open(), sample);
+
+export function callersBeside(transfer: Transfer): Workload {
+  return async (sample) => {
+    const client = await sample.open();
+    const [figures] = await Promise.all([fourCallers(client, sample), transfer(client, sample)]);
+    return figures;
+  };
+}
 
 /** One request after another, each on a new socket, for as long as a transfer runs. */
 export function dialsBeside(transfer: Transfer): Workload {

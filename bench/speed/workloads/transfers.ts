@@ -42,21 +42,31 @@ export function downloads(count: number): Transfer {
   };
 }
 
+async function fetchFile({ dial }: Client, bytes: number, counted: (chunk: Buffer) => void): Promise<void> {
+  const socket = await dial();
+  let left = bytes;
+  const whole = new Promise<void>((resolve) =>
+    socket.on('data', (chunk: Buffer) => (left -= chunk.length) === 0 && resolve()),
+  );
+  socket.on('data', counted).write(request('file', bytes));
+  await Promise.race([whole, failureOf(socket)]);
+  socket.destroy();
+}
+
+/** Leaves a tunnel that has worked, and is idle. It has no figures of its own. */
+export const oneFile =
+  (bytes: number): Workload =>
+  async ({ open }) => {
+    await fetchFile(await open(), bytes, ignore);
+    return {};
+  };
+
 /** Each worker fetches one file after another, on a new socket for each. */
 export function files(workers: number, fileBytes: number): Transfer {
   return async (client, sample) => {
     let running = true;
     const work = async (counted: (chunk: Buffer) => void): Promise<void> => {
-      while (running) {
-        const socket = await client.dial();
-        let left = fileBytes;
-        const whole = new Promise<void>((resolve) =>
-          socket.on('data', (chunk: Buffer) => (left -= chunk.length) === 0 && resolve()),
-        );
-        socket.on('data', counted).write(request('file', fileBytes));
-        await Promise.race([whole, failureOf(socket)]);
-        socket.destroy();
-      }
+      while (running) await fetchFile(client, fileBytes, counted);
     };
     try {
       return await receive(client, sample, (counted) => times(workers, () => work(counted)));
