@@ -5,8 +5,9 @@ import { Apiserver } from './demo/apiserver.js';
 import { showOutage } from './demo/outage.js';
 import { printEvents } from './demo/timeline.js';
 import { sendTraffic, type Tally } from './demo/traffic.js';
+import { showTransfer } from './demo/transfer.js';
 
-const USAGE = `Usage: npm start                                        an outage, on nodes in this process
+const USAGE = `Usage: npm start                                        an outage and a cut, on nodes in this process
        npm start -- --key FILE [user@]host[:port]...    the same requests, to your own nodes
 
   --key FILE          the private key to log in with
@@ -15,7 +16,13 @@ const USAGE = `Usage: npm start                                        an outage
   --kubelet-url URL   default: http://127.0.0.1:10248/healthz, through each node's own tunnel only.
                       With {host} for the node's address, another node's tunnel can stand in.`;
 
-async function run(): Promise<Tally | undefined> {
+function report({ succeeded, failed }: Tally): boolean {
+  console.log(`\n${succeeded} requests succeeded, ${failed} failed.`);
+  return failed === 0;
+}
+
+/** Gives whether all went well. */
+async function run(): Promise<boolean> {
   const { values, positionals: hosts } = parseArgs({
     allowPositionals: true,
     options: {
@@ -28,12 +35,12 @@ async function run(): Promise<Tally | undefined> {
   });
   if (values.help) {
     console.log(USAGE);
-    return undefined;
+    return true;
   }
   if (hosts.length === 0) {
     const stray = (['key', 'known-hosts', 'seconds'] as const).find((flag) => values[flag] !== undefined);
     if (stray) throw new Error(`--${stray} needs at least one host`);
-    return showOutage(values['kubelet-url']);
+    return report(await showOutage(values['kubelet-url'])) && showTransfer();
   }
 
   if (values.key === undefined) throw new Error('hosts need --key, the private key to log in with');
@@ -45,15 +52,11 @@ async function run(): Promise<Tally | undefined> {
     hostKeys: knownHosts(values['known-hosts'] === undefined ? {} : { files: [values['known-hosts']] }),
   });
   printEvents(apiserver.pool);
-  return await sendTraffic(apiserver, AbortSignal.timeout(Math.ceil(seconds * 1000)));
+  return report(await sendTraffic(apiserver, AbortSignal.timeout(Math.ceil(seconds * 1000))));
 }
 
 try {
-  const tally = await run();
-  if (tally) {
-    console.log(`\n${tally.succeeded} requests succeeded, ${tally.failed} failed.`);
-    if (tally.failed > 0) process.exitCode = 1;
-  }
+  if (!(await run())) process.exitCode = 1;
 } catch (error) {
   console.error(`${(error as Error).message}\nFor the options: npm start -- --help`);
   process.exitCode = 2;
