@@ -19,8 +19,9 @@ from contextlib import suppress
 from typing import List, Optional
 
 HEADER = struct.Struct(">QI")
-# In place of a length: the stream is over.
+# In place of a length: the stream is over; or its login has succeeded, so it is worth waiting for.
 END = 0xFFFFFFFF
+STAY = 0xFFFFFFFE
 # Comes with a carrier's descriptors: its number, and how many bytes the client has received.
 HANDOVER = struct.Struct(">QQ")
 # The most that is read at once, that waits to be written, or that goes unacknowledged by the keeper.
@@ -58,7 +59,8 @@ class Keeper:
         self.sshd_open = True
         self.wait = wait
         self.heartbeat = heartbeat
-        self.deadline = time.monotonic() + wait
+        self.stays = False
+        self.deadline = time.monotonic() + 5
         self.carrier: Optional[Carrier] = None
         self.number = 0
         # What sshd has sent from the byte `acknowledged` on, and what is yet to be written to it.
@@ -124,7 +126,7 @@ class Keeper:
         except (OSError, EOFError):
             carrier.close()
             self.carrier = None
-            self.deadline = min(self.deadline, time.monotonic() + self.wait)
+            self.deadline = min(self.deadline, time.monotonic() + self.wait) if self.stays else 0
 
     def take(self, carrier: Carrier, data: memoryview) -> None:
         if not data:
@@ -146,6 +148,8 @@ class Keeper:
                 if carrier.payload_left == END:
                     self.deadline = 0
                     return
+                if carrier.payload_left == STAY:
+                    self.stays, carrier.payload_left = True, 0
                 self.acknowledge(count)
 
     def acknowledge(self, count: int) -> None:
@@ -182,6 +186,7 @@ class Keeper:
         if self.carrier:
             self.carrier.close()
         self.carrier, self.number = carrier, number
+        self.stays = number > 1
         self.deadline = time.monotonic() + self.heartbeat + self.wait
         self.acknowledge(count)
         self.serve(carrier, False)

@@ -16,7 +16,7 @@ import { ResumableStream } from './stream.js';
 const MAX_HEARTBEAT_MS = 15_000;
 /** How long the keeper has, beside a round trip, to go when its tunnel closes. */
 const GOODBYE_MS = 1000;
-/** A name or a load balancer may lead to several machines, so a carrier that reaches another is tried again. */
+/** A load balancer may lead to several machines, so a carrier that reaches another is tried again. */
 const MAX_WRONG_MACHINES = 6;
 
 /**
@@ -39,6 +39,9 @@ class Resumption implements Underlay {
   #carrier: { tunnel: SshTunnel; channel: Channel } | undefined;
   #carriers = 0;
   #keeper: Answer | undefined;
+  /** The address that led to the keeper first, and those of the host's name that have led to another machine. */
+  readonly #address: string | undefined;
+  readonly #wrongAddresses = new Set<string>();
   #wrongMachines = 0;
   /** Missing until its tunnel has logged in. Before that, a carrier's loss fails the attempt. */
   #changed: (() => void) | undefined;
@@ -48,6 +51,7 @@ class Resumption implements Underlay {
 
   constructor(first: SshTunnel, forMs: number, hedgeMs: number) {
     this.#settings = first.settings;
+    this.#address = first.address;
     this.jumpKeys = first.hostKeys.slice(1);
     this.loginNeededPerson = first.loginNeededPerson;
     this.#forMs = forMs;
@@ -58,6 +62,13 @@ class Resumption implements Underlay {
 
   watch(changed: () => void): void {
     this.#changed = changed;
+    this.stream.askToStay();
+  }
+
+  choose(addresses: string[]): string[] {
+    const hopeful = addresses.filter((address) => !this.#wrongAddresses.has(address));
+    if (hopeful.length === 0) return addresses;
+    return hopeful.sort((a, b) => Number(b === this.#address) - Number(a === this.#address));
   }
 
   test(): Promise<boolean> {
@@ -119,8 +130,13 @@ class Resumption implements Underlay {
     const answer = await runKeeper(tunnel, channel, orders, signal, () => this.#carry(tunnel, channel));
     this.#keeper ??= answer;
     if (answer.found) return;
-    if (answer.machine !== this.#keeper.machine && ++this.#wrongMachines < MAX_WRONG_MACHINES)
-      throw this.#error('a new one has reached another machine than the one with the keeper');
+    if (answer.machine !== this.#keeper.machine) {
+      const { address } = tunnel;
+      const isNews = address !== undefined && address !== this.#address && !this.#wrongAddresses.has(address);
+      if (isNews) this.#wrongAddresses.add(address);
+      if (isNews || ++this.#wrongMachines < MAX_WRONG_MACHINES)
+        throw this.#error('a new one has reached another machine than the one with the keeper');
+    }
     stream.destroy(new Error('its keeper on the host is gone'));
   }
 

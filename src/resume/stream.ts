@@ -4,6 +4,7 @@ import { backgroundTimer, type Cancel } from '../core/time/clock.js';
 // keeper.py describes the frames.
 const HEADER_BYTES = 12;
 const END = 0xffff_ffff;
+const STAY = 0xffff_fffe;
 const FRAME_BYTES = 256 * 1024;
 /** The keeper hears our count at least this often in a download, and this soon after its last byte. */
 const ACK_BYTES = 256 * 1024;
@@ -49,6 +50,7 @@ export class ResumableStream extends Duplex {
   #cancelAck: Cancel | undefined;
   #written: (() => void) | undefined;
   #end: 'no' | 'due' | 'sent' = 'no';
+  #owesStay = false;
   #pumping = false;
 
   /** Takes the place of any other. Returns what to call with the link's bytes, which it borrows. */
@@ -67,6 +69,12 @@ export class ResumableStream extends Duplex {
 
   detach(): void {
     this.#attached = undefined;
+  }
+
+  /** Until it hears this, or has had a second link, the keeper goes with its first. */
+  askToStay(): void {
+    this.#owesStay = true;
+    this.#pump();
   }
 
   /** Sends a frame soon, so that the keeper knows that we are there, and a dead link shows. */
@@ -168,18 +176,26 @@ export class ResumableStream extends Duplex {
 
   #nextFrame({ synced }: Attached): Buffer | undefined {
     if (this.#end === 'sent' || (!synced && !this.destroyed)) return undefined;
+    if (this.#owesStay) {
+      this.#owesStay = false;
+      return this.#frame([], STAY);
+    }
     const keptBytes = this.#sent - this.#acknowledged + this.#kept.length * BYTES_PER_FRAME;
     const ends = this.#end === 'due' && this.#unsent.length === 0;
     const pieces = takeBytes(this.#unsent, keptBytes < MAX_KEPT_BYTES ? FRAME_BYTES - HEADER_BYTES : 0);
     if (pieces.length === 0 && !ends && !this.#owesFrame) return undefined;
+    if (ends) this.#end = 'sent';
+    return this.#frame(pieces, ends ? END : undefined);
+  }
+
+  #frame(pieces: Buffer[], mark?: number): Buffer {
     const frame = Buffer.concat([Buffer.alloc(HEADER_BYTES), ...pieces]);
     const payload = frame.subarray(HEADER_BYTES);
     frame.writeBigUInt64BE(BigInt((this.#told = this.received)));
-    frame.writeUInt32BE(ends ? END : payload.length, 8);
+    frame.writeUInt32BE(mark ?? payload.length, 8);
     if (payload.length > 0) this.#kept.push(payload);
     this.#sent += payload.length;
     this.#owesFrame = false;
-    if (ends) this.#end = 'sent';
     return frame;
   }
 }

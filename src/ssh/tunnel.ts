@@ -62,6 +62,8 @@ export interface Underlay {
   watch(changed: () => void): void;
   /** Pings its carrier, and resolves once that has answered or it is `paused`. */
   test(): Promise<unknown>;
+  /** Which of the host's IP addresses a carrier should try, best first. */
+  choose(addresses: string[]): string[];
   /** Goes on over a new login to the host, which it closes in time. */
   resume(carrier: SshTunnel, signal: AbortSignal | undefined): Promise<void>;
   close(): Promise<void>;
@@ -71,6 +73,7 @@ export interface Underlay {
 export interface Origin {
   loginNeededPerson: boolean;
   hostKeys: readonly HostKey[];
+  address?: string;
   underlay?: Underlay;
 }
 
@@ -86,6 +89,8 @@ export class SshTunnel {
   hasAnswered = false;
   /** Resolves at its first answer, or with false if it stops before that. */
   readonly answered: Promise<boolean>;
+  /** The IP address that it has reached, if this process chose that. */
+  readonly address: string | undefined;
   readonly underlay: Underlay | undefined;
   readonly liveness: Liveness;
   readonly forwards: RemoteForwards;
@@ -118,10 +123,11 @@ export class SshTunnel {
     settings: HostSettings,
     resources: PoolResources,
     info: Tunnel['info'],
-    { loginNeededPerson, hostKeys, underlay }: Origin,
+    { loginNeededPerson, hostKeys, address, underlay }: Origin,
   ) {
     this.loginNeededPerson = loginNeededPerson;
     this.hostKeys = hostKeys;
+    this.address = address;
     this.underlay = underlay;
     this.#connection = connection;
     this.settings = settings;

@@ -91,6 +91,9 @@ t.test('the stream is whole, wherever its links are cut', async (t) => {
     async (cuts) => {
       const bytes = 1_000_000;
       const stream = new ResumableStream();
+      stream.askToStay();
+      // The keeper goes with its first link, unless one frame has passed each way.
+      cuts[0] = { ...cuts[0], up: cuts[0].up + 12, down: cuts[0].down + 12 };
       const keeper = { tmp: tempDir(), carriers: 0, folder: '', exits: [] };
       const received = [];
       const whole = new Promise((resolve, reject) =>

@@ -127,6 +127,7 @@ export class Host implements NamedHost {
   /** Sockets, commands, and dials that have an open here. */
   #load = 0;
   #sockets = 0;
+  #carriers = 0;
   #resumes = 0;
 
   #attempt: Attempt | undefined;
@@ -441,13 +442,20 @@ export class Host implements NamedHost {
   /** Gives a paused tunnel a new carrier. */
   async #carry(attempt: Attempt): Promise<undefined> {
     await this.#prepare(attempt);
-    const [paused] = this.tunnels.paused;
+    // They take turns, so that a keeper which fails holds up no other.
+    const all = this.tunnels.paused;
+    const paused = all[this.#carriers++ % all.length];
     // On demand, the latest call may have brought a policy that is not that of this tunnel's callers.
     const settings = this.#demand ? paused?.settings : this.settings;
-    if (!paused || !settings) return;
-    await this.#logIn(attempt, settings, async (options) =>
-      paused.underlay?.resume(await openCarrier(this.#context.openTunnel, settings, options), options.signal),
-    );
+    const underlay = paused?.underlay;
+    if (!underlay || !settings) return;
+    await this.#logIn(attempt, settings, async (options) => {
+      const choose = (addresses: string[]): string[] => underlay.choose(addresses);
+      await underlay.resume(
+        await openCarrier(this.#context.openTunnel, settings, { ...options, choose }),
+        options.signal,
+      );
+    });
   }
 
   async #logIn<T>(

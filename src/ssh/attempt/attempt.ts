@@ -36,6 +36,8 @@ export interface AttemptOptions {
   failedAddresses?: Set<string>;
   /** Leads to the host already, in place of TCP, `jump` and `via`. */
   underlay?: Underlay;
+  /** Narrows or reorders the addresses that the host's name has. */
+  choose?: (addresses: string[]) => string[];
 }
 
 /** Opens a tunnel. It rejects with a TunnelError, or with the reason of the signal, and leaves nothing behind. */
@@ -189,6 +191,7 @@ class Attempt {
     const origin = {
       loginNeededPerson: login.neededPerson || (underlay ?? jump)?.loginNeededPerson === true,
       hostKeys: [key, ...(underlay?.jumpKeys ?? jump?.hostKeys ?? [])],
+      address: this.#address,
       underlay,
     };
     return () => {
@@ -247,9 +250,12 @@ class Attempt {
   }
 
   async #resolve(): Promise<Addresses> {
-    return (this.#fetched.addresses ??= new Addresses(
-      await resolveHostname(this.#phases),
-      this.#options.failedAddresses,
+    if (this.#fetched.addresses) return this.#fetched.addresses;
+    const { choose, failedAddresses } = this.#options;
+    const { addresses, sources } = await resolveHostname(this.#phases);
+    return (this.#fetched.addresses = new Addresses(
+      { addresses: choose?.(addresses) ?? addresses, sources },
+      failedAddresses,
     ));
   }
 
