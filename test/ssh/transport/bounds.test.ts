@@ -6,7 +6,7 @@ import { connect } from 'tunnelpool';
 import { encodeMessage } from '../../../dist/core/encoding.js';
 import { MAX_INCOMING, MAX_UNANSWERED, MAX_UNCONFIRMED, Mux } from '../../../dist/ssh/mux.js';
 import { TransportWriter } from '../../../dist/ssh/transport/writer.js';
-import { fails, isError, MiB, own, tunnelTo } from '../../fixtures/scene.js';
+import { fails, MiB, own, tunnelTo } from '../../fixtures/scene.js';
 import { startScriptedHost } from '../../fixtures/scripted-host.js';
 import { until } from '../../fixtures/waits.js';
 
@@ -100,19 +100,6 @@ t.test(
     t.match((await failed)[0].message, /reads none/);
   },
 );
-
-t.test('a host that asks for replies and reads none loses its tunnel', async (t) => {
-  const tunnel = await tunnelTo(t, mock);
-  const { peer } = mock;
-  let error;
-  void tunnel.closed.then((cause) => (error = cause));
-  peer.socket.pause();
-  while (!error) {
-    if (peer.socket.writableLength < MiB) peer.repeat(encodeMessage(OPEN, '', 0, 0, 0), 5000);
-    await new Promise(setImmediate);
-  }
-  isError(t, error, { reason: 'lost' }, /reads none/);
-});
 
 t.test('a host may put only so many prompts at once', async (t) => {
   const prompts = Array(101).fill(['', false]).flat();

@@ -99,7 +99,7 @@ t.test('no other message needs a field that we do not use', async (t) => {
     peer.send(encodeMessage(92, (await open).readUInt32BE(1 + 4 + 'direct-tcpip'.length), 2, ...words));
     await fails(t, dial, { reason: 'target-unreachable' }, message);
   }
-  peer.send(encodeMessage(94, id, 1000));
+  peer.send(encodeMessage(91, 7));
   isError(t, await tunnel.closed, { reason: 'protocol' }, /a message of the host is cut short/);
 });
 
