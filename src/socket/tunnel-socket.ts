@@ -12,6 +12,9 @@ import { DuplexStream } from './duplex-stream.js';
 import { connectOptions, dialTarget, type SocketConnectOptions, targetOf } from './socket-dial.js';
 import { droppedWriteError, streamError, writeAfterEofError } from './socket-errors.js';
 
+/** Each chunk in a stream's buffer costs some 200 bytes, however small it is. Those that wait outside it are joined. */
+const MAX_BUFFERED_CHUNKS = 64;
+
 type Callback = (error?: Error | null) => void;
 
 type State =
@@ -58,6 +61,8 @@ export class TunnelSocket extends Duplex {
   #idleTimer: NodeJS.Timeout | undefined;
   #ref = true;
   #listenerThrew = false;
+  /** Those that were buffered since the owner last read. */
+  #bufferedChunks = 0;
   #receivedEof = false;
   #hadError = false;
   /** Node's TLS or HTTP/2 runs on it. As on TCP, that then decides when the socket ends and closes. */
@@ -279,9 +284,20 @@ export class TunnelSocket extends Duplex {
     return super.write(chunk, encoding as BufferEncoding, callback);
   }
 
+  // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Node's types say the same.
+  override read(size?: number): any {
+    // Node reads 0 bytes to fill the buffer of a stream that nobody reads.
+    if (size !== 0) {
+      const wasFull = this.#bufferedChunks >= MAX_BUFFERED_CHUNKS;
+      this.#bufferedChunks = 0;
+      if (wasFull) process.nextTick(() => this._read());
+    }
+    return super.read(size);
+  }
+
   /** @internal */
   override _read(): void {
-    if ('stream' in this.#state) this.#state.stream.resume();
+    if ('stream' in this.#state && this.#bufferedChunks < MAX_BUFFERED_CHUNKS) this.#state.stream.resume();
   }
 
   /** @internal */
@@ -341,7 +357,8 @@ export class TunnelSocket extends Duplex {
       data: (chunk) => {
         this.bytesRead += chunk.length;
         this.#touch();
-        return this.#guard(() => this.push(chunk)) ?? false;
+        if (this.readableLength > 0) this.#bufferedChunks++;
+        return (this.#guard(() => this.push(chunk)) ?? false) && this.#bufferedChunks < MAX_BUFFERED_CHUNKS;
       },
       eof: () =>
         this.#guard(() => {
