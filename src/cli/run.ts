@@ -43,7 +43,7 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
   const pool = createPool({ hosts: [], tunnels: args.tunnels });
   const running: Running = { args, pool, signal, listeners: new Set() };
   let status: BoundListener | undefined;
-  let delivered: boolean;
+  let losses: string[];
   try {
     const destinations = await resolveDestinations(args, ask, signal);
     const remote = await openForwards(running, destinations);
@@ -71,11 +71,12 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
   } finally {
     const drainMs = signal.aborted ? undefined : 0;
     stop.abort();
-    delivered = await drain(running, drainMs);
+    losses = await drain(running, drainMs);
+    for (const loss of losses) report.alert(loss);
     // It outlives the drain, to say that this is under way.
     await status?.close();
   }
-  return delivered ? 0 : 1;
+  return losses.length > 0 ? 1 : 0;
 }
 
 /** Gives the remote forwards, which wait for their hosts. */
@@ -99,17 +100,12 @@ function connect({ pool, signal }: Running, destinations: Destination[]): void {
 }
 
 /**
- * Without a `drainMs`, what clients have written is passed on for as long as the hosts keep taking it. Gives false if
- * some of that is lost.
+ * Without a `drainMs`, what clients have written is passed on for as long as the hosts keep taking it. Gives a message
+ * for each loss.
  */
-async function drain({ pool, listeners }: Running, drainMs?: number): Promise<boolean> {
+async function drain({ pool, listeners }: Running, drainMs?: number): Promise<string[]> {
   // Listeners first: a client that was just accepted still needs the pool to dial.
-  await Promise.allSettled([...listeners].map((listener) => listener.close({ drainMs })));
-  try {
-    await pool.close({ drainMs });
-    return true;
-  } catch (error) {
-    report.alert(messageOf(error));
-    return false;
-  }
+  const closed = await Promise.allSettled([...listeners].map((listener) => listener.close({ drainMs })));
+  closed.push(...(await Promise.allSettled([pool.close({ drainMs })])));
+  return closed.flatMap((each) => (each.status === 'rejected' ? messageOf(each.reason) : []));
 }

@@ -7,11 +7,19 @@ import { onAbort } from '../core/abort.js';
 import { type Address, type BoundAddress, formatAddress, type Endpoint } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import { optionError } from '../core/check.js';
-import { type BoundListener, boundListener, type Dialer, dialStream, drainOf } from '../core/dialer.js';
+import {
+  type BoundListener,
+  boundListener,
+  type Dialer,
+  dialStream,
+  drainOf,
+  ENDLESS_DRAIN,
+} from '../core/dialer.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
 import { afterRunTime } from '../core/time/clock.js';
+import { settleAll } from '../core/time/deadline.js';
 import { bind, type LocalAddress } from './bind.js';
 import { cutReporter, dialFailure, type OnError } from './client-errors.js';
 import { GREETING_MS } from './greeting.js';
@@ -118,6 +126,7 @@ function serveOne(socket: Duplex, dialer: Dialer, sockets: OpenSockets, report: 
   const connectTo = async (to: Endpoint, accepted?: Buffer): Promise<void> => {
     const target = await dialFor({ socket, signal, report }, dialer, to);
     sockets.add(target, socket instanceof Socket ? socket : undefined);
+    if (!(socket instanceof Socket) && target instanceof Socket) sockets.add(socket, target);
     if (accepted) {
       socket.write(accepted);
       noteSent(socket, accepted.length);
@@ -185,19 +194,20 @@ export async function listenRemotely<At>(
   { at, connectMs, onError }: { at: Endpoint; connectMs: number; onError: OnError },
   serve: Serve,
 ): Promise<BoundListener<BoundAddress<At>>> {
-  // The host's listener drains the clients.
-  const targets = new OpenSockets();
-  const report = targets.untilCut(onError);
+  const sockets = new OpenSockets();
+  const report = sockets.untilCut(onError);
   const dialer = directDialer(connectMs);
   const listener = await remote.listen(at, (socket) => {
     socket.allowHalfOpen = true;
-    serveOne(socket.on('error', ignore), dialer, targets, report, serve);
+    sockets.add(socket);
+    serveOne(socket, dialer, sockets, report, serve);
   });
 
   return boundListener({
     address: listener.address,
     async close(options) {
-      await Promise.all([targets.drain(drainOf(options)), listener.close(options)]);
+      // The host's listener only stops accepting. Its own drain would cut what the targets have written.
+      await settleAll([sockets.drain(drainOf(options)), listener.close({ drainMs: ENDLESS_DRAIN.ms })]);
     },
   }) as BoundListener<BoundAddress<At>>;
 }

@@ -106,6 +106,15 @@ t.test('a second signal ends the drain, with a reset too', async (t) => {
   await cut;
 });
 
+t.test('exits 1 if what a client has written is lost', async (t) => {
+  const command = await start(t, `127.0.0.1:${await freePort()}`);
+  await command.waitFor(/backoff/);
+  const client = connect(command.port, '127.0.0.1').on('error', () => {});
+  await once(client.end('last words'), 'finish');
+  await command.status('/healthz');
+  t.match(await command.stop(), { exitCode: 1, stderr: /before it could pass on all that was written/ });
+});
+
 t.test('says so while a host holds the remote port for a connection that died in silence', async (t) => {
   const relay = await startRelay(a);
   t.teardown(() => relay.close());

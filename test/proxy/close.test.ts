@@ -1,9 +1,12 @@
 // What a listener's close does with an upload that a slow target has not taken yet.
 import { once } from 'node:events';
+import { createServer } from 'node:net';
 import { Duplex } from 'node:stream';
 import t from 'tap';
-import { forwardLocal } from 'tunnelpool/proxy';
+import { forwardLocal, forwardRemote } from 'tunnelpool/proxy';
 import { clientOf } from '../fixtures/proxy-clients.js';
+import { tunnelTo, own } from '../fixtures/scene.js';
+import { startSshd } from '../fixtures/sshd.js';
 import { until } from '../fixtures/waits.js';
 
 /** Its target takes nothing until `resume`. */
@@ -30,7 +33,7 @@ async function closePastDeadline(listener) {
   return { closing };
 }
 
-t.jobs = 3;
+t.jobs = 7;
 
 t.test('an upload that its client has finished is passed on whole', async (t) => {
   const { listener, client, target, taken, resume } = await start(t);
@@ -46,11 +49,12 @@ t.test('an upload that its client has finished is passed on whole', async (t) =>
 t.test('a client that never stops writing is cut all the same', async (t) => {
   const { listener, client, target, taken, resume } = await start(t);
   const chunk = Buffer.alloc(1 << 20);
-  client.on('drain', () => client.write(chunk)).write(chunk);
+  const writeOn = (error) => error || client.write(chunk, writeOn);
+  writeOn();
   await until(() => target.writableLength > 0);
   const { closing } = await closePastDeadline(listener);
   resume();
-  await Promise.all([closing, once(client, 'error')]);
+  await Promise.all([t.rejects(closing, { reason: 'lost' }), once(client, 'error')]);
   t.equal(taken.ended, false);
 });
 
@@ -60,7 +64,46 @@ t.test('a close with drainMs does not wait, and ends one that does', async (t) =
   await until(() => target.writableLength > 0);
   const { closing } = await closePastDeadline(listener);
   t.notOk(target.destroyed);
-  await listener.close({ drainMs: 0 });
+  await Promise.all(
+    [closing, listener.close({ drainMs: 0 })].map((each) => t.rejects(each, { reason: 'lost' })),
+  );
   t.ok(target.destroyed);
+});
+
+t.test('a close rejects if the target takes nothing more', { timeout: 90_000 }, async (t) => {
+  const { listener, client, target } = await start(t);
+  client.end('last words');
+  await until(() => target.writableLength > 0);
+  await t.rejects(listener.close(), { reason: 'lost' });
+});
+
+t.test('a close rejects if the tunnel is lost under a backlog', async (t) => {
+  const { listener, client, target } = await start(t);
+  client.end(Buffer.alloc(2 << 20));
+  await until(() => target.writableLength > 0);
+  const { closing } = await closePastDeadline(listener);
+  target.destroy(new Error('cut'));
+  await t.rejects(closing, { reason: 'lost' });
+});
+
+t.test('a close rejects if a client has written, and its dial never ends', async (t) => {
+  const listener = await forwardLocal({ dial: () => new Promise(() => {}) }, { listen: 0, to: 'db:1' });
+  const client = clientOf(listener).on('error', () => {});
+  await once(client.end('last words'), 'finish');
+  await new Promise((resolve) => setImmediate(setImmediate, resolve));
+  await t.rejects(listener.close(), { reason: 'lost' });
+});
+
+t.test("what a remote forward's target has written reaches a slow client whole", async (t) => {
+  const BYTES = 14 << 20;
+  const target = createServer((socket) => socket.on('error', () => {}).end(Buffer.alloc(BYTES)));
+  await once(target.listen(0, '127.0.0.1'), 'listening');
+  t.teardown(() => target.close());
+  const tunnel = await tunnelTo(t, await own(t, startSshd()));
+  const listener = await forwardRemote(tunnel, { listen: 0, to: `127.0.0.1:${target.address().port}` });
+  const client = clientOf(listener);
+  await once(client, 'readable');
+  const { closing } = await closePastDeadline(listener);
+  t.equal(Buffer.concat(await client.toArray()).length, BYTES);
   await closing;
 });

@@ -24,7 +24,9 @@ async function serve(options: Options): Promise<void> {
   log('stopping');
   await sleep(options.lingerMs);
   log('draining');
-  await egress.close({ drainMs: options.drainMs });
+  await egress
+    .close({ drainMs: options.drainMs })
+    .catch((error: Error) => log('drain-failed', { error: error.message }));
   await tunnels.close();
   status.close().closeAllConnections();
   log('stopped');
