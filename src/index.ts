@@ -21,8 +21,7 @@ export type {
   TunnelPool,
 } from './pool/types.js';
 export { connect } from './ssh/connect.js';
-export type { SocketConnectOptions } from './socket/socket-dial.js';
-export { createSocket, TunnelSocket } from './socket/tunnel-socket.js';
+export { createSocket, type SocketConnectOptions, TunnelSocket } from './socket/tunnel-socket.js';
 export type {
   ConnectOptions,
   ExecOptions,

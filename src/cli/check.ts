@@ -15,15 +15,14 @@ interface Result {
   fingerprint?: string;
   target?: { address: string; ms?: number };
   error?: Pick<TunnelError, 'reason' | 'code' | 'phase' | 'retryable' | 'message'>;
+  /** The failure as a line that names the destination. Only the table shows it. */
+  cause?: string;
 }
 
 const PHASES = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
 
-/** `cause` is the failure as a line that names the destination. */
-type Outcome = Result & { cause?: string };
-
-async function tryOnce({ name, host }: Destination, target: Endpoint | undefined): Promise<Outcome> {
-  const result: Outcome = { destination: name, ok: false, phasesMs: {} };
+async function tryOnce({ name, host }: Destination, target: Endpoint | undefined): Promise<Result> {
+  const result: Result = { destination: name, ok: false, phasesMs: {} };
   let tunnel: Tunnel | undefined;
   try {
     tunnel = await connectForCheck(host);
@@ -47,7 +46,7 @@ async function tryOnce({ name, host }: Destination, target: Endpoint | undefined
   return result;
 }
 
-function tableOf(results: Outcome[], hasTarget: boolean): string[] {
+function tableOf(results: Result[], hasTarget: boolean): string[] {
   const time = (ms: number | undefined): string => (ms === undefined ? '-' : formatMs(ms));
   const rows = [
     ['destination', 'result', ...PHASES, ...(hasTarget ? ['target'] : []), 'server', 'host key'].map(
@@ -69,7 +68,7 @@ function tableOf(results: Outcome[], hasTarget: boolean): string[] {
 }
 
 /** In ASCII, since a host chooses some of its text. */
-function jsonOf(results: Outcome[]): string {
+function jsonOf(results: Result[]): string {
   const shown = (key: string, value: unknown): unknown =>
     typeof value === 'number' ? Math.round(value * 10) / 10 : key === 'cause' ? undefined : value;
   const escaped = (unit: string): string => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`;

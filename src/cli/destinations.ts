@@ -6,17 +6,15 @@ import { join } from 'node:path';
 import createDebug from 'debug';
 import { codeOf } from '../core/errors.js';
 import type { HostOptions, TunnelPool } from '../index.js';
-import { resolveHost, sshSettings } from '../ssh-config/index.js';
-import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
+import { resolveHost, type ResolveHostOptions, sshSettings, type SshSettings } from '../ssh-config/index.js';
 import { isOn } from '../ssh-config/ssh-settings.js';
 import { optionsFor, type Arguments } from './args/arguments.js';
 import { flagSettings, optionsForJumps } from './args/flag-settings.js';
 import { checkNoCommand } from './args/remote-command.js';
 import { ignoredVariables } from './autossh-environment.js';
-import { bannerPrinter } from './output/host-text.js';
 import { report, type Verbosity } from './output/report.js';
 import type { Ask } from './output/terminal.js';
-import { prompts } from './prompts.js';
+import { bannerPrinter, prompts } from './prompts.js';
 import { UsageError } from './args/usage-error.js';
 
 /** A person may have to follow a link in the banner, or approve the login on a phone. */
@@ -59,15 +57,9 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
     },
   });
   const settings = own ?? new Map<string, string[]>();
-  const destination = {
-    name,
-    host: { ...host, resume: args.resume, onBanner: bannerPrinter(settings) },
-    settings,
-  };
-  if (shared.askPrompt && !isOn(settings, 'batchmode')) {
-    destination.host.deadlines = { ...host.deadlines, authMs: ATTENDED_LOGIN_MS };
-  }
-  return destination;
+  if (shared.askPrompt && !isOn(settings, 'batchmode'))
+    host.deadlines = { ...host.deadlines, authMs: ATTENDED_LOGIN_MS };
+  return { name, host: { ...host, resume: args.resume, onBanner: bannerPrinter(settings) }, settings };
 }
 
 function verbosityOf(settings: SshSettings): Verbosity | undefined {

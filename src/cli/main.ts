@@ -17,7 +17,7 @@ void runProgram(async () => {
   if (args.command === 'run') {
     const logFile = openLogFile(args);
     if (args.background) return launch(argv, logFile);
-    if (logFile !== undefined) report.logTo(logFile);
+    report.file = logFile;
     return run(args, terminal());
   }
   const { version } = createRequire(import.meta.url)('../../package.json') as { version: string };

@@ -1,9 +1,30 @@
-// The questions of a login: passphrases, passwords and codes.
+// What a person sees of a login: banners, and the questions for passphrases, passwords and codes.
 import { statSync } from 'node:fs';
-import type { ResolveHostOptions } from '../ssh-config/index.js';
-import { linesFrom } from './output/host-text.js';
+import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
 import { report } from './output/report.js';
 import type { Ask } from './output/terminal.js';
+
+const REMEMBERED_BANNERS = 32;
+
+/** Each line bears the host's name, so that none can pass for the command's own. */
+function linesFrom(host: string, ...texts: (string | undefined)[]): string[] {
+  return texts
+    .flatMap((text) => text?.split('\n') ?? [])
+    .filter((line) => line.trim() !== '')
+    .map((line) => `(${host}) ${line.replaceAll('\t', '    ')}`);
+}
+
+/** Shows a destination's banners, and does not repeat them at each reconnect. As in ssh, LogLevel ERROR hushes them. */
+export function bannerPrinter(settings: SshSettings): (text: string, context: { host: string }) => void {
+  const isHushed = settings.get('loglevel')?.[0]?.toLowerCase() === 'error';
+  let shown: string[] = [];
+  return (text, { host }) => {
+    const id = `${host}\n${text}`;
+    if (isHushed || shown.includes(id)) return;
+    shown = [id, ...shown].slice(0, REMEMBERED_BANNERS);
+    for (const line of linesFrom(host, text)) report.info(line);
+  };
+}
 
 /** A question comes a second time only after a wrong answer, and then says so. */
 export function prompts(

@@ -41,7 +41,7 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
 
   // The pool starts empty, so that a busy port is found before anything logs in.
   const pool = createPool({ hosts: [], tunnels: args.tunnels });
-  const running: Running = { args, pool, signal, listeners: new Set() };
+  const running: Running = { args, pool, signal, listeners: new Set(), mayGiveUp: !outlastsRefusal() };
   let status: BoundListener | undefined;
   let losses: string[];
   try {
@@ -50,21 +50,15 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
     const [first] = destinations;
     if (args.status && first) status = await serveStatus(running, remote, args.status, first.settings);
     connect(running, destinations);
-    // In the background nobody would hear of an exit, and nothing would start the command again.
-    let hasDetached = false;
-    const mayGiveUp = (): boolean => !hasDetached && !outlastsRefusal();
     // Rejects if the command should give up, which may be after something else has thrown.
-    const ended = Promise.race([
-      stopped,
-      Promise.all(remote.map((each) => each.open(mayGiveUp))).then(() => stopped),
-    ]);
+    const ended = Promise.race([stopped, Promise.all(remote.map((each) => each.open())).then(() => stopped)]);
     ended.catch(() => undefined);
     if (detach) await Promise.race([ended, awaitFirstAttempts(pool, remote)]);
     signal.throwIfAborted();
     // Only now, so that a second copy which fails to start leaves the first one's file alone.
     writePidFile();
     detach?.();
-    hasDetached = detach !== undefined;
+    if (detach) running.mayGiveUp = false;
     await ended;
   } catch (error) {
     if (!signal.aborted) throw error;

@@ -2,14 +2,9 @@ import http from 'node:http';
 import https from 'node:https';
 import type { Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
-import { parseAddress, type Endpoint } from '../core/address.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
-import { checkCall, openPlain, openSecure } from './connection.js';
+import { checkCall, openPlain, openSecure, targetOf } from './connection.js';
 import { checkKeptSockets } from './kept-sockets.js';
-
-function targetOf({ socketPath, host, port }: http.ClientRequestArgs): Endpoint {
-  return parseAddress('the target', socketPath ? { path: socketPath } : { host, port: Number(port) });
-}
 
 /**
  * When a socket fails, Node ends a response that has no length as though it were whole, and tells only the

@@ -1,8 +1,9 @@
 // Opens the socket of one HTTP connection, plain or TLS.
+import type { ClientRequestArgs } from 'node:http';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { TLSSocket } from 'node:tls';
-import { formatAddress, type Endpoint } from '../core/address.js';
+import { formatAddress, parseAddress, type Endpoint } from '../core/address.js';
 import { configError, wrongValue } from '../core/check.js';
 import { afterRunTime } from '../core/time/clock.js';
 import type { Dialer } from '../core/dialer.js';
@@ -26,6 +27,10 @@ export function checkCall(caller: string, name: string, options: unknown): void 
   }
   if (options !== undefined && (typeof options !== 'object' || options === null || Array.isArray(options)))
     throw wrongValue(name, 'an object', options);
+}
+
+export function targetOf({ socketPath, host, port }: ClientRequestArgs): Endpoint {
+  return parseAddress('the target', socketPath ? { path: socketPath } : { host, port: Number(port) });
 }
 
 /**

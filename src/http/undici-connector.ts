@@ -1,12 +1,11 @@
 import { isIP, type Socket } from 'node:net';
-import { connect, type ConnectionOptions } from 'node:tls';
-import { parseAddress } from '../core/address.js';
+import { connect, type ConnectionOptions, type TLSSocket } from 'node:tls';
 import { ignore } from '../core/callback.js';
 import { checkInteger } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { asError, codeOf, restate, TunnelError } from '../core/errors.js';
-import { checkCall, openPlain, openSecure, type Fail } from './connection.js';
-import { TlsSessions } from './tls-sessions.js';
+import { dropOldest } from '../core/weak-cache.js';
+import { checkCall, openPlain, openSecure, targetOf, type Fail } from './connection.js';
 
 /** As in undici. */
 const MAX_CACHED_SESSIONS = 100;
@@ -42,37 +41,6 @@ function failInUse(socket: Socket, error: Error): void {
   socket.prependOnceListener('close', () => Object.assign(copy, { code: 'ECONNRESET' })).destroy(copy);
 }
 
-function open(
-  dialer: Dialer,
-  origin: Origin,
-  tls: ConnectionOptions | undefined,
-  sessions: TlsSessions,
-  fail: Fail,
-): Socket {
-  const secure = origin.protocol === 'https:';
-  const { hostname: host, socketPath: path } = origin;
-  const port = Number(origin.port || (secure ? 443 : 80));
-  const to = parseAddress('the target', path ? { path } : { host, port });
-  if (!secure) return openPlain(dialer, to, fail);
-  // As in undici, a request's own name comes first: its `servername`, or else its Host header.
-  // SNI may not carry an IP address. Without a name, Node checks the certificate against `host`.
-  const servername = origin.servername || (tls?.servername ?? (isIP(host) ? undefined : host));
-  // Node checks no certificate on a resumed session, so the key holds the names to check as well as the address.
-  const key = JSON.stringify([to, host, servername]);
-  return openSecure(dialer, to, fail, (socket) =>
-    sessions.resume(key, (kept) =>
-      connect({
-        ALPNProtocols: ['http/1.1'],
-        ...tls,
-        session: tls?.session ?? kept,
-        host,
-        servername,
-        socket,
-      }),
-    ),
-  );
-}
-
 /**
  * For undici and fetch: `new Agent({ connect: undiciConnector(pool) })`.
  * To offer HTTP/2, pass `ALPNProtocols: ['h2', 'http/1.1']`.
@@ -84,16 +52,43 @@ export function undiciConnector(
 ): Connector {
   checkDialer('dialer', dialer);
   checkCall('undiciConnector', 'tls', tls);
-  const limit = tls?.maxCachedSessions ?? MAX_CACHED_SESSIONS;
-  const sessions = new TlsSessions(checkInteger('tls.maxCachedSessions', limit, 0, Number.MAX_SAFE_INTEGER));
+  const given = tls?.maxCachedSessions ?? MAX_CACHED_SESSIONS;
+  const limit = checkInteger('tls.maxCachedSessions', given, 0, Number.MAX_SAFE_INTEGER);
+  /** The latest TLS session of each target, oldest first. */
+  const sessions = new Map<string, Buffer>();
+
+  const startTls = (key: string, options: ConnectionOptions): TLSSocket => {
+    const offered = sessions.get(key);
+    // A server that fails on a session would otherwise be offered it for ever.
+    const forget = (): unknown => sessions.get(key) === offered && sessions.delete(key);
+    const session = tls?.session ?? offered;
+    const socket = connect({ ALPNProtocols: ['http/1.1'], ...tls, session, ...options });
+    socket.once('error', forget).once('secureConnect', () => socket.off('error', forget));
+    // Node holds this event back until it has accepted the certificate.
+    return socket.on('session', (issued: Buffer) => {
+      sessions.delete(key);
+      dropOldest(sessions.set(key, issued), limit);
+    });
+  };
+
+  const open = (origin: Origin, fail: Fail): Socket => {
+    const { hostname: host, socketPath } = origin;
+    const secure = origin.protocol === 'https:';
+    const to = targetOf({ socketPath: socketPath ?? '', host, port: origin.port || (secure ? 443 : 80) });
+    if (!secure) return openPlain(dialer, to, fail);
+    // As in undici, a request's own name comes first: its `servername`, or else its Host header.
+    // SNI may not carry an IP address. Without a name, Node checks the certificate against `host`.
+    const servername = origin.servername || (tls?.servername ?? (isIP(host) ? undefined : host));
+    // Node checks no certificate on a resumed session, so the key holds the names to check as well as the address.
+    const key = JSON.stringify([to, host, servername]);
+    return openSecure(dialer, to, fail, (socket) => startTls(key, { host, servername, socket }));
+  };
+
   return (origin, callback) => {
     let inUse = false;
     let socket: Socket;
     try {
-      socket = open(dialer, origin, tls, sessions, (failed, error) => {
-        if (inUse) failInUse(failed, error);
-        else failed.destroy(error);
-      });
+      socket = open(origin, (failed, error) => (inUse ? failInUse(failed, error) : failed.destroy(error)));
     } catch (error) {
       process.nextTick(callback, asError(error), null);
       return;

@@ -1,6 +1,5 @@
 // The metrics of one registry, summed over its pools. No label holds a host or a target, so their number is fixed.
 import { Counter, Gauge, Histogram, type Metric } from 'prom-client';
-import type { Cancel } from '../core/time/clock.js';
 import { type HostState, KINDS, type Phase, TunnelError } from '../core/errors.js';
 import { countersOf } from '../pool/counters.js';
 import type { OnDemandPool, PoolEvents, TunnelPool } from '../pool/types.js';
@@ -25,7 +24,7 @@ export class PoolMetrics {
   /** By name, because prom-client renames a counter when it writes OpenMetrics. */
   readonly all = new Map<string, Metric>();
   /** Each pool, with its totals as last counted. */
-  readonly #pools = new Map<AnyPool, { counted: Totals; uses: number; unlisten: Cancel }>();
+  readonly #pools = new Map<AnyPool, { counted: Totals; uses: number }>();
 
   readonly #hosts = this.#make(Gauge, 'hosts', 'Hosts, by state', {
     labelNames: ['state'],
@@ -68,20 +67,19 @@ export class PoolMetrics {
 
   /** A pool that is added twice counts once, until it has been removed twice. */
   add(pool: AnyPool): void {
-    const entry = this.#pools.get(pool) ?? {
-      counted: countersOf(pool),
-      uses: 0,
-      unlisten: this.#listen(pool),
-    };
-    entry.uses += 1;
+    const entry = this.#pools.get(pool) ?? { counted: countersOf(pool), uses: 0 };
     this.#pools.set(pool, entry);
+    if (entry.uses++ > 0) return;
+    pool.on('attempt', this.#onAttempt);
+    pool.on('dial', this.#onDial);
   }
 
   remove(pool: AnyPool): void {
     const entry = this.#pools.get(pool);
     if (!entry || --entry.uses > 0) return;
     this.#countTotals();
-    entry.unlisten();
+    pool.off('attempt', this.#onAttempt);
+    pool.off('dial', this.#onDial);
     this.#pools.delete(pool);
   }
 
@@ -97,22 +95,15 @@ export class PoolMetrics {
     return metric;
   }
 
-  #listen(pool: AnyPool): Cancel {
-    const onAttempt = ({ phasesMs, error }: PoolEvents['attempt']): void => {
-      this.#attempts.inc({ outcome: outcomeOf(error) });
-      for (const [phase, ms] of Object.entries(phasesMs)) this.#phases.observe({ phase }, ms / 1000);
-    };
-    const onDial = ({ ms, error }: PoolEvents['dial']): void => {
-      this.#dials.inc({ outcome: outcomeOf(error) });
-      this.#dialTimes.observe(ms / 1000);
-    };
-    pool.on('attempt', onAttempt);
-    pool.on('dial', onDial);
-    return () => {
-      pool.off('attempt', onAttempt);
-      pool.off('dial', onDial);
-    };
-  }
+  readonly #onAttempt = ({ phasesMs, error }: PoolEvents['attempt']): void => {
+    this.#attempts.inc({ outcome: outcomeOf(error) });
+    for (const [phase, ms] of Object.entries(phasesMs)) this.#phases.observe({ phase }, ms / 1000);
+  };
+
+  readonly #onDial = ({ ms, error }: PoolEvents['dial']): void => {
+    this.#dials.inc({ outcome: outcomeOf(error) });
+    this.#dialTimes.observe(ms / 1000);
+  };
 
   #countHosts(): void {
     const hosts = [...this.#pools.keys()].flatMap((pool) => pool.status());

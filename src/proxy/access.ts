@@ -1,6 +1,6 @@
 // Who may use a proxy, and for which targets.
 import { createHash, timingSafeEqual } from 'node:crypto';
-import { BlockList, isIPv6 } from 'node:net';
+import { isIP } from 'node:net';
 import { canonicalHost, formatAddress } from '../core/address.js';
 import { runCallback } from '../core/callback.js';
 import {
@@ -11,6 +11,7 @@ import {
   configError,
   optional,
 } from '../core/check.js';
+import { canonicalAddress } from '../core/ip-address.js';
 import { type LocalAddress, resolveListen } from './bind.js';
 import { checkOnError, type OnError } from './client-errors.js';
 import type { ForwardOptions } from './forward.js';
@@ -42,21 +43,9 @@ export interface Access {
   allows: (to: Target) => boolean;
 }
 
-/** What differs between the protocols. */
-interface Rules {
-  checkCredentials(credentials: Credentials): void;
-  hasClientCertificates: boolean;
-  /** The ways to close an open proxy, for the error. */
-  cures: string;
-}
-
-const LOOPBACK = new BlockList();
-LOOPBACK.addSubnet('127.0.0.0', 8);
-LOOPBACK.addAddress('::1', 'ipv6');
-
 /** Text that is no IP address is not. */
 export function isLoopback(ip: string): boolean {
-  return LOOPBACK.check(ip, isIPv6(ip) ? 'ipv6' : 'ipv4');
+  return isIP(ip) !== 0 && /^(127\.|::1$)/.test(canonicalAddress(ip));
 }
 
 function checkCredentials(name: string, value: unknown): Credentials {
@@ -85,21 +74,23 @@ export function allowing(allow: (to: Target) => unknown): Access['allows'] {
   };
 }
 
+/** `cures` names the ways to close an open proxy. It is not given if clients need a certificate. */
 export async function checkAccess(
   given: Partial<Record<(typeof PROXY_OPTIONS)[number], unknown>>,
-  rules: Rules,
+  checkFit: (credentials: Credentials) => void,
+  cures: string | undefined,
 ): Promise<Access & { at: LocalAddress; onError: OnError }> {
   const credentials = optional('credentials', given.credentials, checkCredentials);
-  if (credentials) rules.checkCredentials(credentials);
+  if (credentials) checkFit(credentials);
   const allow = optional('allow', given.allow, checkFunction);
   const open = optional('insecureOpenProxy', given.insecureOpenProxy, checkBoolean);
   const onError = checkOnError(given.onError);
 
   const at = await resolveListen(given.listen);
-  if ('ips' in at && !at.ips.every(isLoopback) && !credentials && !rules.hasClientCertificates && !open) {
+  if ('ips' in at && !at.ips.every(isLoopback) && !credentials && cures && !open) {
     throw configError(
       `a proxy on ${formatAddress(at)} would let anyone who can reach it use your tunnels. ` +
-        `Listen on loopback, give ${rules.cures}, or set insecureOpenProxy`,
+        `Listen on loopback, give ${cures}, or set insecureOpenProxy`,
       Object.assign(new Error('the proxy would be open'), { code: 'ERR_OPEN_PROXY' }),
       'listen',
     );
@@ -108,6 +99,6 @@ export async function checkAccess(
     at,
     onError,
     admits: credentials && admitting(credentials),
-    allows: allow ? allowing(allow) : () => true,
+    allows: allowing(allow ?? (() => true)),
   };
 }

@@ -29,7 +29,8 @@ export interface Message<T> {
 
 export class Greeting {
   readonly #socket: Duplex;
-  readonly #cancels: Cancel[];
+  /** Stops listening to the socket. */
+  readonly end: Cancel;
   /** Why no more will be read. */
   #stopped: string | undefined;
   #wake: (() => void) | undefined;
@@ -39,11 +40,12 @@ export class Greeting {
     const onReadable = (): void => this.#wake?.();
     const onEnd = (): void => this.#stop('the client hung up in the middle of its request');
     socket.on('readable', onReadable).on('end', onEnd).on('close', onEnd);
-    this.#cancels = [
+    const cancels = [
       () => socket.off('readable', onReadable).off('end', onEnd).off('close', onEnd),
       afterRunTime(GREETING_MS, () => this.#stop(`no whole request within ${formatMs(GREETING_MS)}`)),
       onAbort(closed, () => this.#stop('the listener was closed before the request was whole')),
     ];
+    this.end = () => cancels.forEach((cancel) => cancel());
   }
 
   #stop(cause: string): void {
@@ -70,9 +72,5 @@ export class Greeting {
 
   reply(bytes: Buffer): void {
     this.#socket.write(bytes);
-  }
-
-  end(): void {
-    for (const cancel of this.#cancels) cancel();
   }
 }

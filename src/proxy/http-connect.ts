@@ -138,11 +138,6 @@ function checkTls(name: string, value: unknown): TlsOptions {
   return tls;
 }
 
-/** Without a `ca`, a certificate from any public CA would pass. */
-function demandsCertificates(tls: TlsOptions | undefined): boolean {
-  return tls?.requestCert === true && tls.rejectUnauthorized !== false && Boolean(tls.ca);
-}
-
 /** An HTTP proxy that serves CONNECT, and whose connections go through the dialer. */
 export async function serveHttpConnect<At extends Address | number>(
   dialer: Dialer,
@@ -151,10 +146,9 @@ export async function serveHttpConnect<At extends Address | number>(
   checkDialer('dialer', dialer);
   const given = checkObject('the options of serveHttpConnect', options, [...PROXY_OPTIONS, 'tls']);
   const tls = optional('tls', given.tls, checkTls);
-  const access = await checkAccess(given, {
-    checkCredentials,
-    hasClientCertificates: demandsCertificates(tls),
-    cures: 'credentials or client certificates (tls.requestCert and tls.ca)',
-  });
+  // Without a `ca`, a certificate from any public CA would pass.
+  const demandsCertificates = tls?.requestCert === true && tls.rejectUnauthorized !== false && tls.ca;
+  const cures = 'credentials or client certificates (tls.requestCert and tls.ca)';
+  const access = await checkAccess(given, checkCredentials, demandsCertificates ? undefined : cures);
   return listenLocally<At>(dialer, { ...access, tls }, (client) => serveClient(client, httpConnect, access));
 }

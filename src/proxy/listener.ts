@@ -18,10 +18,9 @@ import {
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
-import { afterRunTime } from '../core/time/clock.js';
-import { settleAll } from '../core/time/deadline.js';
+import { settleAll, within } from '../core/time/deadline.js';
 import { bind, type LocalAddress } from './bind.js';
-import { cutReporter, dialFailure, type OnError } from './client-errors.js';
+import { dialFailure, type OnError } from './client-errors.js';
 import { GREETING_MS } from './greeting.js';
 import { OpenSockets } from './open-sockets.js';
 import { cut, noteSent, transportOf } from './reset.js';
@@ -91,25 +90,19 @@ function handshakeFailure(cause: Error, socket: TLSSocket): TunnelError | undefi
   );
 }
 
-function secureServer(
-  tls: TlsOptions,
-  sockets: OpenSockets,
-  accept: (socket: Socket) => void,
-  report: OnError,
-): Server {
+function secureServer(tls: TlsOptions, sockets: OpenSockets, accept: (socket: Socket) => void): Server {
   try {
     // Half-open only after the handshake, or a client that hangs up during it would stay until the deadline.
     return createTlsServer({ handshakeTimeout: GREETING_MS, ...tls, ...SOCKET_OPTIONS, allowHalfOpen: false })
       .on('connection', (transport: Socket) => sockets.add(transport))
       .on('secureConnection', (socket) => {
-        socket.allowHalfOpen = true;
         accept(socket);
         sockets.delete(transportOf(socket));
       })
       .on('tlsClientError', (error, socket) => {
         log(`a client's TLS handshake failed: ${messageOf(error)}`);
         const failure = handshakeFailure(error, socket);
-        if (failure) report(failure);
+        if (failure) sockets.report(failure);
         // Node only reports a handshake that timed out, and leaves it open.
         socket.destroy();
       });
@@ -121,8 +114,10 @@ function secureServer(
 /** A client for which it rejects is reset. */
 type Serve = (client: Client) => Promise<void>;
 
-function serveOne(socket: Duplex, dialer: Dialer, sockets: OpenSockets, report: OnError, serve: Serve): void {
-  const { signal } = sockets;
+function serveOne(socket: Duplex, dialer: Dialer, sockets: OpenSockets, serve: Serve): void {
+  const { signal, report } = sockets;
+  socket.allowHalfOpen = true;
+  sockets.add(socket);
   const connectTo = async (to: Endpoint, accepted?: Buffer): Promise<void> => {
     const target = await dialFor({ socket, signal, report }, dialer, to);
     sockets.add(target, socket instanceof Socket ? socket : undefined);
@@ -131,7 +126,7 @@ function serveOne(socket: Duplex, dialer: Dialer, sockets: OpenSockets, report: 
       socket.write(accepted);
       noteSent(socket, accepted.length);
     }
-    splice(socket, target, cutReporter(to, target, report));
+    splice(socket, target, to, report);
   };
   serve({ socket, signal, report, connectTo }).catch((error: unknown) => {
     log(`reset a client: ${messageOf(error)}`);
@@ -144,14 +139,10 @@ export async function listenLocally<At>(
   { at, tls, onError }: { at: LocalAddress; tls?: TlsOptions; onError: OnError },
   serve: Serve,
 ): Promise<BoundListener<BoundAddress<At>>> {
-  const sockets = new OpenSockets();
-  const report = sockets.untilCut(onError);
-  const accept = (socket: Socket): void => {
-    sockets.add(socket);
-    serveOne(socket, dialer, sockets, report, serve);
-  };
+  const sockets = new OpenSockets(onError);
+  const accept = (socket: Socket): void => serveOne(socket, dialer, sockets, serve);
   const bound = await bind(
-    () => (tls ? secureServer(tls, sockets, accept, report) : createServer(SOCKET_OPTIONS, accept)),
+    () => (tls ? secureServer(tls, sockets, accept) : createServer(SOCKET_OPTIONS, accept)),
     at,
   );
   log(`listening on ${formatAddress(bound.address)}`);
@@ -168,21 +159,17 @@ export async function listenLocally<At>(
 
 /** Connects from this machine. */
 function directDialer(connectMs: number): Dialer {
+  const late = (): Error =>
+    new TunnelError('timeout', `no connection within ${formatMs(connectMs)}`, { phase: 'connect' });
   return {
     async dial(to, { signal } = {}) {
       const socket = connect({ ...(to as Endpoint), ...SOCKET_OPTIONS });
-      const cancel = afterRunTime(connectMs, () => {
-        const message = `no connection within ${formatMs(connectMs)}`;
-        socket.destroy(new TunnelError('timeout', message, { phase: 'connect' }));
-      });
       try {
-        await once(socket, 'connect', { signal });
+        await within(connectMs, signal as AbortSignal, once(socket, 'connect'), late);
         return socket;
       } catch (error) {
         socket.destroy();
         throw error;
-      } finally {
-        cancel();
       }
     },
   };
@@ -194,14 +181,9 @@ export async function listenRemotely<At>(
   { at, connectMs, onError }: { at: Endpoint; connectMs: number; onError: OnError },
   serve: Serve,
 ): Promise<BoundListener<BoundAddress<At>>> {
-  const sockets = new OpenSockets();
-  const report = sockets.untilCut(onError);
+  const sockets = new OpenSockets(onError);
   const dialer = directDialer(connectMs);
-  const listener = await remote.listen(at, (socket) => {
-    socket.allowHalfOpen = true;
-    sockets.add(socket);
-    serveOne(socket, dialer, sockets, report, serve);
-  });
+  const listener = await remote.listen(at, (socket) => serveOne(socket, dialer, sockets, serve));
 
   return boundListener({
     address: listener.address,

@@ -40,17 +40,16 @@ export class OpenSockets {
   readonly #drains = new Set<AbortController>();
   /** Whether bytes that a local peer had written were dropped during a drain. */
   #hasLost = false;
+  /** What `close` cuts is no failure to report. */
+  readonly report: OnError;
+
+  constructor(onError: OnError) {
+    this.report = (error) => this.signal.aborted || onError(error);
+  }
 
   /** Aborts just before the cut, so that a request that still waits can be answered. */
   get signal(): AbortSignal {
     return this.#drainOver.signal;
-  }
-
-  /** What `close` cuts is no failure to report. */
-  untilCut(onError: OnError): OnError {
-    return (error) => {
-      if (!this.signal.aborted) onError(error);
-    };
   }
 
   add(socket: Duplex, local?: Socket): void {

@@ -138,10 +138,6 @@ export async function serveSocks5<At extends Address | number>(
 ): Promise<BoundListener<BoundAddress<At>>> {
   checkDialer('dialer', dialer);
   const given = checkObject('the options of serveSocks5', options, PROXY_OPTIONS);
-  const access = await checkAccess(given, {
-    checkCredentials,
-    hasClientCertificates: false,
-    cures: 'credentials',
-  });
+  const access = await checkAccess(given, checkCredentials, 'credentials');
   return listenLocally<At>(dialer, access, (client) => serveClient(client, socks5, access));
 }

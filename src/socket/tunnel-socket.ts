@@ -1,19 +1,33 @@
 import { type AddressInfo, isIP, type Server, type SocketReadyState } from 'node:net';
 import { Duplex } from 'node:stream';
 import { onAbort } from '../core/abort.js';
-import type { Endpoint } from '../core/address.js';
+import { type Endpoint, parseAddress } from '../core/address.js';
 import { ignore } from '../core/callback.js';
 import { checkNumber, configError, MAX_TIMER_MS } from '../core/check.js';
 import { currentContext, NO_CONTEXT } from '../core/context.js';
-import { checkDialer, type Dialer } from '../core/dialer.js';
+import { checkDialer, type Dialer, dialStream } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { type ByteStream, writeAll } from './byte-stream.js';
 import { DuplexStream } from './duplex-stream.js';
-import { connectOptions, dialTarget, type SocketConnectOptions, targetOf } from './socket-dial.js';
-import { droppedWriteError, streamError, writeAfterEofError } from './socket-errors.js';
+import { connectError, droppedWriteError, streamError, writeAfterEofError } from './socket-errors.js';
 
 /** Each chunk in a stream's buffer costs some 200 bytes, however small it is. Those that wait outside it are joined. */
 const MAX_BUFFERED_CHUNKS = 64;
+
+/** As in `net.connect`. Its other options are accepted, and mean nothing in a tunnel. */
+export interface SocketConnectOptions {
+  port?: number;
+  /** Default: `localhost`, as the SSH host sees it. */
+  host?: string;
+  path?: string;
+  signal?: AbortSignal;
+  timeout?: number;
+}
+
+function connectOptions(first: number | string | SocketConnectOptions, host?: string): SocketConnectOptions {
+  if (typeof first === 'object') return { ...first };
+  return typeof first === 'string' && !/^\d+$/.test(first) ? { path: first } : { port: Number(first), host };
+}
 
 type Callback = (error?: Error | null) => void;
 
@@ -330,11 +344,27 @@ export class TunnelSocket extends Duplex {
     if (pending) process.nextTick(pending.callback, error ?? droppedWriteError(this.via));
   }
 
-  async #dial(dialer: Dialer, options: SocketConnectOptions, signal: AbortSignal): Promise<void> {
-    const to = targetOf(options);
-    const dialed = await dialTarget(dialer, to, signal, (name) => {
-      if (this.connecting) this.#guard(() => this.emit('lookup', null, name, null, name));
+  async #dial(
+    dialer: Dialer,
+    { path, host, port }: SocketConnectOptions,
+    signal: AbortSignal,
+  ): Promise<void> {
+    const to = parseAddress(
+      'the target',
+      path ? { path } : { host: host || 'localhost', port: Number(port) },
+    );
+    // The SSH host resolves a name, and does not say when or to what. Clients such as got wait for `lookup` to stop one
+    // deadline and start the next, so it comes as soon as they can listen, and before `connect`.
+    let name = 'host' in to && !isIP(to.host) ? to.host : undefined;
+    const announceLookup = (): void => {
+      if (name && this.connecting) this.#guard(() => this.emit('lookup', null, name, null, name));
+      name = undefined;
+    };
+    if (name) setImmediate(announceLookup);
+    const dialed = await dialStream(dialer, to, { signal, allowHalfOpen: true }).catch((error: unknown) => {
+      throw connectError(error, to, signal);
     });
+    announceLookup();
     if (this.destroyed) {
       dialed.destroy();
       return;

@@ -6,8 +6,9 @@ import { report } from '../output/report.js';
 import type { Ask } from '../output/terminal.js';
 import { runProgram } from '../program.js';
 import { run } from '../run.js';
-import { type Answer, ATTENDED, type DaemonMessage } from './messages.js';
+import type { Answer, DaemonMessage } from './launch.js';
 
+// The first argument says whether the launcher can prompt.
 const [mode, ...argv] = process.argv.slice(2);
 const waiting = new Map<number, (text: string) => void>();
 const detached = new AbortController();
@@ -44,12 +45,12 @@ function stopIfAbandoned(): void {
   if (!detached.signal.aborted) process.kill(process.pid, 'SIGTERM');
 }
 
-process.on('message', ({ id, text }: Answer) => waiting.get(id)?.(text)).on('disconnect', stopIfAbandoned);
+process.on('message', ([id, text]: Answer) => waiting.get(id)?.(text)).on('disconnect', stopIfAbandoned);
 if (!process.connected) stopIfAbandoned();
-report.copyTo((line) => tell({ type: 'log', line }));
+report.copy = (line) => tell({ type: 'log', line });
 
 void runProgram(() =>
-  run(parseArguments(argv), mode === ATTENDED ? askThroughLauncher : undefined, detach),
+  run(parseArguments(argv), mode === '--attended' ? askThroughLauncher : undefined, detach),
 ).then(() => {
   if (process.exitCode !== 0) tell({ type: 'failed' });
   process.off('disconnect', stopIfAbandoned).channel?.unref();

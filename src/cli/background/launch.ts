@@ -3,20 +3,28 @@
 import { fork } from 'node:child_process';
 import { isatty } from 'node:tty';
 import { report } from '../output/report.js';
-import { terminal } from '../output/terminal.js';
+import { type Question, terminal } from '../output/terminal.js';
 import { ignoreSignal } from '../program.js';
-import { type Answer, ATTENDED, type DaemonMessage, UNATTENDED } from './messages.js';
+
+/** What the two processes tell each other. Secrets travel only here, over a private socket pair. */
+export type DaemonMessage =
+  | { type: 'log'; line: string }
+  | { type: 'ask'; id: number; question: Question }
+  | { type: 'withdraw'; id: number }
+  | { type: 'started' }
+  /** It has logged why, and is about to exit. */
+  | { type: 'failed' };
+export type Answer = [id: number, text: string];
 
 /** Gives the exit code. Unless that is 0, no process is left running. */
 export function launch(argv: string[], logFile: number | undefined): Promise<number> {
   const ask = terminal();
   // It holds none of our streams, so a caller that reads them to their end is not kept waiting.
-  const daemon = fork(new URL('daemon.js', import.meta.url), [ask ? ATTENDED : UNATTENDED, ...argv], {
+  const daemon = fork(new URL('daemon.js', import.meta.url), [ask ? '--attended' : '--unattended', ...argv], {
     detached: true,
     stdio: ['ignore', 'ignore', logFile ?? 'ignore', 'ipc'],
   });
   const questions = new Map<number, AbortController>();
-  const withdrawAll = (): void => questions.forEach((question) => question.abort());
   let interruption: NodeJS.Signals | undefined;
   let hasSaidWhy = false;
 
@@ -31,14 +39,14 @@ export function launch(argv: string[], logFile: number | undefined): Promise<num
 
   return new Promise<number>((resolve, reject) => {
     daemon.on('message', (message: DaemonMessage) => {
-      if (message.type === 'log') report.relay(message.line);
+      if (message.type === 'log') report.write(message.line);
       else if (message.type === 'failed') hasSaidWhy = true;
       else if (message.type === 'withdraw') questions.get(message.id)?.abort();
       else if (message.type === 'ask') {
         const { id, question } = message;
         const wanted = new AbortController();
         questions.set(id, wanted);
-        const answer = (text: string): unknown => daemon.send({ id, text } satisfies Answer, () => undefined);
+        const answer = (text: string): unknown => daemon.send([id, text] satisfies Answer, () => undefined);
         ask?.(question, wanted.signal).then(answer, () => answer(''));
       } else if (!interruption) {
         if (daemon.connected) daemon.disconnect();
@@ -54,5 +62,5 @@ export function launch(argv: string[], logFile: number | undefined): Promise<num
       if (hasSaidWhy) resolve(code ?? 1);
       else reject(new Error(`stopped before it went to the background (${how})`));
     });
-  }).finally(withdrawAll);
+  }).finally(() => questions.forEach((question) => question.abort()));
 }

@@ -27,7 +27,6 @@ export class RemoteForward {
   /** By destination, who waits for the end of its next request. */
   readonly #awaited = new Map<string, () => void>();
   #wasGranted = false;
-  #mayGiveUp = (): boolean => true;
 
   constructor(forward: PlannedForward, running: Running) {
     const { listen, label, to } = forward;
@@ -45,9 +44,8 @@ export class RemoteForward {
     return this.#serving.size > 0;
   }
 
-  /** Resolves once every destination has granted it. Rejects at a stop, or for ExitOnForwardFailure if `mayGiveUp` agrees. */
-  async open(mayGiveUp: () => boolean): Promise<void> {
-    this.#mayGiveUp = mayGiveUp;
+  /** Resolves once every destination has granted it. Rejects at a stop, or for ExitOnForwardFailure while the command `mayGiveUp`. */
+  async open(): Promise<void> {
     await Promise.all(this.#forward.destinations.map((destination) => this.#openOn(destination)));
   }
 
@@ -110,7 +108,7 @@ export class RemoteForward {
     const isNews = !this.#refused.has(destination.name);
     this.#refused.add(destination.name);
     const isRefusedByAll = !this.#wasGranted && this.#refused.size === destinations.length;
-    if (isRefusedByAll && isOn(destination.settings, 'exitonforwardfailure') && this.#mayGiveUp()) {
+    if (isRefusedByAll && isOn(destination.settings, 'exitonforwardfailure') && this.#running.mayGiveUp) {
       throw new Error(`${label}: ${error.message}`, { cause: error });
     }
     // After a grant, a refusal is most likely sshd holding the port for a dead connection, which passes.

@@ -12,35 +12,20 @@ class Report {
   verbosity: Verbosity = 'normal';
   #held: string[] | undefined;
   readonly #warned = new Set<string>();
-  #file: number | undefined;
-  #copy: ((line: string) => void) | undefined;
-
   /** The log goes to this descriptor in place of stderr. */
-  logTo(file: number): void {
-    this.#file = file;
-    this.#takeDebugLog();
-  }
-
-  /** `copy` hears every line too. */
-  copyTo(copy: (line: string) => void): void {
-    this.#copy = copy;
-    this.#takeDebugLog();
-  }
+  file: number | undefined;
+  /** Hears every line too. */
+  copy: ((line: string) => void) | undefined;
 
   /** The error that ends the command goes to stderr even if there is a log file. */
   fatal(line: string): void {
-    this.#write(`tunnelpool: ${line}`);
-    if (this.#file !== undefined) process.stderr.write(`tunnelpool: ${printable(line)}\n`);
+    this.write(`tunnelpool: ${line}`);
+    if (this.file !== undefined) process.stderr.write(`tunnelpool: ${printable(line)}\n`);
   }
 
   /** A failure that will last until somebody mends it. -q does not hush it. */
   alert(line: string): void {
-    this.#write(`${new Date().toISOString()} ${line}`);
-  }
-
-  /** A line that the background process has logged. */
-  relay(line: string): void {
-    this.#write(line);
+    this.write(`${new Date().toISOString()} ${line}`);
   }
 
   /** Once only, however many destinations share the cause. */
@@ -63,24 +48,20 @@ class Report {
     const held: string[] = (this.#held = []);
     return () => {
       this.#held = undefined;
-      for (const line of held) this.#write(line);
+      for (const line of held) this.write(line);
     };
   }
 
-  #takeDebugLog(): void {
-    createDebug.log = (...parts: unknown[]) => this.#write(stripVTControlCharacters(format(...parts)));
-  }
-
-  #write(line: string): void {
+  write(line: string): void {
     if (this.#held && this.#held.length < MAX_HELD_LINES) {
       this.#held.push(line);
       return;
     }
-    this.#copy?.(line);
+    this.copy?.(line);
     const text = `${printable(line)}\n`;
     try {
-      if (this.#file === undefined) process.stderr.write(text);
-      else appendFileSync(this.#file, text);
+      if (this.file === undefined) process.stderr.write(text);
+      else appendFileSync(this.file, text);
     } catch {
       // A full disk is no reason to drop the tunnels.
     }
@@ -88,3 +69,4 @@ class Report {
 }
 
 export const report = new Report();
+createDebug.log = (...parts: unknown[]) => report.write(stripVTControlCharacters(format(...parts)));

@@ -1,4 +1,4 @@
-import { createServer, type RequestListener, type Server } from 'node:http';
+import { createServer, type RequestListener } from 'node:http';
 import { boundListener } from '../../core/dialer.js';
 import { codeOf, messageOf } from '../../core/errors.js';
 import { printable } from '../../core/text.js';
@@ -11,13 +11,7 @@ import type { Running } from '../forwards/forward-plan.js';
 import type { RemoteForward } from '../forwards/remote-forward.js';
 import { report } from './report.js';
 
-interface Answer {
-  status: number;
-  body: string;
-  type?: string;
-}
-
-const REQUEST_MS = 10_000;
+type Answer = [status: number, body: string, type?: string];
 
 /** Loaded on demand: nothing else in the command needs prom-client to be installed. */
 async function metricsOf(pool: TunnelPool): Promise<() => Promise<Answer>> {
@@ -28,11 +22,11 @@ async function metricsOf(pool: TunnelPool): Promise<() => Promise<Answer>> {
     ]);
     const registry = new Registry();
     registerMetrics(pool, registry);
-    return async () => ({ status: 200, body: await registry.metrics(), type: registry.contentType });
+    return async () => [200, await registry.metrics(), registry.contentType];
   } catch (error) {
     if (!/MODULE_NOT_FOUND/.test(codeOf(error) ?? '')) throw error;
     const body = '/metrics needs the package prom-client. Install it beside tunnelpool\n';
-    return () => Promise.resolve({ status: 501, body });
+    return () => Promise.resolve([501, body]);
   }
 }
 
@@ -53,28 +47,26 @@ export async function serveStatus(
   const { pool } = running;
   const metrics = await metricsOf(pool);
   const answer = async (method: string | undefined, path: string | undefined): Promise<Answer> => {
-    if (method !== 'GET' && method !== 'HEAD') return { status: 405, body: 'use GET\n' };
-    if (path === '/healthz') return { status: 200, body: 'ok\n' };
+    if (method !== 'GET' && method !== 'HEAD') return [405, 'use GET\n'];
+    if (path === '/healthz') return [200, 'ok\n'];
     if (path === '/metrics') return metrics();
-    if (path !== '/readyz') return { status: 404, body: 'try /healthz, /readyz or /metrics\n' };
+    if (path !== '/readyz') return [404, 'try /healthz, /readyz or /metrics\n'];
     const problem = whyNotReady(running, remote);
     const lines = [problem ?? 'ok', ...pool.status().map(({ name, state }) => `${name}: ${state}`)];
-    return { status: problem === undefined ? 200 : 503, body: `${lines.map(printable).join('\n')}\n` };
+    return [problem === undefined ? 200 : 503, `${lines.map(printable).join('\n')}\n`];
   };
   const handler: RequestListener = (request, response) => {
     void answer(request.method, request.url?.split('?')[0])
       .catch((error: unknown): Answer => {
         report.warn(`--status: ${messageOf(error)}`);
-        return { status: 500, body: 'failed. See the log\n' };
+        return [500, 'failed. See the log\n'];
       })
-      .then(({ status, body, type = 'text/plain; charset=utf-8' }) => {
+      .then(([status, body, type = 'text/plain; charset=utf-8']) => {
         response.writeHead(status, { 'content-type': type, allow: 'GET, HEAD' }).end(body);
       });
   };
-  const create = (): Server =>
-    createServer({ headersTimeout: REQUEST_MS, requestTimeout: REQUEST_MS }, handler);
   return openListener('--status', 'status', at, settings, async (listen) => {
-    const { address, servers, stop } = await bind(create, await resolveListen(listen));
+    const { address, servers, stop } = await bind(() => createServer(handler), await resolveListen(listen));
     const close = (): Promise<void> => {
       stop();
       for (const server of servers) server.closeAllConnections();

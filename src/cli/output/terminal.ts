@@ -15,9 +15,8 @@ export type Ask = (question: Question, signal: AbortSignal) => Promise<string>;
 let lastTurn: Promise<unknown> = Promise.resolve();
 
 /** Asks one question at a time, however many destinations have one. */
-const ask: Ask = ({ prompt, echo, linesAbove }, signal) => {
-  const line = printable(prompt.replace(/\r?\n/g, ' '));
-  const answer = lastTurn.then(() => askNow(line, echo, signal, linesAbove));
+const ask: Ask = (question, signal) => {
+  const answer = lastTurn.then(() => askNow(question, signal));
   lastTurn = answer.catch(() => undefined);
   return answer;
 };
@@ -27,13 +26,9 @@ export function terminal(): Ask | undefined {
   return isatty(0) && (isatty(2) || isatty(1)) ? ask : undefined;
 }
 
-async function askNow(
-  prompt: string,
-  echo: boolean,
-  signal: AbortSignal,
-  linesAbove: string[],
-): Promise<string> {
+async function askNow({ prompt: text, echo, linesAbove }: Question, signal: AbortSignal): Promise<string> {
   signal.throwIfAborted();
+  const prompt = printable(text.replace(/\r?\n/g, ' '));
   const screen = isatty(2) ? process.stderr : process.stdout;
   const nowhere = new Writable({ write: (_chunk, _encoding, done) => done() });
   // The terminal stops echoing here, before the prompt invites anyone to type.
