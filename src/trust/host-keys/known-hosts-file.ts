@@ -29,7 +29,6 @@ export class KnownHostsFile {
 
   readonly path: string;
   #last: { stamp: string | undefined; bytes: Buffer; index: KnownHostsIndex } | undefined;
-  #appending: Promise<unknown> = Promise.resolve();
   readonly #turns = new Map<string, Promise<unknown>>();
 
   private constructor(path: string) {
@@ -86,7 +85,8 @@ export class KnownHostsFile {
   }
 
   append(line: string): Promise<void> {
-    const result = this.#appending.then(async () => {
+    // All lines take turns, under a name that no host has.
+    return this.inTurn('', async () => {
       await mkdir(dirname(this.path), { recursive: true, mode: 0o700 });
       const file = await open(this.path, 'a+', 0o600);
       try {
@@ -99,7 +99,5 @@ export class KnownHostsFile {
         await file.close();
       }
     });
-    this.#appending = result.catch(ignore);
-    return result;
   }
 }

@@ -46,10 +46,9 @@ const USUAL_RULES: KnownHostsRules = {
     `set hostKeys to pinnedHostKeys(['${fingerprint}']) or knownHosts({ acceptNew: true })`,
 };
 
-/** An entry, and its file and line. */
-type Found = Entry & { place: string };
-/** `new` is a host of which the files know nothing. */
-type Verdict = true | HostKeyRefusal | 'new';
+/** An entry, its file, and that with its line. */
+type Found = Entry & { path: string; place: string };
+type Verdict = true | HostKeyRefusal;
 
 function defaultPaths(): string[] {
   const folder = sshFolder();
@@ -72,33 +71,8 @@ function checkPath(name: string, value: unknown): string {
   return folder && path.startsWith('~/') ? join(dirname(folder), path.slice(2)) : resolve(path);
 }
 
-async function search(
-  snapshots: Snapshot[],
-  find: (index: KnownHostsIndex) => Entry[] | Promise<Entry[]>,
-): Promise<Found[]> {
-  const found = snapshots.map(async ({ path, index }) =>
-    (await find(index)).map((entry) => ({ ...entry, place: `${path}:${entry.line}` })),
-  );
-  return (await Promise.all(found)).flat();
-}
-
 function unknown(detail: string): HostKeyRefusal {
   return { reason: 'host-key-unknown', detail };
-}
-
-/** What the lines that hold this very key say of it, if there are any. */
-async function judgeKey(
-  snapshots: Snapshot[],
-  name: string,
-  blob: Buffer,
-  signal: AbortSignal,
-  subject = 'It',
-): Promise<true | HostKeyRefusal | undefined> {
-  const entries = await search(snapshots, (index) => index.withKey(name, blob.toString('base64'), signal));
-  const revoked = entries.find((entry) => entry.marker === '@revoked');
-  if (revoked)
-    return { reason: 'host-key-revoked', detail: `${subject} is marked @revoked at ${revoked.place}` };
-  return entries.length > 0 || undefined;
 }
 
 /** As in ssh, a type does not count if the first key on record of that type is revoked. */
@@ -112,119 +86,73 @@ function typesOnRecord(entries: Entry[]): string[] {
 
 function changed(name: string, entry: Found): HostKeyRefusal {
   const fingerprint = fingerprintOf(bareKeyOf(Buffer.from(entry.base64, 'base64')));
-  const path = entry.place.replace(/:\d+$/, '');
   const quoted = (word: string): string => `'${word.replaceAll("'", `'\\''`)}'`;
   return {
     reason: 'host-key-changed',
     detail:
       `${entry.place} has ${entry.type} ${fingerprint}. Someone may be intercepting the connection. ` +
-      `If the host really has a new key, remove the old one with: ssh-keygen -R ${quoted(name)} -f ${quoted(path)}`,
+      `If the host really has a new key, remove the old one with: ssh-keygen -R ${quoted(name)} -f ${quoted(entry.path)}`,
   };
 }
 
-/** A certificate is revoked with its key, and with its authority. */
-async function revocationOf(
-  snapshots: Snapshot[],
-  name: string,
-  { fields, signer }: HostCertificate,
-  signal: AbortSignal,
-): Promise<HostKeyRefusal | undefined> {
-  const verdicts = [
-    await judgeKey(snapshots, name, fields.keyBlob, signal),
-    await judgeKey(snapshots, name, fields.authority, signal, `Its certificate's authority ${signer}`),
-  ];
-  return verdicts.find((verdict) => typeof verdict === 'object');
-}
-
-async function judgeBareKey(
-  snapshots: Snapshot[],
-  name: string,
-  key: HostKey,
-  { hostname, port, signal }: HostKeyContext,
-): Promise<Verdict> {
-  const verdict = await judgeKey(snapshots, name, key.blob, signal);
-  if (verdict) return verdict;
-
-  const entries = await search(snapshots, (index) => index.lookUp(name, signal));
-  const others = entries.filter((entry) => !entry.marker);
-  const other = others.find((entry) => entry.type === key.type) ?? others[0];
-  if (other) return changed(name, other);
-
-  // Where no key is on record for the port, ssh takes a key that is on record for the bare name.
-  if (port === 22) return 'new';
-  return (await judgeKey(snapshots, recordName(hostname, 22), key.blob, signal)) ?? 'new';
-}
-
-class KnownHosts implements HostKeyPolicy {
-  readonly #files: KnownHostsFile[];
-  readonly #acceptNew: boolean;
+/** What the files say of one host at one moment. */
+class HostRecords {
+  readonly #snapshots: Snapshot[];
   readonly #rules: KnownHostsRules;
+  readonly #context: HostKeyContext;
+  readonly #name: string;
+  /** Without the port. */
+  readonly #bareName: string;
 
-  constructor(paths: string[], acceptNew: boolean, rules: KnownHostsRules) {
+  constructor(snapshots: Snapshot[], rules: KnownHostsRules, context: HostKeyContext) {
+    this.#snapshots = snapshots;
     this.#rules = rules;
-    this.#files = [...new Set(paths)].map((path) => KnownHostsFile.at(path));
-    this.#acceptNew = acceptNew;
+    this.#context = context;
+    this.#name = recordName(context.hostname, context.port);
+    this.#bareName = recordName(context.hostname, 22);
   }
 
-  // Fields and not methods, so that `{ ...knownHosts(), verify }` keeps working. The files outlive each call.
-  readonly keyTypes = (context: HostKeyContext): Promise<string[]> => detached(() => this.#keyTypes(context));
-  readonly verify = (key: HostKey, context: HostKeyContext): Promise<true | HostKeyRefusal> =>
-    detached(() => this.#verify(key, context));
-
-  async #keyTypes({ hostname, port, signal }: HostKeyContext): Promise<string[]> {
-    const name = recordName(hostname, port);
-    const snapshots = await this.#read();
-    const entries = await search(snapshots, (index) => index.lookUp(name, signal));
+  async keyTypes(): Promise<string[]> {
+    const entries = await this.#entries();
     const types = typesOnRecord(entries);
-    const isCovered = (each: string): boolean =>
-      snapshots.some(({ index }) => index.authoritiesFor([each]).length > 0);
-    if (isCovered(name)) return [...CERTIFICATE_TYPES, ...types];
+    if ((await this.#authoritiesFor(this.#name)).length > 0) return [...CERTIFICATE_TYPES, ...types];
     // Only a certificate can show that it, or its authority, is revoked.
     const mayBeRevoked =
       this.#rules.hasRevocationList === true || entries.some(({ marker }) => marker === '@revoked');
-    if (!mayBeRevoked && !isCovered(recordName(hostname, 22))) return types;
+    if (!mayBeRevoked && (await this.#authoritiesFor(this.#bareName)).length === 0) return types;
     // Neither that nor an authority of the bare name outranks the types that are on record for the port.
     return [...(types.length > 0 ? types.map(certificateType) : CERTIFICATE_TYPES), ...types];
   }
 
-  async #verify(key: HostKey, context: HostKeyContext): Promise<true | HostKeyRefusal> {
-    const name = recordName(context.hostname, context.port);
-    const [first] = this.#files;
-    const decide = async (): Promise<true | HostKeyRefusal> => {
-      const snapshots = await this.#read();
-      const verdict = await this.#judge(snapshots, name, key, context);
-      if (verdict !== 'new') return verdict;
-      const problems = snapshots.flatMap(({ path, problem }) => (problem ? `${path} ${problem}` : []));
-      // A file that we cannot read may hold another key for this host.
-      if (problems.length > 0) return unknown(`No key for ${name} was found, and ${problems.join(', and ')}`);
-      if (first && this.#acceptNew) return this.#record(first, name, key, context.signal);
-      return unknown(
-        `No key for ${name} is in ${snapshots.map(({ path }) => path).join(', ') || 'any file'}. ` +
-          `Check the fingerprint, then connect once with ssh, or ${this.#rules.cure(key)}`,
-      );
-    };
-    // Of parallel attempts at a new host, the first records its key and the rest are held to that.
-    return first && this.#acceptNew ? first.inTurn(name, decide) : decide();
-  }
-
-  #read(): Promise<Snapshot[]> {
-    return Promise.all(this.#files.map((file) => file.read()));
-  }
-
-  async #judge(snapshots: Snapshot[], name: string, key: HostKey, context: HostKeyContext): Promise<Verdict> {
-    const unread = snapshots.find(({ tooLarge }) => tooLarge);
+  /** The key of a host that is new goes to `recordIn`, if there is one. */
+  async verify(key: HostKey, recordIn: KnownHostsFile | undefined): Promise<Verdict> {
+    const unread = this.#snapshots.find(({ tooLarge }) => tooLarge);
     if (unread) return unknown(`${unread.path} ${unread.problem ?? ''}`);
-    const names = [...new Set([name, recordName(context.hostname, 22)])];
-    const [authority] = await search(snapshots, (index) => index.authoritiesFor(names));
+    const verdict = await this.#judge(key);
+    if (verdict) return verdict;
+    const problems = this.#snapshots.flatMap(({ path, problem }) => (problem ? `${path} ${problem}` : []));
+    // A file that we cannot read may hold another key for this host.
+    if (problems.length > 0)
+      return unknown(`No key for ${this.#name} was found, and ${problems.join(', and ')}`);
+    if (recordIn) return this.#record(recordIn, key);
+    return unknown(
+      `No key for ${this.#name} is in ${this.#snapshots.map(({ path }) => path).join(', ') || 'any file'}. ` +
+        `Check the fingerprint, then connect once with ssh, or ${this.#rules.cure(key)}`,
+    );
+  }
+
+  /** Gives nothing for a host of which the files know nothing. */
+  async #judge(key: HostKey): Promise<Verdict | undefined> {
+    const [authority] = await this.#authoritiesFor(this.#name, this.#bareName);
     const certificate = HostCertificate.of(key);
 
     let refusal: HostKeyRefusal | undefined;
     if (certificate) {
-      const revoked = await revocationOf(snapshots, name, certificate, context.signal);
+      const revoked = await this.#revocationOf(certificate, this.#name);
       if (revoked) return revoked;
-      const forgery = await certificate.forgery(context.signal);
+      const forgery = await certificate.forgery(this.#context.signal);
       if (forgery) return unknown(forgery);
-      const verdict = await this.#judgeCertificate(snapshots, names, certificate, context);
+      const verdict = await this.#judgeCertificate(certificate);
       if (verdict === true) return true;
       if (key.needsCertificate) {
         const detail = `${verdict.detail}. ${this.#rules.algorithmsSetting} does not allow the bare key`;
@@ -239,49 +167,62 @@ class KnownHosts implements HostKeyPolicy {
     }
 
     // As in ssh, a certificate that is of no use leaves the bare key, which may be on record.
-    const verdict = await judgeBareKey(snapshots, name, key, context);
+    const verdict = (await this.#judgeKey(key.blob, this.#name)) ?? (await this.#judgeUnlisted(key));
     if (!refusal || verdict === true) return verdict;
     // A host that an authority covers is never new, or whoever lacks a certificate would be let in.
-    if (verdict === 'new') return refusal;
+    if (!verdict) return refusal;
     return certificate ? { ...verdict, detail: `${refusal.detail}. ${verdict.detail}` } : verdict;
   }
 
-  /** An authority of the bare name counts for every port, as in ssh. */
-  async #judgeCertificate(
-    snapshots: Snapshot[],
-    names: string[],
-    certificate: HostCertificate,
-    context: HostKeyContext,
-  ): Promise<true | HostKeyRefusal> {
-    const signer = certificate.fields.authority.toString('base64');
-    const places: string[] = [];
-    for (const name of names) {
-      const revoked = await revocationOf(snapshots, name, certificate, context.signal);
-      if (revoked) return revoked;
-      const authorities = await search(snapshots, (index) => index.authoritiesFor([name]));
-      if (authorities.some(({ base64 }) => base64 === signer)) {
-        const fault = await certificate.fault(context, this.#rules.caAlgorithms);
-        return fault === undefined || unknown(fault);
-      }
-      places.push(...authorities.map(({ place }) => place));
-    }
-    const [place] = places;
-    return unknown(
-      `Its certificate is signed by ${certificate.signer}, ` +
-        (place
-          ? `and the @cert-authority line at ${place} has another authority`
-          : 'which no @cert-authority line has'),
+  /** What the lines that hold this very key say of it, if there are any. */
+  async #judgeKey(blob: Buffer, name: string, subject = 'It'): Promise<Verdict | undefined> {
+    const entries = await this.#search((index) =>
+      index.withKey(name, blob.toString('base64'), this.#context.signal),
     );
+    const revoked = entries.find((entry) => entry.marker === '@revoked');
+    if (!revoked) return entries.length > 0 || undefined;
+    return { reason: 'host-key-revoked', detail: `${subject} is marked @revoked at ${revoked.place}` };
   }
 
-  async #record(
-    file: KnownHostsFile,
-    name: string,
-    key: HostKey,
-    signal: AbortSignal,
-  ): Promise<true | HostKeyRefusal> {
-    signal.throwIfAborted();
-    const base64 = key.blob.toString('base64');
+  async #judgeUnlisted(key: HostKey): Promise<Verdict | undefined> {
+    const others = (await this.#entries()).filter((entry) => !entry.marker);
+    const other = others.find((entry) => entry.type === key.type) ?? others[0];
+    // Where no key is on record for the port, ssh takes a key that is on record for the bare name.
+    return other ? changed(this.#name, other) : this.#judgeKey(key.blob, this.#bareName);
+  }
+
+  /** An authority of the bare name counts for every port, as in ssh. */
+  async #judgeCertificate(certificate: HostCertificate): Promise<Verdict> {
+    const signer = certificate.fields.authority.toString('base64');
+    let place: string | undefined;
+    for (const name of new Set([this.#name, this.#bareName])) {
+      const revoked = await this.#revocationOf(certificate, name);
+      if (revoked) return revoked;
+      const authorities = await this.#authoritiesFor(name);
+      if (authorities.some(({ base64 }) => base64 === signer)) {
+        const fault = await certificate.fault(this.#context, this.#rules.caAlgorithms);
+        return fault === undefined || unknown(fault);
+      }
+      place ??= authorities[0]?.place;
+    }
+    const problem = place
+      ? `and the @cert-authority line at ${place} has another authority`
+      : 'which no @cert-authority line has';
+    return unknown(`Its certificate is signed by ${certificate.signer}, ${problem}`);
+  }
+
+  /** A certificate is revoked with its key, and with its authority. */
+  async #revocationOf({ fields, signer }: HostCertificate, name: string): Promise<Verdict | undefined> {
+    const verdicts = [
+      await this.#judgeKey(fields.keyBlob, name),
+      await this.#judgeKey(fields.authority, name, `Its certificate's authority ${signer}`),
+    ];
+    return verdicts.find((verdict) => typeof verdict === 'object');
+  }
+
+  async #record(file: KnownHostsFile, key: HostKey): Promise<Verdict> {
+    this.#context.signal.throwIfAborted();
+    const [name, base64] = [this.#name, key.blob.toString('base64')];
     // A line that is read back as junk would leave the host new, and so open to any key, for ever.
     if (/^[#@|]|[\s\p{Cc},*?!]/u.test(name) || !decodePublicKey(key.type, base64)) {
       return unknown('Its name or key cannot be written as a known_hosts line');
@@ -291,10 +232,24 @@ class KnownHosts implements HostKeyPolicy {
       return true;
     } catch (thrown) {
       // To go on would be to accept any key, on every attempt.
-      return unknown(
-        `acceptNew could not record it in ${file.path} (${codeOf(thrown) ?? messageOf(thrown)})`,
-      );
+      const problem = codeOf(thrown) ?? messageOf(thrown);
+      return unknown(`acceptNew could not record it in ${file.path} (${problem})`);
     }
+  }
+
+  #entries(): Promise<Found[]> {
+    return this.#search((index) => index.lookUp(this.#name, this.#context.signal));
+  }
+
+  #authoritiesFor(...names: string[]): Promise<Found[]> {
+    return this.#search((index) => index.authoritiesFor(names));
+  }
+
+  async #search(find: (index: KnownHostsIndex) => Entry[] | Promise<Entry[]>): Promise<Found[]> {
+    const found = this.#snapshots.map(async ({ path, index }) =>
+      (await find(index)).map((entry) => ({ ...entry, path, place: `${path}:${entry.line}` })),
+    );
+    return (await Promise.all(found)).flat();
   }
 }
 
@@ -312,5 +267,17 @@ export function knownHostsUnder(rules: KnownHostsRules, options?: KnownHostsOpti
   if (acceptNew && (paths ? paths.length === 0 : !sshFolder())) {
     throw optionError('knownHosts: acceptNew', 'needs a file to write to. Name one in files');
   }
-  return new KnownHosts(paths ?? defaultPaths(), acceptNew, rules);
+  const files = [...new Set(paths ?? defaultPaths())].map((path) => KnownHostsFile.at(path));
+  const recordIn = acceptNew ? files[0] : undefined;
+  const read = async (context: HostKeyContext): Promise<HostRecords> =>
+    new HostRecords(await Promise.all(files.map((file) => file.read())), rules, context);
+  // The files outlive each call, and must not keep its caller's async context.
+  return {
+    keyTypes: (context) => detached(async () => (await read(context)).keyTypes()),
+    verify(key, context) {
+      const decide = async (): Promise<Verdict> => (await read(context)).verify(key, recordIn);
+      // Of parallel attempts at a new host, the first records its key and the rest are held to that.
+      return detached(() => recordIn?.inTurn(recordName(context.hostname, context.port), decide) ?? decide());
+    },
+  };
 }
