@@ -84,9 +84,6 @@ interface Nesting {
 }
 const OUTERMOST: Nesting = { depth: 0, optionPrefix: '' };
 
-/** Who writes the hosts' entries: the program's own team, or somebody else, such as its customers. */
-type Entries = 'trusted' | 'untrusted';
-
 /** Only `true` allows the address. */
 export type AllowAddress = (address: string) => unknown;
 
@@ -99,28 +96,28 @@ export interface Defaults {
   untrusted: boolean;
   keyring: Keyring;
   port: number;
-  username: string | undefined;
+  username?: string;
   logins: LoginSource | undefined;
   /**
    * Set only if a fixed key, of a host or of its jump hosts, is still to be decrypted. `logins` waits for that
    * too, but under the login's deadline.
    */
-  unlockKeys: UnlockKeys | undefined;
+  unlockKeys?: UnlockKeys;
   /** Equal for equal `auth` options. */
   authDigest: string;
   hostKeys: HostKeyPolicy | undefined;
   jumps: unknown[];
-  via: Dialer | undefined;
-  lookup: LookupFunction | undefined;
+  via?: Dialer;
+  lookup?: LookupFunction;
   /** An address must pass each. A host has none if another machine is left to resolve its name. */
   addressRules: readonly AllowAddress[];
   algorithms: Algorithms;
   deadlines: typeof DEADLINES;
   keepalive: typeof KEEPALIVE;
   rekey: { bytes: number | undefined; afterMs: number | undefined };
-  resume: typeof RESUME | undefined;
+  resume?: typeof RESUME;
   hostNoDelay: boolean;
-  onBanner: ((text: string, context: { host: string }) => unknown) | undefined;
+  onBanner?: (text: string, context: { host: string }) => unknown;
 }
 
 export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, NamedHost {
@@ -169,9 +166,8 @@ function checkResume(value: unknown, base: Defaults['resume']): Defaults['resume
   return checkDurations('resume', value, base ?? RESUME);
 }
 
-/** Checks an `auth` option with the keyring of `base`. Without one, it gives what `base` has. */
+/** Checks an `auth` option with the keyring of `base`. */
 export function loginsOf(base: Defaults, given: unknown): Pick<Defaults, 'logins' | 'unlockKeys'> {
-  if (given === undefined) return { logins: base.logins, unlockKeys: base.unlockKeys };
   return base.keyring.source(base.untrusted ? refuseEmptyPassword(given) : given);
 }
 
@@ -182,12 +178,10 @@ function addressRulesOf(base: Defaults, allowAddress: unknown): Defaults['addres
 
 function override(base: Defaults, given: GivenOptions): Defaults {
   return {
-    untrusted: base.untrusted,
-    keyring: base.keyring,
+    ...base,
     port: optional('port', given.port, checkPort) ?? base.port,
     username: optional('username', given.username, checkUsername) ?? base.username,
-    ...loginsOf(base, given.auth),
-    authDigest: given.auth === undefined ? base.authDigest : digestOfAuth(given.auth),
+    ...(given.auth !== undefined && { ...loginsOf(base, given.auth), authDigest: digestOfAuth(given.auth) }),
     hostKeys: optional('hostKeys', given.hostKeys, checkPolicy) ?? base.hostKeys,
     jumps: given.jump === undefined ? base.jumps : checkArray('jump', given.jump, (_, entry) => entry),
     via: optional('via', given.via, checkDialer) ?? base.via,
@@ -203,30 +197,24 @@ function override(base: Defaults, given: GivenOptions): Defaults {
   };
 }
 
-/** Checks the options that all hosts of a pool share. */
-export function checkDefaults(given: GivenOptions, entries: Entries = 'trusted'): Defaults {
+/** Checks the options that all hosts of a pool share. `entries` are untrusted if others write them, such as customers. */
+export function checkDefaults(given: GivenOptions, entries: 'trusted' | 'untrusted' = 'trusted'): Defaults {
   const untrusted = entries === 'untrusted';
   const keyring = new Keyring();
   const builtIn: Defaults = {
     untrusted,
     keyring,
     port: 22,
-    username: undefined,
     logins: untrusted ? undefined : keyring.source(undefined).logins,
-    unlockKeys: undefined,
     authDigest: '',
     hostKeys: untrusted ? undefined : knownHosts(),
     jumps: [],
-    via: undefined,
-    lookup: undefined,
     addressRules: [],
     algorithms: DEFAULT_ALGORITHMS,
     deadlines: DEADLINES,
     keepalive: KEEPALIVE,
     rekey: { bytes: undefined, afterMs: undefined },
-    resume: undefined,
     hostNoDelay: false,
-    onBanner: undefined,
   };
   const allowAddress = given.allowAddress === undefined && untrusted ? isPublicAddress : given.allowAddress;
   const defaults = override(builtIn, { ...given, allowAddress });

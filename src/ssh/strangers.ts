@@ -11,7 +11,7 @@ interface Limits {
   deadlines: Numbers;
   keepalive: Numbers;
   rekey: Numbers;
-  resume: Numbers | undefined;
+  resume?: Numbers;
 }
 
 /** Below these, one host's pings or key exchanges would keep the process busy. A pool may set its own lower. */
