@@ -2,8 +2,8 @@
 import { onAbort } from '../core/abort.js';
 import { messageOf, TunnelError } from '../core/errors.js';
 import { type AuthFunction, type Credential, type LoginRules, RULES } from '../trust/credentials/logins.js';
-import { Identities } from './identities.js';
-import type { ResolveHostOptions } from './options.js';
+import { identitiesOf } from './identities.js';
+import type { Context, ResolveHostOptions } from './options.js';
 import { isOn, minRsaBitsOf, type SshSettings, valueOf } from './ssh-settings.js';
 
 /** Those of ssh's default methods that we have, in its order. */
@@ -12,7 +12,9 @@ const USUAL_PROMPTS = 3;
 /** No host allows more tries. */
 const MAX_PROMPTS = 100;
 
-type Context = ResolveHostOptions & Required<Pick<ResolveHostOptions, 'onWarning'>>;
+type Ask = (
+  prompt: Omit<Parameters<NonNullable<Context['askPrompt']>>[0], 'host' | 'signal'>,
+) => Promise<string>;
 
 function rulesOf(settings: SshSettings): LoginRules {
   // The second is its name before OpenSSH 8.5.
@@ -27,71 +29,56 @@ function rulesOf(settings: SshSettings): LoginRules {
   };
 }
 
-/** What one reading of the configuration says of logging in. */
-class Credentials {
-  readonly identities: Identities | undefined;
-  readonly #settings: SshSettings;
-  readonly #methods: Set<string>;
-  readonly #askPrompt: ResolveHostOptions['askPrompt'];
-
-  constructor(settings: SshSettings, context: Context) {
-    const { askPassphrase, askPrompt } = isOn(settings, 'batchmode') ? ({} as ResolveHostOptions) : context;
-    this.#settings = settings;
-    this.#askPrompt = askPrompt;
-    this.#methods = new Set((valueOf(settings, 'preferredauthentications') ?? METHODS).split(','));
-    if (this.#methods.has('publickey') && isOn(settings, 'pubkeyauthentication', true)) {
-      this.identities = new Identities(settings, askPassphrase, context.onWarning);
-    }
+async function askNewPassword(ask: Ask, notice: string): Promise<string> {
+  for (let tries = 0; tries < USUAL_PROMPTS; tries++) {
+    const instructions = tries === 0 ? notice : 'The two differ.';
+    const answer = await ask({ prompt: 'New password: ', echo: false, instructions });
+    if (!answer || answer === (await ask({ prompt: 'New password again: ', echo: false }))) return answer;
   }
+  return '';
+}
 
-  async list(host: string, signal: AbortSignal): Promise<Credential[]> {
-    const tries = Math.min(
-      Number(valueOf(this.#settings, 'numberofpasswordprompts') ?? USUAL_PROMPTS),
-      MAX_PROMPTS,
-    );
+function prompting(method: string, settings: SshSettings, ask: Ask): Credential | undefined {
+  if (method === 'password' && isOn(settings, 'passwordauthentication', true)) {
+    const prompt = `Password for ${settings.get('user')?.[0] ?? 'the user'}: `;
+    return { password: () => ask({ prompt, echo: false }) };
+  }
+  if (method !== 'keyboard-interactive' || !isOn(settings, 'kbdinteractiveauthentication', true))
+    return undefined;
+  return {
+    async keyboardInteractive(prompts) {
+      const replies: string[] = [];
+      for (const prompt of prompts) replies.push(await ask(prompt));
+      return replies;
+    },
+  };
+}
+
+/** What one reading of the configuration says of logging in. Listing them asks for nothing but passphrases. */
+function credentialsOf(
+  settings: SshSettings,
+  context: Context,
+): (host: string, signal: AbortSignal) => Promise<Credential[]> {
+  const { askPassphrase, askPrompt } = isOn(settings, 'batchmode') ? ({} as ResolveHostOptions) : context;
+  const methods = new Set((valueOf(settings, 'preferredauthentications') ?? METHODS).split(','));
+  const tries = Math.min(Number(valueOf(settings, 'numberofpasswordprompts') ?? USUAL_PROMPTS), MAX_PROMPTS);
+  if (!isOn(settings, 'pubkeyauthentication', true)) methods.delete('publickey');
+  const keys = methods.has('publickey') && identitiesOf(settings, askPassphrase, context.onWarning);
+
+  return async (host, signal) => {
+    const ask: Ask | undefined = askPrompt && ((prompt) => askPrompt({ host, ...prompt, signal }));
     const credentials: Credential[] = [];
-    for (const method of this.#methods) {
-      if (method === 'publickey') credentials.push(...((await this.identities?.credentials(signal)) ?? []));
-      const prompting = this.#prompting(method, host, signal);
-      if (prompting) credentials.push(...Array.from({ length: tries }, () => prompting));
+    for (const method of methods) {
+      if (method === 'publickey' && keys) credentials.push(...(await keys(signal)));
+      const prompted = ask && prompting(method, settings, ask);
+      if (prompted) credentials.push(...Array.from({ length: tries }, () => prompted));
     }
-    const rules = {
-      ...rulesOf(this.#settings),
-      askNewPassword: (notice: string) => this.#askNewPassword(notice, host, signal),
-    };
+    const rules = { ...rulesOf(settings), askNewPassword: ask && askNewPassword.bind(undefined, ask) };
     return credentials.map((credential, index) => ({
       ...credential,
       [RULES]: { ...rules, isRetry: credential === credentials[index - 1] },
     }));
-  }
-
-  async #askNewPassword(notice: string, host: string, signal: AbortSignal): Promise<string> {
-    const ask = async (prompt: string, instructions?: string): Promise<string> =>
-      (await this.#askPrompt?.({ host, prompt, echo: false, instructions, signal })) ?? '';
-    for (let tries = 0; tries < USUAL_PROMPTS; tries++) {
-      const answer = await ask('New password: ', tries === 0 ? notice : 'The two differ.');
-      if (answer === '' || answer === (await ask('New password again: '))) return answer;
-    }
-    return '';
-  }
-
-  #prompting(method: string, host: string, signal: AbortSignal): Credential | undefined {
-    const [settings, askPrompt] = [this.#settings, this.#askPrompt];
-    if (!askPrompt) return undefined;
-    if (method === 'password' && isOn(settings, 'passwordauthentication', true)) {
-      const prompt = `Password for ${settings.get('user')?.[0] ?? 'the user'}: `;
-      return { password: () => askPrompt({ host, prompt, echo: false, signal }) };
-    }
-    if (method !== 'keyboard-interactive' || !isOn(settings, 'kbdinteractiveauthentication', true))
-      return undefined;
-    return {
-      async keyboardInteractive(prompts) {
-        const replies: string[] = [];
-        for (const prompt of prompts) replies.push(await askPrompt({ host, ...prompt, signal }));
-        return replies;
-      },
-    };
-  }
+  };
 }
 
 /** After a refused login it calls `readAgain`, as a restarted ssh would run a `Match exec` that renews a certificate. */
@@ -100,15 +87,15 @@ export async function authOf(
   readAgain: (signal: AbortSignal) => Promise<SshSettings>,
   context: Context,
 ): Promise<AuthFunction> {
-  let credentials = new Credentials(settings, context);
+  let credentials = credentialsOf(settings, context);
   let wasRefused = false;
   // Passphrases are asked for now, where no attempt's deadline runs.
-  await credentials.identities?.credentials(context.signal);
+  await credentials('', context.signal ?? new AbortController().signal);
 
   return async ({ host, signal }) => {
     if (wasRefused) {
       try {
-        credentials = new Credentials(await readAgain(signal), context);
+        credentials = credentialsOf(await readAgain(signal), context);
         wasRefused = false;
       } catch (error) {
         signal.throwIfAborted();
@@ -120,6 +107,6 @@ export async function authOf(
     onAbort(signal, () => {
       wasRefused ||= signal.reason instanceof TunnelError && signal.reason.reason === 'auth';
     });
-    return credentials.list(host, signal);
+    return credentials(host, signal);
   };
 }

@@ -26,11 +26,6 @@ function killAll(): void {
   for (const child of running) signalGroup(child, 'SIGKILL');
 }
 
-function adopt(child: Child): void {
-  if (running.size === 0) process.on('exit', killAll);
-  running.add(child);
-}
-
 function end(child: Child): void {
   const forget = (): void => {
     clearTimeout(timer);
@@ -69,7 +64,8 @@ export class CommandSocket extends Duplex {
   private constructor(child: Child, allowHalfOpen: boolean) {
     super({ allowHalfOpen });
     this.#child = child;
-    adopt(child);
+    if (running.size === 0) process.on('exit', killAll);
+    running.add(child);
     child.on('error', (error) => this.destroy(error));
     child.stdin.on('error', ignore);
     child.stderr.on('error', ignore);

@@ -1,7 +1,7 @@
 // One identity file: whose key it is, and its passphrase.
 import { createHash } from 'node:crypto';
 import { detached } from '../core/context.js';
-import { readCertificate, readIdentity, type Identity } from '../trust/keys/certificate.js';
+import { readIdentity, type Identity } from '../trust/keys/certificate.js';
 import { readKeyFile } from '../trust/keys/key-file.js';
 import type { KeyPair } from '../trust/keys/key-pair.js';
 import { KeyProblem, orProblem, PassphraseProblem } from '../trust/keys/key-problem.js';
@@ -15,9 +15,7 @@ interface Try {
   passphrase?: string;
 }
 
-export interface OpenKey extends Try {
-  pair: KeyPair;
-}
+type OpenKey = Try & { pair: KeyPair };
 
 /** As ssh's NumberOfPasswordPrompts. */
 const PASSPHRASE_TRIES = 3;
@@ -29,17 +27,12 @@ export function identityIn(contents: Buffer | KeyProblem): Identity | KeyProblem
   return contents instanceof KeyProblem ? contents : orProblem(() => readIdentity(contents));
 }
 
-export function certificateIn(contents: Buffer | KeyProblem): Identity | KeyProblem {
-  if (contents instanceof KeyProblem) return contents;
-  return orProblem(() => readCertificate(contents, readIdentity(contents).keyBlob));
-}
-
-async function finish(attempt: Try, signal: AbortSignal | undefined): Promise<OpenKey | KeyProblem> {
+async function finish(attempt: Try, signal: AbortSignal): Promise<OpenKey | KeyProblem> {
   const outcome = await attempt.reading.finish(signal);
   return outcome instanceof KeyProblem ? outcome : { ...attempt, pair: outcome };
 }
 
-export function openKey(contents: Buffer, signal: AbortSignal | undefined): Promise<OpenKey | KeyProblem> {
+export function openKey(contents: Buffer, signal: AbortSignal): Promise<OpenKey | KeyProblem> {
   return finish({ reading: new KeyReading(contents) }, signal);
 }
 
@@ -69,7 +62,7 @@ export async function unlock(
   path: string,
   contents: Buffer,
   ask: AskPassphrase,
-  signal: AbortSignal | undefined,
+  signal: AbortSignal,
 ): Promise<OpenKey | KeyProblem> {
   const known = answers.get(ask) ?? new Map<string, Promise<Try | KeyProblem>[]>();
   answers.set(ask, known);
@@ -77,14 +70,11 @@ export async function unlock(
   const tries = known.get(id) ?? [];
   known.set(id, tries);
   for (let index = 0; ; index++) {
-    let answer: Try | KeyProblem;
-    try {
-      answer = await (tries[index] ??= askOnce(path, contents, ask));
-    } catch (error) {
+    const answer = await (tries[index] ??= askOnce(path, contents, ask)).catch((error: unknown) => {
       // A question that was broken off has not been answered.
       known.delete(id);
       throw error;
-    }
+    });
     const outcome = answer instanceof KeyProblem ? answer : await finish(answer, signal);
     if (!(outcome instanceof PassphraseProblem) || index + 1 === PASSPHRASE_TRIES) return outcome;
   }

@@ -18,3 +18,6 @@ export interface ResolveHostOptions extends SshSettingsOptions {
   /** Called wherever `ssh -G` would be, first for the destination itself. Default: `sshSettings`. */
   readSettings?: (destination: string, options: SshSettingsOptions) => Promise<SshSettings>;
 }
+
+/** The options once they are checked, with their defaults. */
+export type Context = ResolveHostOptions & Required<Pick<ResolveHostOptions, 'readSettings' | 'onWarning'>>;

@@ -12,13 +12,11 @@ import { authOf } from './auth.js';
 import { parseSshDestination } from './destination.js';
 import { hostKeysOf } from './host-keys.js';
 import { checkSupport } from './keywords.js';
-import type { ResolveHostOptions } from './options.js';
+import type { Context, ResolveHostOptions } from './options.js';
 import { commandDialer } from './proxy-command.js';
 import { checkSettingsOptions, isOn, SETTINGS_OPTIONS, sshSettings, valueOf } from './ssh-settings.js';
 import type { SshSettings } from './ssh-settings.js';
 import { expandProxy, withConnectionHash } from './tokens.js';
-
-type Context = ResolveHostOptions & Required<Pick<ResolveHostOptions, 'readSettings' | 'onWarning'>>;
 
 const log = logger('ssh-config');
 

@@ -1,7 +1,7 @@
 import { spawn } from 'node:child_process';
-import { onAbort } from '../core/abort.js';
+import { ignore } from '../core/callback.js';
 import { checkArray, checkObject, checkSignal, checkString, configError, optional } from '../core/check.js';
-import { afterRunTime } from '../core/time/clock.js';
+import { boundedWait } from '../core/time/deadline.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import { clip, formatMs } from '../core/text.js';
 import { parseSshDestination } from './destination.js';
@@ -66,61 +66,45 @@ export async function sshSettings(destination: string, options?: SshSettingsOpti
 }
 
 function runSsh(name: string, signal: AbortSignal | undefined, args: string[]): Promise<string> {
-  return new Promise((resolve, reject) => {
-    signal?.throwIfAborted();
-    const child = spawn('ssh', args, { stdio: ['ignore', 'pipe', 'pipe'], windowsHide: true });
-    child.on('error', (error) => {
-      const problem =
-        codeOf(error) === 'ENOENT'
-          ? "no ssh is on the PATH, and only ssh can read ssh's configuration. Install the OpenSSH client"
-          : `cannot run ssh: ${messageOf(error)}`;
-      reject(configError(`${name}: ${problem}`, error));
-    });
-    // A child that did not start has no process to kill, and may have no pipes.
-    if (child.pid === undefined) return;
-    const output = { stdout: '', stderr: '' };
-    const release = (): void => {
-      stopTimer();
-      stopWatching();
-      child.kill('SIGKILL');
-      child.stdout.destroy();
-      child.stderr.destroy();
-    };
-    const fail = (error: unknown): void => {
-      reject(error);
-      release();
-    };
-    const stopWatching = onAbort(signal, () => fail(signal?.reason));
-    const stopTimer = afterRunTime(DEADLINE_MS, () => {
-      const message = `${name}: ssh -G gave no answer within ${formatMs(DEADLINE_MS)}. Does a Match exec hang?`;
-      fail(new TunnelError('timeout', message, { phase: 'resolve', host: name }));
-    });
-
-    for (const stream of ['stdout', 'stderr'] as const) {
-      child[stream].setEncoding('utf8').on('data', (text: string) => {
-        output[stream] += text;
-        if (output[stream].length > MAX_OUTPUT_LENGTH)
-          fail(configError(`${name}: ssh -G printed over 1 MiB`));
+  const hang = `${name}: ssh -G gave no answer within ${formatMs(DEADLINE_MS)}. Does a Match exec hang?`;
+  return boundedWait({
+    signal,
+    defaultMs: DEADLINE_MS,
+    late: () => new TunnelError('timeout', hang, { phase: 'resolve', host: name }),
+    start(resolve, reject) {
+      const fail = (problem: string, cause?: Error): void =>
+        reject(configError(`${name}: ${problem}`, cause));
+      const child = spawn('ssh', args, { stdio: ['ignore', 'pipe', 'pipe'], windowsHide: true });
+      child.on('error', (error) => {
+        const missing =
+          "no ssh is on the PATH, and only ssh can read ssh's configuration. Install the OpenSSH client";
+        fail(codeOf(error) === 'ENOENT' ? missing : `cannot run ssh: ${messageOf(error)}`, error);
       });
-    }
-    let status: number | string | null = null;
-    const finish = (): void => {
-      if (status === null || !child.stdout.readableEnded) return;
-      // After a success stderr is not awaited: a daemon that a Match exec started may hold it for ever.
-      if (status === 0) resolve(output.stdout);
-      else if (!child.stderr.readableEnded) return;
-      else {
+      // A child that did not start has no process to kill, and may have no pipes.
+      if (child.pid === undefined) return ignore;
+      const output = { stdout: '', stderr: '' };
+      const finish = (): void => {
+        const status = child.exitCode ?? child.signalCode;
+        if (status === null || !child.stdout.readableEnded) return;
         const said = output.stderr.trim().replace(/\s*\n/g, '; ') || `it ended with ${status}`;
-        reject(configError(`${name}: ssh refuses its configuration: ${clip(said, 500)}`));
+        // After a success stderr is not awaited: a daemon that a Match exec started may hold it for ever.
+        if (status === 0) resolve(output.stdout);
+        else if (child.stderr.readableEnded) fail(`ssh refuses its configuration: ${clip(said, 500)}`);
+      };
+      child.on('exit', finish);
+      for (const stream of ['stdout', 'stderr'] as const) {
+        child[stream].on('end', finish);
+        child[stream].setEncoding('utf8').on('data', (text: string) => {
+          output[stream] += text;
+          if (output[stream].length > MAX_OUTPUT_LENGTH) fail('ssh -G printed over 1 MiB');
+        });
       }
-      release();
-    };
-    child.stdout.on('end', finish);
-    child.stderr.on('end', finish);
-    child.on('exit', (code, killedBy) => {
-      status = code ?? killedBy;
-      finish();
-    });
+      return () => {
+        child.kill('SIGKILL');
+        child.stdout.destroy();
+        child.stderr.destroy();
+      };
+    },
   });
 }
 

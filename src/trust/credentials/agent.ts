@@ -1,8 +1,8 @@
 // A client for ssh-agent (draft-ietf-sshm-ssh-agent). Each request has a connection of its own, so
 // nothing stays open between them, and an abort has one socket to destroy.
 import { Socket } from 'node:net';
-import { onAbort } from '../../core/abort.js';
 import { codeOf, messageOf } from '../../core/errors.js';
+import { boundedWait } from '../../core/time/deadline.js';
 import { describeKey, type Identity } from '../keys/certificate.js';
 import { encodeMessage, encode, Reader } from '../../core/encoding.js';
 import type { SessionProof, Signer } from './logins.js';
@@ -37,24 +37,10 @@ function bindingTo({ hostKey, sessionId, signature }: SessionProof): Buffer {
 
 /** A `binding` goes first, and the agent must take it. */
 function exchange(path: string, request: Buffer, signal: AbortSignal, binding?: Buffer): Promise<Buffer> {
-  return new Promise((resolve, reject) => {
-    signal.throwIfAborted();
+  const start = (resolve: (reply: Buffer) => void, reject: (error: Error) => void): (() => void) => {
     let socket: Socket;
     let retry: NodeJS.Timeout | undefined;
-    const end = (): void => {
-      stopWatching();
-      clearTimeout(retry);
-      socket.destroy();
-    };
-    const fail = (problem: string): void => {
-      end();
-      reject(new Error(`the agent at ${path} ${problem}`));
-    };
-    const stopWatching = onAbort(signal, () => {
-      end();
-      reject(signal.reason as Error);
-    });
-
+    const fail = (problem: string): void => reject(new Error(`the agent at ${path} ${problem}`));
     const open = (): void => {
       let received = Buffer.alloc(0);
       let awaitsBinding = binding !== undefined;
@@ -74,7 +60,6 @@ function exchange(path: string, request: Buffer, signal: AbortSignal, binding?: 
         } else if (received.length < 4 + length) {
           return;
         } else if (!awaitsBinding) {
-          end();
           resolve(received.subarray(4, 4 + length));
         } else if (received[4] === SUCCESS) {
           awaitsBinding = false;
@@ -87,7 +72,12 @@ function exchange(path: string, request: Buffer, signal: AbortSignal, binding?: 
       socket.connect({ path }, () => socket.write(encode(binding ?? request)));
     };
     open();
-  });
+    return () => {
+      clearTimeout(retry);
+      socket.destroy();
+    };
+  };
+  return boundedWait({ signal, start });
 }
 
 function readReply<T>(path: string, reply: Buffer, read: (reader: Reader) => T): T {
@@ -127,18 +117,6 @@ function agentSigner(
   };
 }
 
-/** Many agents know of no binding, and some hang up at one. An agent that does know enforces it by itself. */
-async function list(
-  path: string,
-  signal: AbortSignal,
-  session?: SessionProof,
-): Promise<{ reply: Buffer; binding?: Buffer }> {
-  const request = encodeMessage(REQUEST_IDENTITIES);
-  const binding = session && bindingTo(session);
-  const reply = binding && (await exchange(path, request, signal, binding).catch(() => undefined));
-  return reply ? { reply, binding } : { reply: await exchange(path, request, signal) };
-}
-
 /**
  * The keys and certificates that the agent holds now, or those of `only` for which it can sign. With a `session`,
  * it leaves out those that are tied to other destinations.
@@ -149,7 +127,12 @@ export async function agentSigners(
   only?: Identity[],
   session?: SessionProof,
 ): Promise<Signer[]> {
-  const { reply, binding } = await list(path, signal, session);
+  const request = encodeMessage(REQUEST_IDENTITIES);
+  let binding = session && bindingTo(session);
+  // Many agents know of no binding, and some hang up at one. An agent that does know enforces it by itself.
+  const bound =
+    binding && (await exchange(path, request, signal, binding).catch(() => (binding = undefined)));
+  const reply = bound ?? (await exchange(path, request, signal));
   const orTied = binding ? ', and name this host if you use its -h' : '';
   if (reply[0] !== IDENTITIES_ANSWER) throw new Error(`the agent at ${path} refused to list its keys`);
   const signers = readReply(path, reply, (reader) => {

@@ -3,10 +3,9 @@ import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import { codeOf, messageOf } from '../../core/errors.js';
 import { agentSigners, usualAgent } from './agent.js';
-import { type Certificate, readCertificate } from '../keys/certificate.js';
-import { readKeyFile } from '../keys/key-file.js';
+import { certificateIn, readKeyFile } from '../keys/key-file.js';
 import type { KeyPair } from '../keys/key-pair.js';
-import { KeyProblem, orProblem } from '../keys/key-problem.js';
+import { KeyProblem } from '../keys/key-problem.js';
 import type { KeyReading } from '../keys/work/key-reading.js';
 import { keySigners } from './key-signers.js';
 import type { Login, SessionProof, Signer } from './logins.js';
@@ -15,12 +14,7 @@ import { sshFolder } from '../ssh-folder.js';
 /** The names that ssh tries, in its order. They go first, as a host allows few tries. */
 const USUAL_NAMES = ['id_rsa', 'id_ecdsa', 'id_ecdsa_sk', 'id_ed25519', 'id_ed25519_sk'];
 
-async function load<T>(
-  file: string,
-  read: (contents: Buffer) => T | KeyProblem | Promise<T | KeyProblem>,
-): Promise<T> {
-  const contents = await readKeyFile(file);
-  const outcome = contents instanceof KeyProblem ? contents : await read(contents);
+function orThrow<T>(file: string, outcome: T | KeyProblem): T {
   if (outcome instanceof KeyProblem) throw new Error(`${file} ${outcome.message}`);
   return outcome;
 }
@@ -30,8 +24,8 @@ function login(signers: (signal: AbortSignal, session?: SessionProof) => Promise
 }
 
 export async function defaultLogins(readKey: (contents: Buffer) => KeyReading): Promise<Login[]> {
-  const loadKey = (file: string, signal: AbortSignal): Promise<KeyPair> =>
-    load<KeyPair>(file, (contents) => readKey(contents).finish(signal));
+  const loadKey = async (file: string, signal: AbortSignal): Promise<KeyPair> =>
+    orThrow(file, await readKey(orThrow(file, await readKeyFile(file))).finish(signal));
   const agent = usualAgent();
   const logins = agent ? [login((signal, session) => agentSigners(agent, signal, undefined, session))] : [];
 
@@ -54,10 +48,8 @@ export async function defaultLogins(readKey: (contents: Buffer) => KeyReading): 
     logins.push(
       login(async (signal) => {
         const pair = await loadKey(file, signal);
-        const certificate = await load<Certificate>(`${file}-cert.pub`, (text) =>
-          orProblem(() => readCertificate(text, pair.publicBlob)),
-        );
-        return keySigners(pair, certificate, file);
+        const certificate = certificateIn(await readKeyFile(`${file}-cert.pub`), pair.publicBlob);
+        return keySigners(pair, orThrow(`${file}-cert.pub`, certificate), file);
       }),
     );
   }

@@ -42,7 +42,7 @@ function hasSerial({ serials, ranges, bitmaps }: Revoked, serial: bigint): boole
 }
 
 function skipExtension(reader: Reader): void {
-  const [name, critical] = [reader.text(), reader.take(1)[0] !== 0];
+  const [name, critical] = [reader.text(), reader.boolean()];
   reader.bytes();
   if (critical) throw new RangeError(`it needs the extension "${clip(name, 60)}"`);
 }
@@ -105,7 +105,7 @@ export class RevocationList {
     reader.bytes(); // reserved
     reader.bytes(); // comment
     while (reader.remaining > 0) {
-      const type = reader.take(1).readUInt8();
+      const type = reader.byte();
       const section = new Reader(reader.bytes());
       yield;
       if (type === SECTION.signature) {
@@ -145,7 +145,7 @@ export class RevocationList {
     };
     this.#certificates.set(authority, revoked);
     while (section.remaining > 0) {
-      const type = section.take(1).readUInt8();
+      const type = section.byte();
       const part = new Reader(section.bytes());
       if (type === CERTIFICATES_BY.serials) {
         for (; part.remaining > 0; yield) revoked.serials.add(part.uint64());

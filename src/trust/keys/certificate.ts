@@ -2,8 +2,8 @@
 import { messageOf } from '../../core/errors.js';
 import { clip } from '../../core/text.js';
 import { encode, Reader } from '../../core/encoding.js';
-import { damaged, KeyProblem } from './key-problem.js';
-import { decodeBase64, looksLikePath, pastedText, squeeze } from './pasted-text.js';
+import { damaged, KeyProblem, orUndefined } from './key-problem.js';
+import { decodeBase64, pastedText, refusePath, squeeze } from './pasted-text.js';
 import { decodePublicKey, fingerprintOf, KEY_FIELDS, keyTypeOf, MAX_KEY_FIELDS } from './public-key.js';
 
 const SUFFIX = '-cert-v01@openssh.com';
@@ -74,12 +74,8 @@ function parse(blob: Buffer): Certificate {
   if (known) return parseWith(blob, known);
   // Nothing marks the end of a key of an unknown type, but the rest fits only in the right place.
   for (let fields = 1; fields <= MAX_KEY_FIELDS; fields++) {
-    try {
-      const certificate = parseWith(blob, fields);
-      if (certificate.blob.length === blob.length) return certificate;
-    } catch {
-      continue;
-    }
+    const certificate = orUndefined(() => parseWith(blob, fields));
+    if (certificate?.blob.length === blob.length) return certificate;
   }
   throw new RangeError('not a certificate');
 }
@@ -142,12 +138,8 @@ export function readHostCertificate(blob: Buffer): Certificate {
 /** The canonical bare key in the two fields of a line that holds a whole key or certificate. */
 export function decodeBareKey(type: string, base64: string): Buffer | undefined {
   if (!isCertificateType(type)) return decodePublicKey(keyTypeOf(type), base64);
-  try {
-    const { keyBlob } = parse(Buffer.from(base64, 'base64'));
-    return decodePublicKey(keyTypeOf(withoutCertificate(type)), keyBlob.toString('base64'));
-  } catch {
-    return undefined;
-  }
+  const keyBlob = orUndefined(() => parse(Buffer.from(base64, 'base64')).keyBlob);
+  return keyBlob && decodePublicKey(keyTypeOf(withoutCertificate(type)), keyBlob.toString('base64'));
 }
 
 /** The key that a certificate vouches for, or a bare key itself. Throws a RangeError if it is malformed. */
@@ -165,19 +157,13 @@ export function readCertificate(input: string | Buffer, keyBlob?: Buffer): Certi
   const text = squeeze(pastedText(input));
   const blob = find(text) ?? find(squeeze(pastedText(decodeBase64(text) ?? '')));
   if (!blob) {
-    if (looksLikePath(input)) {
-      throw new KeyProblem("looks like a path. Give the file's contents: fs.readFileSync(path)");
-    }
+    refusePath(input);
     throw new KeyProblem(
       'is not an OpenSSH certificate. Give the contents of the file whose name ends in -cert.pub',
     );
   }
-  let certificate: Certificate;
-  try {
-    certificate = parse(blob);
-  } catch {
-    throw damaged();
-  }
+  const certificate = orUndefined(() => parse(blob));
+  if (!certificate) throw damaged();
   if (certificate.holder !== 'user')
     throw new KeyProblem('is a host certificate. Sign the key without ssh-keygen -h');
   if (keyBlob) checkCertifies(certificate, keyBlob);
@@ -199,13 +185,9 @@ export function readIdentity(input: string | Buffer): Identity {
   // An agent knows a key by the very bytes that it was given.
   const blob = Buffer.from(base64, 'base64');
   if (decodePublicKey(type, base64)) return { blob, keyBlob: blob };
-  try {
-    return parse(blob);
-  } catch {
-    throw new KeyProblem(
-      'is not the whole line of a public key or certificate, such as "ssh-ed25519 AAAA..."',
-    );
-  }
+  const certificate = orUndefined(() => parse(blob));
+  if (certificate) return certificate;
+  throw new KeyProblem('is not the whole line of a public key or certificate, such as "ssh-ed25519 AAAA..."');
 }
 
 export function formatTime(ms: number): string {
@@ -216,12 +198,8 @@ export function formatTime(ms: number): string {
 /** Names a key or certificate for an error, with what might make a host refuse it at this moment. */
 export function describeKey(blob: Buffer): string {
   const type = clip(new Reader(blob).text(), 60);
-  let certificate: Certificate;
-  try {
-    certificate = parse(blob);
-  } catch {
-    return `${type} key ${fingerprintOf(blob)}`;
-  }
+  const certificate = orUndefined(() => parse(blob));
+  if (!certificate) return `${type} key ${fingerprintOf(blob)}`;
   const { keyBlob, principals, validFromMs, validUntilMs } = certificate;
   const words = [`${type.replace(SUFFIX, '')} certificate ${fingerprintOf(keyBlob)}`];
   if (principals.length > 0) words.push(`for ${clip(principals.join(','), 80)}`);

@@ -1,9 +1,15 @@
 import { readFile, stat } from 'node:fs/promises';
 import { codeOf, messageOf } from '../../core/errors.js';
-import { KeyProblem } from './key-problem.js';
+import { type Certificate, readCertificate } from './certificate.js';
+import { KeyProblem, orProblem } from './key-problem.js';
 import { MAX_KEY_BYTES } from './pasted-text.js';
 
 export class MissingFile extends KeyProblem {}
+
+/** `keyBlob` is the key that it must be for, if any. */
+export function certificateIn(contents: Buffer | KeyProblem, keyBlob?: Buffer): Certificate | KeyProblem {
+  return contents instanceof KeyProblem ? contents : orProblem(() => readCertificate(contents, keyBlob));
+}
 
 /** The contents of a key or certificate file, or why there are none. It opens no pipe, which might hang. */
 export async function readKeyFile(path: string): Promise<Buffer | KeyProblem> {

@@ -16,6 +16,15 @@ export function orProblem<T>(read: () => T): T | KeyProblem {
   }
 }
 
+/** For a reader that throws at what is malformed. */
+export function orUndefined<T>(read: () => T): T | undefined {
+  try {
+    return read();
+  } catch {
+    return undefined;
+  }
+}
+
 export function cutShort(): KeyProblem {
   return new KeyProblem('is cut short. Copy the whole file, from its first line to its last');
 }

@@ -49,13 +49,13 @@ export function decodeBase64(text: string): Buffer | undefined {
   return /^[\w+/-]+={0,2}$/.test(text) ? Buffer.from(text, 'base64') : undefined;
 }
 
-export function looksLikePath(input: string | Buffer): boolean {
+export function refusePath(input: string | Buffer): void {
   const text = input
     .toString()
     .trim()
     .replace(/^["']|["']$/g, '');
-  if (text.length > 1024 || text.includes('\n')) return false;
-  return /^(?:~|\.{0,2}[/\\]|[a-z]:[/\\]|\$\{?HOME|file:)|\.ssh[/\\]|(?:^|[/\\])id_|\.(?:pem|key|ppk|pub)$/i.test(
-    text,
-  );
+  const path =
+    /^(?:~|\.{0,2}[/\\]|[a-z]:[/\\]|\$\{?HOME|file:)|\.ssh[/\\]|(?:^|[/\\])id_|\.(?:pem|key|ppk|pub)$/i;
+  if (text.length > 1024 || text.includes('\n') || !path.test(text)) return;
+  throw new KeyProblem("looks like a path. Give the file's contents: fs.readFileSync(path)");
 }

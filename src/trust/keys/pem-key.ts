@@ -8,6 +8,7 @@ import {
   damaged,
   KeyProblem,
   missingPassphrase,
+  orUndefined,
   unsupportedType,
   wrongPassphrase,
 } from './key-problem.js';
@@ -35,14 +36,6 @@ const MAX_BYTES = new Map([
   ['ec', 1536],
   ['ed25519', 1536],
 ]);
-
-function orUndefined<T>(read: () => T): T | undefined {
-  try {
-    return read();
-  } catch {
-    return undefined;
-  }
-}
 
 /** The length that a DER sequence claims, with its header. */
 function derLength(bytes: Buffer): number | undefined {

@@ -3,7 +3,7 @@ import type { KeyPair } from './key-pair.js';
 import { cutShort, damaged, KeyProblem, PassphraseProblem, unsupportedType } from './key-problem.js';
 import type { LockedKey } from './work/derivation.js';
 import { isOpenSshKey, readOpenSshKey } from './openssh-key.js';
-import { decodeBase64, isTooLong, looksLikePath, pastedText, squeeze, TOO_LONG } from './pasted-text.js';
+import { decodeBase64, isTooLong, pastedText, refusePath, squeeze, TOO_LONG } from './pasted-text.js';
 import { readDerKey, readPemKey } from './pem-key.js';
 import { PUTTY_TITLE, readPuttyKey } from './putty-key.js';
 
@@ -61,9 +61,7 @@ export function parsePrivateKey(input: string | Buffer, passphrase: string): Key
   const key = read(input, passphrase, true);
   if (key) return key;
   if (squeeze(pastedText(input)) === '') throw new KeyProblem('is empty');
-  if (looksLikePath(input)) {
-    throw new KeyProblem("looks like a path. Give the file's contents: fs.readFileSync(path)");
-  }
+  refusePath(input);
   throw new KeyProblem(
     'is not a private key in OpenSSH, PEM, PKCS#8 or PuTTY form: it has no "BEGIN ... PRIVATE KEY" line',
   );

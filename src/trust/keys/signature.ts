@@ -2,6 +2,7 @@
 import { createHash, createPublicKey, verify } from 'node:crypto';
 import { Reader, toBigInt } from '../../core/encoding.js';
 import { CURVES, curveOf, jwkOf, RSA_HASHES } from './key-pair.js';
+import { orUndefined } from './key-problem.js';
 import { keyTypeOf, MAX_RSA_BITS } from './public-key.js';
 
 const HARDWARE_TYPES = ['sk-ssh-ed25519@openssh.com', 'sk-ecdsa-sha2-nistp256@openssh.com'];
@@ -75,11 +76,7 @@ function sha256(data: Buffer): Buffer {
 
 /** The name at the start of a key or a signature. It is empty if that is cut short. */
 export function nameIn(blob: Buffer): string {
-  try {
-    return new Reader(blob).text();
-  } catch {
-    return '';
-  }
+  return orUndefined(() => new Reader(blob).text()) ?? '';
 }
 
 /** Whether this key made this signature of `data`. Whatever is malformed, or has bytes to spare, gives false. */
