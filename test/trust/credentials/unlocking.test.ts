@@ -154,7 +154,7 @@ t.test(
       t.teardown(() => pool.close());
       const message = /the passphrase is wrong/;
       t.match(await rejection(pool.ready()), { retryable: false, message });
-      t.match(await rejection(pool.dial(sshd.address)), { retryable: false, message });
+      t.match(await rejection(pool.dial('db.invalid:5432')), { retryable: false, message });
       for (const { lastError } of pool.status()) t.match(lastError, { reason: 'config', option, message });
       await threadsEnded();
       t.equal(threads.splice(0).length, 1, option);
