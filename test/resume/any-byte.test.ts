@@ -2,19 +2,17 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { readdirSync } from 'node:fs';
-import { join } from 'node:path';
 import { pipeline } from 'node:stream/promises';
 import fc from 'fast-check';
 import t from 'tap';
 import { ResumableStream } from '../../dist/resume/stream.js';
-import { startKeeperHost, systemPython } from '../fixtures/keepers.js';
+import { KEEPER, startKeeperHost, systemPython } from '../fixtures/keepers.js';
 import { tempDir } from '../fixtures/processes.js';
 import { startRelay } from '../fixtures/relay.js';
 import { cut, own, poolOf } from '../fixtures/scene.js';
 import { digestOf, seededChunks, seededDigest, seededStream, startEcho } from '../fixtures/targets.js';
 import { within } from '../fixtures/waits.js';
 
-const KEEPER = join(import.meta.dirname, '../../dist/resume/keeper.py');
 const { MODEL_SEED = 1, MODEL_RUNS } = process.env;
 const runs = (count) => ({
   seed: Number(MODEL_SEED),

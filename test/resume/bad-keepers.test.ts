@@ -10,7 +10,7 @@ import { roundTrip, seededStream, startEcho } from '../fixtures/targets.js';
 import { nextEvent, until, within } from '../fixtures/waits.js';
 
 const [echo, python] = [await own(t, startEcho()), await systemPython()];
-t.jobs = 2;
+t.jobs = 3;
 
 /**
  * A `python3` that runs the real one. For the first tunnel that resumes, `fault` runs in place of passing a frame on. It
@@ -89,10 +89,12 @@ const FAULTS = {
   'ends the stream': ['stdout.write(frame.subarray(0, 12).fill(0xff, 8))', 'lost'],
   'attaches and says nothing': ['', 'lost'],
   'attaches and drops, for ever': ['process.exit()', 'lost', /resume\.forMs/],
+  // The other tunnel's turn comes 5 s after each such failure.
+  'never attaches': [undefined, 'lost', /resume\.forMs/, 16_000],
 };
-for (const [name, [fault, reason, message]] of Object.entries(FAULTS)) {
+for (const [name, [fault, reason, message, forMs = 8000]] of Object.entries(FAULTS)) {
   t.test(`a keeper that ${name}`, async (t) => {
-    const { pool, sockets, failure } = await afterReset(t, fault, 8000);
+    const { pool, sockets, failure } = await afterReset(t, fault, forMs);
     const { socket, error } = await failure;
     isError(t, error, { reason }, message);
     t.equal(await echoed(sockets.find((each) => each !== socket)), 'x');

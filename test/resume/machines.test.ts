@@ -47,3 +47,23 @@ t.test('it gives up in the end, and a new tunnel serves there', async (t) => {
   t.same([await roundTrip(await pool.dial(echo.address)), second.folders().length], ['hello', 1]);
   comeBack();
 });
+
+for (const failures of [1, 8]) {
+  t.test(
+    `a name's other address does not count while the keeper's own fails ${failures} times`,
+    async (t) => {
+      const { first, second, hide, show } = await twoMachines(t);
+      const near = await own(t, startRelay(first));
+      await own(t, startRelay(second, { host: '127.0.0.2', port: near.port }));
+      const addresses = ['127.0.0.1', '127.0.0.2'].map((address) => ({ address, family: 4 }));
+      const lookup = (name, options, callback) => callback(null, addresses);
+      const pool = poolOf(t, first, { hosts: [`bastion.test:${near.port}`], lookup, resume: true });
+      const socket = await pool.dial(echo.address);
+      let left = failures;
+      near.on('connection', (connection) => (left-- > 0 ? connection.hangUp() : left === -1 && show()));
+      hide();
+      near.reset();
+      t.equal(await echoed(socket), 'x');
+    },
+  );
+}

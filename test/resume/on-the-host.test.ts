@@ -4,14 +4,15 @@ import { chmodSync, readdirSync, readFileSync, readlinkSync, statSync } from 'no
 import { join } from 'node:path';
 import { promisify } from 'node:util';
 import t from 'tap';
-import { echoed, pathWith, startKeeperHost } from '../fixtures/keepers.js';
+import { echoed, KEEPER, pathWith, startKeeperHost, systemPython } from '../fixtures/keepers.js';
 import { need } from '../fixtures/needs.js';
+import { spawnOwned, tempDir } from '../fixtures/processes.js';
 import { canGetCondaForge, condaForge } from '../fixtures/programs.js';
 import { startRelay } from '../fixtures/relay.js';
 import { MiB, NEVER_MS, own, poolOf } from '../fixtures/scene.js';
 import { runScript } from '../fixtures/script.js';
 import { digestOf, seededDigest, seededStream, startEcho, startTarget } from '../fixtures/targets.js';
-import { until } from '../fixtures/waits.js';
+import { nextEvent, until } from '../fixtures/waits.js';
 
 const echo = await own(t, startEcho());
 t.jobs = 3;
@@ -47,6 +48,24 @@ for (const sshdLearns of [true, false]) {
       await t.resolves(server.isClean());
     },
   );
+}
+
+for (const what of ['a close', 'a reset']) {
+  t.test(`nothing stays after ${what} before the second login is done`, async (t) => {
+    const server = await own(t, startKeeperHost());
+    const relay = await own(t, startRelay(server, { delayMs: 100 }));
+    const backoff = { initialMs: NEVER_MS, maxMs: NEVER_MS };
+    const pool = poolOf(t, server, { hosts: [relay.address], resume: { forMs: NEVER_MS }, backoff });
+    await until(() => server.folders().length > 0);
+    if (what === 'a reset') {
+      const { up } = relay.connections[0];
+      const before = up.delivered;
+      await until(() => up.delivered > before + 500, 'the second login to begin');
+      relay.reset();
+    }
+    await pool.close();
+    await t.resolves(server.isClean());
+  });
 }
 
 t.test('it has a private folder, and no TCP socket but the one to sshd', async (t) => {
@@ -99,24 +118,25 @@ if (process.getuid() === 0) {
   });
 }
 
-t.test('its memory is bounded while we are away, and the target waits', async (t) => {
-  const { relay, pool, pid } = await scene(t);
-  const [sockets, bytes, peers] = [[], 8 * MiB, []];
-  const target = await own(
+t.test('it holds 16 MiB for a client that acknowledges nothing, and lets the rest wait', async (t) => {
+  let peer;
+  const source = await own(
     t,
-    startTarget((peer) => peers.push(peer.resume())),
+    startTarget((socket) => seededStream(Infinity).pipe((peer = socket.resume()))),
   );
-  for (let count = 0; count < 16; count++) sockets.push(await pool.dial(target.address));
-  await until(() => peers.length === sockets.length);
-  const peak = () => 1024 * /VmHWM:\s*(\d+)/.exec(readFileSync(`/proc/${pid}/status`, 'utf8'))[1];
-  const before = peak();
-  relay.blackHole();
-  for (const peer of peers) seededStream(bytes).pipe(peer);
-  relay.reset();
-  await until(() => relay.connections.length > 1 && peers.every((peer) => peer.writableNeedDrain));
-  relay.resume();
-  t.strictSame(await Promise.all(sockets.map(digestOf)), Array(16).fill(seededDigest(bytes)));
-  t.ok(peak() - before < 48 * MiB, `it grew by ${peak() - before} bytes`);
+  const env = { SSH_CONNECTION: `- 1 ${source.host} ${source.port}`, TMPDIR: tempDir() };
+  const command = spawnOwned(await systemPython(), ['-IS', KEEPER], { env });
+  let bytes = 0;
+  command.stdout.on('data', (chunk) => (bytes += chunk.length));
+  command.stdin.write('name 1 0 2000 1000\n');
+  // Empty frames are its heartbeat. Once they stop, it has 3 s in which to go on, and then leaves.
+  await until(() => {
+    if (bytes > 0) command.stdin.write(Buffer.alloc(12));
+    return bytes >= 16 * MiB;
+  });
+  await nextEvent(command, 'close');
+  t.ok(bytes < 17 * MiB, `it passed on ${bytes} bytes`);
+  t.ok(peer.bytesWritten > bytes, 'there was more');
 });
 
 t.test(
