@@ -25,8 +25,8 @@ export interface Orders {
   received: number;
   forMs: number;
   heartbeatMs: number;
-  /** As the first answer gave it. */
-  folder: string;
+  /** The answer to the first carrier. */
+  first: Answer | undefined;
 }
 
 /** Both are in hex, and mean nothing to us. */
@@ -70,7 +70,7 @@ export function runKeeper(
   signal: AbortSignal | undefined,
   attached: () => (chunk: Buffer) => void,
 ): Promise<Answer> {
-  const { name, number, received, forMs, heartbeatMs, folder } = orders;
+  const { name, number, received, forMs, heartbeatMs, first } = orders;
   const answerPattern = new RegExp(`${name}:(ready|gone|failed):([0-9a-f]*):([0-9a-f]*)\n`);
   const output = { stdout: '', stderr: '' };
   let take: ((chunk: Buffer) => void) | undefined;
@@ -133,7 +133,7 @@ export function runKeeper(
       channel.requests.exec(COMMAND, (refused) => {
         if (refused) reject(cannotResume(carrier, 'the host refuses to run a command', ALLOW_COMMANDS));
       });
-      const line = `${[name, number, received, Math.ceil(forMs), Math.ceil(heartbeatMs), folder].join(' ')}\n`;
+      const line = `${[name, number, received, Math.ceil(forMs), Math.ceil(heartbeatMs), first?.folder, first?.machine].join(' ')}\n`;
       channel.write(Buffer.concat([SOURCE, Buffer.from(line)]), ignore);
       return () => (waiting = false);
     },

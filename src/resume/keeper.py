@@ -246,11 +246,11 @@ def start(name: str, wait: float, heartbeat: float) -> str:
 
 
 def main(orders: List[str]) -> None:
-    """The orders are a name, the carrier's number, the count received, two times in ms, and the folder in hex."""
+    """The orders are a name, the carrier's number, the count received, two times in ms, and the first answer."""
     name, (number, count, wait, heartbeat) = orders[0], map(int, orders[1:5])
+    machine = " ".join([socket.gethostname(), *os.environ.get("SSH_CONNECTION", "").split()[2:]])
 
     def answer(verdict: str, detail: str) -> None:
-        machine = " ".join([socket.gethostname(), *os.environ.get("SSH_CONNECTION", "").split()[2:]])
         words = [name, verdict, os.fsencode(detail).hex(), os.fsencode(machine).hex()]
         os.write(1, (":".join(words) + "\n").encode())
 
@@ -265,7 +265,9 @@ def main(orders: List[str]) -> None:
             return answer("gone", folder)
         keeper.connect(folder + "/socket")
     except (FileNotFoundError, ConnectionRefusedError):
-        remove(folder)
+        # On a shared disk, the socket of a keeper on another machine refuses too.
+        if orders[6:] == [os.fsencode(machine).hex()]:
+            remove(folder)
         return answer("gone", folder)
     answer("ready", folder)
     keeper.sendmsg([HANDOVER.pack(number, count)], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [0, 1]))])

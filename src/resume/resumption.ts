@@ -14,6 +14,8 @@ import { type Answer, openSession, runKeeper } from './keeper-command.js';
 import { ResumableStream } from './stream.js';
 
 const MAX_HEARTBEAT_MS = 15_000;
+/** The time that is left for the last carrier before `forMs` is up. */
+const LAST_LOGIN_MS = 2000;
 /** How long the keeper has, beside a round trip, to go when its tunnel closes. */
 const GOODBYE_MS = 1000;
 /** A load balancer may lead to several machines, so a carrier that reaches another is tried again. */
@@ -31,6 +33,7 @@ class Resumption implements Underlay {
   readonly jumpKeys: readonly HostKey[];
   readonly loginNeededPerson: boolean;
   paused: TunnelError | undefined;
+  lastChanceAt = Infinity;
   readonly #settings: HostSettings;
   readonly #forMs: number;
   readonly #heartbeatMs: number;
@@ -125,7 +128,7 @@ class Resumption implements Underlay {
       received: stream.received,
       forMs: this.#forMs,
       heartbeatMs: this.#heartbeatMs,
-      folder: this.#keeper?.folder ?? '',
+      first: this.#keeper,
     };
     const answer = await runKeeper(tunnel, channel, orders, signal, () => this.#carry(tunnel, channel));
     this.#keeper ??= answer;
@@ -186,9 +189,10 @@ class Resumption implements Underlay {
   #setPaused(cause: TunnelError | undefined): void {
     if (this.stream.destroyed || !cause === !this.paused) return;
     this.paused = cause;
-    if (cause) {
+    if (cause && !this.#cancelDeadline) {
+      this.lastChanceAt = performance.now() + this.#forMs - Math.min(LAST_LOGIN_MS, this.#forMs / 4);
       const message = `it could not be resumed within ${formatMs(this.#forMs)} (resume.forMs)`;
-      this.#cancelDeadline ??= backgroundTimer(this.#forMs, () =>
+      this.#cancelDeadline = backgroundTimer(this.#forMs, () =>
         this.stream.destroy(new Error(message, { cause })),
       );
     }

@@ -58,6 +58,8 @@ export interface Underlay {
   readonly loginNeededPerson: boolean;
   /** Why it has no carrier that answers, if it has none. */
   readonly paused: TunnelError | undefined;
+  /** While it is paused: the latest time at which a carrier can still begin. */
+  readonly lastChanceAt: number;
   /** Calls back when `paused` has changed. */
   watch(changed: () => void): void;
   /** Pings its carrier, and resolves once that has answered or it is `paused`. */

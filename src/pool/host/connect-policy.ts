@@ -66,8 +66,8 @@ export interface Snapshot {
   past: Past;
   /** Those that take its dials. */
   tunnels: readonly TunnelFacts[];
-  /** One of its tunnels waits for a carrier, even if that one takes no dials. */
-  paused: boolean;
+  /** For each tunnel that waits for a carrier, even one that takes no dials: the latest time at which that can begin. */
+  paused: readonly number[];
   /** It wants no new tunnel. */
   draining: boolean;
   /** A call of `reconnect` waits for an attempt. */
@@ -121,13 +121,12 @@ export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
 
   const { corrected } = host;
   const { failures, extraFailures, startedAt, loggedInAt, unresponsive } = host.past;
-  if (host.paused) {
+  if (host.paused.length > 0) {
     if (!failures || corrected) return { reason: 'carrier', at: 0 };
     // Its sockets have nowhere else to go, and need it whether or not a call comes.
-    return {
-      reason: 'carrier',
-      at: failures.at + retryDelay({ ...failures, awaited: true }, undefined, limits.backoff),
-    };
+    const at = failures.at + retryDelay({ ...failures, awaited: true }, undefined, limits.backoff);
+    const isOutage = failures.cause?.retryable === true;
+    return { reason: 'carrier', at: isOutage ? Math.min(at, lastChanceOf(host.paused, host.past)) : at };
   }
   if (!need) return undefined;
   const unwanted = host.demand === 'unwanted';
@@ -147,6 +146,11 @@ export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
     reason: need,
     at: Math.max(at, freeAt(startedAt, Math.max(LOAD_ATTEMPTS, limits.tunnels.max))),
   };
+}
+
+/** The next time at which a paused tunnel has its last chance, if no attempt has begun since. */
+export function lastChanceOf(paused: Snapshot['paused'], { startedAt }: Past): number {
+  return Math.min(...paused.filter((time) => time > (startedAt.at(-1) ?? 0)));
 }
 
 /** The streak after a further tunnel has failed: to log in or, with `livedMs`, to last. */

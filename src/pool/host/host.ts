@@ -26,6 +26,7 @@ import type { HostStatus } from '../types.js';
 import {
   type AttemptReason,
   isEssential,
+  lastChanceOf,
   needOf,
   type Plan,
   planAttempt,
@@ -127,6 +128,7 @@ export class Host implements NamedHost {
   /** Sockets, commands, and dials that have an open here. */
   #load = 0;
   #sockets = 0;
+  /** Attempts at a carrier, in this round of its tunnels. */
   #carriers = 0;
   #resumes = 0;
 
@@ -324,6 +326,10 @@ export class Host implements NamedHost {
     this.#context.loadChanged(this);
   };
 
+  get #lastChances(): number[] {
+    return this.tunnels.paused.map(({ underlay }) => underlay?.lastChanceAt ?? Infinity);
+  }
+
   get #mustReconnect(): boolean {
     return this.#reconnects.length > 0;
   }
@@ -342,7 +348,7 @@ export class Host implements NamedHost {
       {
         past: this.#history,
         tunnels: this.tunnels.members,
-        paused: this.tunnels.paused.length > 0,
+        paused: this.#lastChances,
         draining: this.state === 'draining',
         mustReconnect: this.#mustReconnect,
         corrected: this.#isCorrected,
@@ -378,6 +384,7 @@ export class Host implements NamedHost {
     const plan = this.#plan();
     const running = this.#attempt;
     if (running && plan && yieldsTo(running.reason, plan.reason)) running.cancel.abort();
+    if (running?.reason === 'carrier') this.#makeWayForLastChance(running);
     if (running || !plan) return;
     const waitMs = plan.at - performance.now();
     if (waitMs > 0) {
@@ -391,6 +398,16 @@ export class Host implements NamedHost {
     this.#attempt = attempt;
     this.#history.started();
     attempt.ended = detached(() => this.#run(attempt));
+    if (plan.reason === 'carrier') this.#makeWayForLastChance(attempt);
+  }
+
+  /** A carrier that began in an outage may hang until its deadline, though the host is back. */
+  #makeWayForLastChance({ cancel, phasesMs }: Attempt): void {
+    const waitMs = lastChanceOf(this.#lastChances, this.#history) - performance.now();
+    if (waitMs === Infinity) return;
+    this.#cancelTimer = backgroundTimer(waitMs, () => {
+      if (phasesMs.version === undefined) cancel.abort();
+    });
   }
 
   async #run(attempt: Attempt): Promise<void> {
@@ -409,8 +426,7 @@ export class Host implements NamedHost {
     if (signal.aborted) this.#reconnects.unshift(...attempt.reconnects);
     else if (error) this.#onFailed(attempt, error);
     else if (tunnel) joined = this.#onOpened(attempt, tunnel);
-    // Tunnels that were paused together count as one failure.
-    else if (this.tunnels.paused.length === 0) this.#noteFailure(undefined);
+    else this.#onCarried();
     this.#changed();
     if (tunnel && !joined) await this.tunnels.discard(tunnel);
   }
@@ -527,6 +543,14 @@ export class Host implements NamedHost {
     }
     this.#dropIfDistrusted(tunnel);
     return true;
+  }
+
+  /** One carrier for each tunnel counts as one failure, as a replacement does. */
+  #onCarried(): void {
+    const { paused, unclosed } = this.tunnels;
+    if (paused.length > 0 && this.#carriers < unclosed.length) return;
+    this.#carriers = 0;
+    this.#noteFailure(undefined);
   }
 
   #onFailed({ reason, reconnects }: Attempt, error: TunnelError): void {

@@ -18,7 +18,7 @@ const mute = { unresponsive: true, loggedInAt: [1, 2, 3, 4, 5] };
 
 function plan({ min = 1, max = 4, ...host }) {
   const next = planAttempt(
-    { tunnels: [], ...host, past: { startedAt: [], ...host } },
+    { tunnels: [], paused: [], ...host, past: { startedAt: [], ...host } },
     { backoff, tunnels: { min, max } },
   );
   return next && [next.reason, next.at];
@@ -44,9 +44,17 @@ const TABLE = {
   ],
   'holds tunnels.min up too': [{ tunnels: [quiet], min: 2, ...failed(1), ...mute }, ['minimum', 30_501]],
   'but not the first replacement': [{ tunnels: [silent], ...mute }, ['replacement', 0]],
-  'a paused tunnel': [{ tunnels: [quiet], min: 2, paused: true }, ['carrier', 0]],
-  'in a long outage': [{ paused: true, ...failed(20, 'unreachable'), demand: 'unwanted' }, ['carrier', 8000]],
-  'of a host that drains': [{ paused: true, draining: true }, ['carrier', 0]],
+  'a paused tunnel': [{ tunnels: [quiet], min: 2, paused: [100_000] }, ['carrier', 0]],
+  'in a long outage': [
+    { paused: [100_000], ...failed(20, 'unreachable'), demand: 'unwanted' },
+    ['carrier', 8000],
+  ],
+  'just before its time is up': [
+    { paused: [5000], ...failed(20, 'unreachable'), startedAt: [900] },
+    ['carrier', 5000],
+  ],
+  'but only once': [{ paused: [500], ...failed(20, 'unreachable'), startedAt: [900] }, ['carrier', 8000]],
+  'of a host that drains': [{ paused: [100_000], draining: true }, ['carrier', 0]],
   'which wants nothing else': [{ draining: true }, undefined],
   'on demand, with no call': [{ ...failed(1, 'unreachable'), demand: 'unwanted' }, undefined],
   'on demand, with only sockets': [{ tunnels: [silent], demand: 'unwanted' }, ['replacement', 0]],
