@@ -1,5 +1,6 @@
 // What became of all that the soak's pool carried.
-import type { PoolEvents, TunnelSocket } from 'tunnelpool';
+import type { Duplex } from 'node:stream';
+import type { PoolEvents } from 'tunnelpool';
 import { TunnelError } from 'tunnelpool';
 import type { Ending, Order } from './streams.js';
 
@@ -61,7 +62,7 @@ export function record(use: Use, ending: Ending, order: Partial<Order> = {}, via
     tally.offences.push(`${new Date().toISOString()} ${use} ${ending}: ${JSON.stringify({ ...order, via })}`);
 }
 
-export function recordCut(socket: TunnelSocket): void {
+export function recordCut(socket: Duplex): void {
   const openedAt = Date.now();
   socket.once('error', (error) => {
     if (error instanceof TunnelError)

@@ -58,7 +58,7 @@ const rest = (random: Random, endsAt: number): Promise<void> =>
   sleep(Math.max(0, Math.min(random.between(1, 3000), endsAt - now())));
 
 function watch(socket: Duplex): void {
-  if (resumes) recordCut(socket as TunnelSocket);
+  if (resumes) recordCut(socket);
 }
 
 async function dial(use: Use): Promise<TunnelSocket | undefined> {
@@ -88,7 +88,7 @@ async function startStreams(random: Random, endsAt: number): Promise<void> {
         ? draw(random, 'trickle', trickleMs * TRICKLE_BYTES_PER_MS)
         : draw(random, random.pick(['download', 'echo']), 8 * MIB);
     if (running.size < MOST_STREAMS) track(runStream(order));
-    tally.mostTunnels = Math.max(tally.mostTunnels, ...pool.status().map(({ tunnels = 0 }) => tunnels));
+    tally.mostTunnels = Math.max(tally.mostTunnels, ...pool.status().map(({ tunnels }) => tunnels));
   }
 }
 
