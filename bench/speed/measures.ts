@@ -250,6 +250,7 @@ const measures = {
     workload: 'oneFile',
     ...memory,
     ofKeeper: true,
+    options: { pool: { tunnels: { max: 1 } } },
     // Long enough for a heartbeat and a keepalive.
     seconds: 15,
     clients: ['resume'],
