@@ -168,9 +168,11 @@ export class RemoteListener {
     const { signal } = this.#life;
     const onIncoming: OnIncoming = (accept, from) => {
       if (host.full) return;
-      const channel = accept();
-      host.carry(channel, host.takeSlot());
-      this.#sockets.add(channel, from);
+      this.#sockets.add(() => {
+        const channel = accept();
+        host.carry(channel, host.takeSlot());
+        return channel;
+      }, from);
     };
     const distrust = distrustOf(tunnel, this.#pin.settings ?? host.settings ?? tunnel.settings);
     const objection = distrust && (await orAbort(distrust, signal));

@@ -5,6 +5,8 @@ import type { Connection } from './connection.js';
 /** A ping beside less traffic than this measures the link, and not a queue of our own making. */
 const QUIET_BYTES = 32 * 1024;
 const QUIET_SAMPLES = 3;
+/** A further ping is neither sent nor counted. It could only be answered after all of these. */
+const MAX_PINGS_IN_FLIGHT = 8192;
 const GRID_STEPS = 15;
 /** Round trips up to this count as no distance. */
 export const NEAR_MS = 10;
@@ -85,6 +87,7 @@ export class Liveness {
   }
 
   ping(replied?: (rttMs: number) => void, idle = false): void {
+    if (this.#pingsInFlight >= MAX_PINGS_IN_FLIGHT) return;
     const sentAt = performance.now();
     const trafficBefore = this.trafficBytes;
 

@@ -247,8 +247,10 @@ export class Mux {
 
   listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void {
     this.#request(forwardMessage('', at), (fields) => {
-      if (fields && 'port' in at && at.port === 0 && fields.remaining >= 4) {
+      if (fields && 'port' in at && at.port === 0) {
         at = { host: at.host, port: fields.uint32() };
+        if (at.port < 1 || at.port > 65_535)
+          throw new Error(`the host says that it listens at port ${at.port}`);
         this.#chosenPorts.set(at.host, at.port);
       }
       answered(fields && at);
@@ -306,12 +308,12 @@ export class Mux {
 
   /** The host does not know our message of this number. That is its answer, so later replies are for later requests. */
   unimplemented(sequence: number): void {
-    const index = this.#requests.findIndex((request) => request.sequence === sequence);
+    const index = this.#requests.findLastIndex((request) => request.sequence === sequence);
+    const [id] = [...this.#opening].findLast(([, open]) => open.sequence === sequence) ?? [];
+    // A rekey may start the numbers again, so the newest is meant.
     if (index >= 0) this.#requests.splice(index, 1)[0]?.answered(undefined);
-    for (const [id, open] of index >= 0 ? [] : this.#opening) {
-      if (open.sequence === sequence)
-        this.#takeOpening(id)?.answered({ code: REFUSED.unknownType, description: '' });
-    }
+    else if (id !== undefined)
+      this.#takeOpening(id)?.answered({ code: REFUSED.unknownType, description: '' });
   }
 
   keysExchanged(): void {
@@ -373,7 +375,7 @@ export class Mux {
     if (refusal) this.#context.send(encodeMessage(MSG.CHANNEL_OPEN_FAILURE, side.id, refusal, '', ''));
   }
 
-  /** Gives the reason to refuse it, unless a listener has accepted it. */
+  /** Gives the reason to refuse it, unless a listener has accepted it, which that must do at once. */
   #offer(side: HostSide, at: Endpoint, from: Endpoint): number | undefined {
     if (this.#incoming >= MAX_INCOMING) return REFUSED.noRoom;
     if ('port' in at) at.port ||= this.#chosenPorts.get(at.host) ?? 0;

@@ -7,22 +7,33 @@ import { TunnelError } from '../../core/errors.js';
 import type { Channel } from './channel.js';
 import { TunnelSocket } from '../../socket/tunnel-socket.js';
 
+/** A listener refuses connections while sockets that have ended hold this much, and their owner has yet to read them. */
+const MAX_ENDED_BYTES = 64 * 1024 * 1024;
+const BYTES_PER_SOCKET = 4096;
+
 /** The sockets that one listener has handed to its owner. */
 export class AcceptedSockets {
   readonly #onSocket: (socket: TunnelSocket) => unknown;
   /** That of the call to `listen`, as on a net.Server. */
   readonly #context = currentContext();
   readonly #channels = new Set<Channel>();
+  #endedBytes = 0;
+  /** A socket that its owner drops unread never closes. */
+  readonly #dropped = new FinalizationRegistry<number>((bytes) => (this.#endedBytes -= bytes));
 
   constructor(onSocket: unknown) {
     this.#onSocket = checkFunction('onSocket', onSocket);
   }
 
-  add(channel: Channel, from: Endpoint): void {
+  /** If it has no room, it does not call `accept`. */
+  add(accept: () => Channel, from: Endpoint): void {
+    if (this.#endedBytes >= MAX_ENDED_BYTES) return;
+    const channel = accept();
     this.#channels.add(channel);
     channel.onEnd(() => this.#channels.delete(channel));
     this.#context.runInAsyncScope(() => {
       const socket = TunnelSocket.open(channel, from);
+      channel.onEnd(() => this.#countUntilClosed(socket, channel.unreadBytes));
       runCallback(
         'onSocket',
         () => this.#onSocket(socket),
@@ -44,6 +55,16 @@ export class AcceptedSockets {
       channel.evict(new TunnelError('closed', message, { phase: 'stream', host: channel.via }), patient);
     }
     await allEnded([...this.#channels]);
+  }
+
+  #countUntilClosed(socket: TunnelSocket, unreadBytes: number): void {
+    if (socket.destroyed) return;
+    const bytes = BYTES_PER_SOCKET + unreadBytes + socket.readableLength;
+    this.#endedBytes += bytes;
+    this.#dropped.register(socket, bytes, socket);
+    socket.once('close', () => {
+      if (this.#dropped.unregister(socket)) this.#endedBytes -= bytes;
+    });
   }
 }
 

@@ -130,6 +130,10 @@ export class Channel implements ByteStream, Upload {
     return this.#state.name === 'open';
   }
 
+  get unreadBytes(): number {
+    return this.#window.unreadBytes;
+  }
+
   get gone(): boolean {
     return this.#state.name === 'gone';
   }

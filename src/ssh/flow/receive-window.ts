@@ -29,6 +29,10 @@ export class ReceiveWindow {
     this.#goalBytes = this.#sizeBytes = this.#creditBytes = lease.openingBytes;
   }
 
+  get unreadBytes(): number {
+    return this.#lease.unreadBytes;
+  }
+
   get sizeBytes(): number {
     return this.#sizeBytes;
   }

@@ -109,6 +109,7 @@ export class UserauthService {
       this.#noteExtensionsKnown();
       // Both would keep the credentials and the caller's AsyncLocalStorage context alive for as long as the tunnel.
       [this.#onBanner, this.#firstReply] = [ignore, undefined];
+      this.#signatureAlgorithms = '';
     }
     const answered = this.#waiting.splice(0, reply.type === 'success' ? Infinity : 1);
     for (const { resolve } of answered) resolve(reply);
