@@ -62,7 +62,12 @@ export function record(use: Use, ending: Ending, order: Partial<Order> = {}, via
     tally.offences.push(`${new Date().toISOString()} ${use} ${ending}: ${JSON.stringify({ ...order, via })}`);
 }
 
-export function recordCut(socket: Duplex): void {
+/** An agent's socket comes before its dial has ended, and a dial that fails is no cut. */
+export function recordCut(socket: Duplex & { connecting?: boolean }): void {
+  if (socket.connecting) {
+    socket.once('connect', () => recordCut(socket));
+    return;
+  }
   const openedAt = Date.now();
   socket.once('error', (error) => {
     if (error instanceof TunnelError)
