@@ -18,7 +18,7 @@ const TIMEOUT_SECONDS = 300;
 const KILL_AFTER_MS = 960_000;
 /** These start first, so that the run does not end on one of them alone. */
 const SLOW =
-  /git-url|overrides|packed|penalties|keepalive|pauses|slowness|demo|any-dialer|mariadb|postgres|model/;
+  /git-url|overrides|packed|penalties|keepalive|pauses|slowness|demo|any-dialer|mariadb|postgres|model|overrides|resume\/(clients|bad-keepers)|drain/;
 
 function testFilesIn(path) {
   if (!statSync(path).isDirectory()) return [resolve(path)];

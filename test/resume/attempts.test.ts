@@ -44,3 +44,13 @@ t.test('and one that ends while an attempt is stuck in it', async (t) => {
   relay.reset();
   t.equal(await echoed(socket), 'x');
 });
+
+t.test('when the last try works, each other tunnel gets its carrier too', async (t) => {
+  const { relay, pool } = await scene(t, { resume: { forMs: 8000 }, tunnels: { min: 2, max: 2 } });
+  await until(() => pool.status()[0].tunnels === 2);
+  const sockets = [await pool.dial(echo.address), await pool.dial(echo.address)];
+  await Promise.all(sockets.map((socket) => echoed(socket)));
+  relay.once('connection', (connection) => connection.hangUp());
+  relay.reset();
+  t.same(await Promise.all(sockets.map((socket) => echoed(socket))), ['x', 'x']);
+});

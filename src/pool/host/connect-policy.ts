@@ -60,6 +60,8 @@ export interface Past {
   loggedInAt: readonly number[];
   /** A tunnel fell silent before it had answered any dial, and no other has answered one since. */
   unresponsive: boolean;
+  /** How many carriers have logged in since the latest failure. */
+  carriers: number;
 }
 
 export interface Snapshot {
@@ -122,7 +124,8 @@ export function planAttempt(host: Snapshot, limits: Limits): Plan | undefined {
   const { corrected } = host;
   const { failures, extraFailures, startedAt, loggedInAt, unresponsive } = host.past;
   if (host.paused.length > 0) {
-    if (!failures || corrected) return { reason: 'carrier', at: 0 };
+    // Once one tunnel has resumed, the others follow at once.
+    if (!failures || corrected || host.past.carriers > 0) return { reason: 'carrier', at: 0 };
     // Its sockets have nowhere else to go, and need it whether or not a call comes.
     const at = failures.at + retryDelay({ ...failures, awaited: true }, undefined, limits.backoff);
     const isOutage = failures.cause?.retryable === true;

@@ -26,6 +26,7 @@ export class History implements Past {
   startedAt: number[] = [];
   loggedInAt: number[] = [];
   unresponsive = false;
+  carriers = 0;
   readonly #backoff: BackoffPolicy;
   /** Since when the host has had a tunnel that answers, without a break. */
   #upSince: number | undefined;
@@ -48,6 +49,7 @@ export class History implements Past {
 
   failed(cause: TunnelError | undefined, awaited: boolean): void {
     const at = performance.now();
+    this.carriers = 0;
     // One tunnel of several may fail again and again while the host stays up.
     const isOver = this.#hasLasted && at - (this.failures?.at ?? 0) >= this.#backoff.resetAfterMs;
     const count = isOver ? 1 : (this.failures?.count ?? 0) + 1;

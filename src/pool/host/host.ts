@@ -128,8 +128,7 @@ export class Host implements NamedHost {
   /** Sockets, commands, and dials that have an open here. */
   #load = 0;
   #sockets = 0;
-  /** Attempts at a carrier, in this round of its tunnels. */
-  #carriers = 0;
+  #carrierTurn = 0;
   #resumes = 0;
 
   #attempt: Attempt | undefined;
@@ -460,7 +459,7 @@ export class Host implements NamedHost {
     await this.#prepare(attempt);
     // They take turns, so that a keeper which fails holds up no other.
     const all = this.tunnels.paused;
-    const paused = all[this.#carriers++ % all.length];
+    const paused = all[this.#carrierTurn++ % all.length];
     // On demand, the latest call may have brought a policy that is not that of this tunnel's callers.
     const settings = this.#demand ? paused?.settings : this.settings;
     const underlay = paused?.underlay;
@@ -548,9 +547,7 @@ export class Host implements NamedHost {
   /** One carrier for each tunnel counts as one failure, as a replacement does. */
   #onCarried(): void {
     const { paused, unclosed } = this.tunnels;
-    if (paused.length > 0 && this.#carriers < unclosed.length) return;
-    this.#carriers = 0;
-    this.#noteFailure(undefined);
+    if (paused.length === 0 || ++this.#history.carriers >= unclosed.length) this.#noteFailure(undefined);
   }
 
   #onFailed({ reason, reconnects }: Attempt, error: TunnelError): void {
