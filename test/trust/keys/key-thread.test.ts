@@ -29,7 +29,7 @@ const program = `
   const options = { via, username: 'ann', signal: controller.signal };
   const calls = keys.map((privateKey) => connect('host', { ...options, auth: { privateKey, passphrase } }));
   Promise.allSettled(calls).then((results) => {
-    for (const { reason } of results) console.log(reason.message.split(' ').at(-1));
+    for (const { reason } of results) console.log(reason.cause?.message === 'opened' ? 'opened' : reason.message.split(' ').at(-1));
     console.log(replies + ' on the thread');
   });`;
 
