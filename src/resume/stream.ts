@@ -64,6 +64,8 @@ export class ResumableStream extends Duplex {
       heldBytes: 0,
     };
     this.#attached = attached;
+    // The old link may have lost it.
+    if (this.#end === 'sent') this.#end = 'due';
     return (chunk) => this.#take(attached, chunk);
   }
 
