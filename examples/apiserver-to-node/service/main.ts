@@ -26,7 +26,7 @@ async function serve(options: Options): Promise<void> {
   log('draining');
   await egress
     .close({ drainMs: options.drainMs })
-    .catch((error: Error) => log('drain-failed', { error: error.message }));
+    .catch((error: unknown) => log('drain-failed', { error: (error as Error).message }));
   await tunnels.close();
   status.close().closeAllConnections();
   log('stopped');
