@@ -51,7 +51,8 @@ for (const fault of ['reset', 'forget']) {
     const { relay, pool } = await scene(t, { tunnels: { max: 1 } });
     relay.on('connection', () => {
       const connection = relay.connections.at(-1);
-      if (relay.connections.length > 3) return;
+      // Not every connection carries: one is dropped if the carrier that it should replace speaks again.
+      if (pool.status()[0].resumes >= 2) return;
       connection.down.limit = 3 * MiB;
       connection.stalled.then(() => (fault === 'reset' ? connection.reset() : connection.hold()));
     });
