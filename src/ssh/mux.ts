@@ -34,6 +34,8 @@ export interface MuxContext {
   send(message: Buffer, receipt?: Receipt): void;
   /** Sends one message in two parts, so that the data is copied only once. */
   sendData(head: Buffer, data: Buffer): void;
+  /** The host can work on the last message while we prepare the next. */
+  hurry(): void;
   /** Whether what we send now waits for the end of a rekey. */
   exchangingKeys(): boolean;
   serverVersion(): string;
@@ -136,6 +138,7 @@ class MuxChannel implements RawChannel {
     this.#send(MSG.CHANNEL_CLOSE);
     this.#sent = 'close';
     this.#closing?.add(this);
+    if (!this.#gotEof) this.#context.hurry();
   }
 
   /** Takes a message of the host, after its field that names this channel. */

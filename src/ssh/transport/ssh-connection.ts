@@ -118,6 +118,7 @@ export class SshConnection implements Connection {
         // A short write may be a request, whose sender waits for the answer.
         if (data.length < PACKET_BYTES) writer.hurry();
       },
+      hurry: () => writer.hurry(),
       exchangingKeys: () => packets.keys.exchanging,
       serverVersion: () => handshake.serverVersion,
       incoming: (at, from, accept) => this.#events?.incoming(at, from, accept),
