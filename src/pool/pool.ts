@@ -12,7 +12,14 @@ import {
   optional,
 } from '../core/check.js';
 import { detached } from '../core/context.js';
-import { checkDial, type CloseOptions, type DialOptions, drainOf } from '../core/dialer.js';
+import {
+  checkDial,
+  type CloseOptions,
+  type DialOptions,
+  type DrainLimit,
+  drainOf,
+  ENDLESS_DRAIN,
+} from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import type { CallerLimits } from '../core/time/deadline.js';
@@ -68,6 +75,18 @@ export class Pool extends EventEmitter implements TunnelPool {
   }
 
   update(entries: HostEntry[]): void {
+    this.#update(entries, this.#settings.drain);
+  }
+
+  updateWithoutCut(entries: HostEntry[]): void {
+    this.#update(entries, ENDLESS_DRAIN);
+  }
+
+  async reconnectWithoutCut(name: string): Promise<void> {
+    await this.#hosts.get(name)?.reconnect();
+  }
+
+  #update(entries: HostEntry[], drain: DrainLimit): void {
     this.#group.closing.throwIfAborted();
     const hosts = [...checkHosts(entries, this.#settings.defaults)].map(([name, entry]) => {
       const host = this.#hosts.get(name);
@@ -79,7 +98,7 @@ export class Pool extends EventEmitter implements TunnelPool {
       host.update(entry);
       return host;
     });
-    this.#group.replace(hosts, this.#settings.drain);
+    this.#group.replace(hosts, drain);
   }
 
   async reconnect(name: string, options?: CloseOptions): Promise<void> {

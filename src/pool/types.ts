@@ -93,6 +93,16 @@ export interface TunnelPool extends PoolEmitter, Dialer, AsyncDisposable {
    * it was the host's key that was refused.
    */
   reconnect(name: string, options?: CloseOptions): Promise<void>;
+  /**
+   * As `update`, but the sockets of a host that leaves run to their end. For the command's reload.
+   * @internal
+   */
+  updateWithoutCut(hosts: Host[]): void;
+  /**
+   * As `reconnect`, but the older tunnels keep their sockets and listeners, and close with the last.
+   * @internal
+   */
+  reconnectWithoutCut(name: string): Promise<void>;
   /** Waits for `count` hosts (1), for up to `timeoutMs` (`deadlines.dialMs`). */
   ready(options?: { count?: number; signal?: AbortSignal; timeoutMs?: number }): Promise<void>;
   status(): HostStatus[];

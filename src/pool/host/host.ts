@@ -59,7 +59,8 @@ export type Release = () => void;
 
 /** A call of `reconnect`. */
 interface Reconnect {
-  drain: DrainLimit;
+  /** Without one, the older tunnels are retired. */
+  drain: DrainLimit | undefined;
   resolve(drained: Promise<void>): void;
   reject(error: TunnelError): void;
 }
@@ -295,8 +296,8 @@ export class Host implements NamedHost {
     else this.#review();
   }
 
-  /** Resolves when a new tunnel has taken over, and all older ones are closed. */
-  reconnect(drain: DrainLimit): Promise<void> {
+  /** Resolves when a new tunnel has taken over and, with a `drain`, all older ones are closed. */
+  reconnect(drain?: DrainLimit): Promise<void> {
     return new Promise((resolve, reject) => {
       if (this.stopped) throw this.#lastError ?? hostError(this, 'closed', 'it was closed');
       this.#reconnects.push({ drain, resolve, reject });
@@ -538,7 +539,8 @@ export class Host implements NamedHost {
     if (reconnects.length > 0) tunnels.dismiss(old);
     for (const call of reconnects) {
       const error = hostError(this, 'closed', 'reconnect has replaced the tunnel', { phase: 'stream' });
-      call.resolve(this.#drain(old, call.drain, error));
+      if (!call.drain) for (const each of old) each.retire();
+      call.resolve(call.drain ? this.#drain(old, call.drain, error) : Promise.resolve());
     }
     this.#dropIfDistrusted(tunnel);
     return true;
@@ -556,7 +558,8 @@ export class Host implements NamedHost {
     else if (reason !== 'reconnect') this.#history.extraFailed();
     for (const call of reconnects) {
       // A failed login leaves the host its old tunnels. A host that is no longer trusted must not keep them.
-      if (error.reason.startsWith('host-key-')) void this.#drain(this.tunnels.unclosed, call.drain, error);
+      if (error.reason.startsWith('host-key-'))
+        void this.#drain(this.tunnels.unclosed, call.drain ?? this.#context.settings.drain, error);
       call.reject(error);
     }
   }
