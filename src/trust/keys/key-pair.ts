@@ -17,6 +17,8 @@ import { TurnBudget } from './work/turn-budget.js';
 export interface KeyPair {
   readonly type: string;
   readonly publicBlob: Buffer;
+  /** Only OpenSSH's format gives one. */
+  readonly comment?: string;
   /** The whole signature blob. The private half lives in this closure, where `inspect` cannot see it. */
   sign(data: Buffer, rsaAlgorithm: RsaAlgorithm, signal: AbortSignal): Promise<Buffer>;
 }

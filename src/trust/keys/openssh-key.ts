@@ -1,8 +1,15 @@
 // OpenSSH's own format for private keys: PROTOCOL.key in its sources.
-import { createDecipheriv } from 'node:crypto';
-import { Reader } from '../../core/encoding.js';
+import { createDecipheriv, randomInt } from 'node:crypto';
+import { encode, Reader } from '../../core/encoding.js';
 import { checkKeyType, curveOf, ecdsaPair, ed25519Pair, rsaPair, type KeyPair } from './key-pair.js';
-import { cutShort, damaged, KeyProblem, missingPassphrase, wrongPassphrase } from './key-problem.js';
+import {
+  cutShort,
+  damaged,
+  KeyProblem,
+  missingPassphrase,
+  orUndefined,
+  wrongPassphrase,
+} from './key-problem.js';
 import { LockedKey } from './work/derivation.js';
 
 const MAGIC = Buffer.from('openssh-key-v1\0');
@@ -83,7 +90,7 @@ export function readOpenSshKey(bytes: Buffer, passphrase: string): KeyPair | Loc
     if (check !== checkAgain) throw cipherName === 'none' ? damaged() : wrongPassphrase(passphrase);
     const pair = readPair(reader);
     if (!pair.publicBlob.equals(publicBlob)) throw damaged();
-    return pair;
+    return { ...pair, comment: orUndefined(() => reader.text()) };
   };
   if (cipherName === 'none') return open(secret);
 
@@ -101,4 +108,17 @@ export function readOpenSshKey(bytes: Buffer, passphrase: string): KeyPair | Loc
     { kind: 'bcrypt', password: Buffer.from(passphrase), salt, rounds, length },
     (derived) => open(decrypt(secret, cipher, derived)),
   );
+}
+
+/** An unencrypted key's file. `fields` are those that `readPair` reads after the type. */
+export function writeOpenSshKey({ type, publicBlob }: KeyPair, fields: Buffer[], comment: string): string {
+  const check = randomInt(2 ** 32);
+  const secret = encode(check, check, type, ...fields, comment);
+  const padding = Buffer.of(1, 2, 3, 4, 5, 6, 7).subarray(0, (8 - (secret.length % 8)) % 8);
+  const envelope = encode('none', 'none', '', 1, publicBlob, Buffer.concat([secret, padding]));
+  const lines = Buffer.concat([MAGIC, envelope])
+    .toString('base64')
+    .replace(/.{1,70}/g, '$&\n');
+  const armour = (word: string): string => `-----${word} OPENSSH PRIVATE KEY-----\n`;
+  return armour('BEGIN') + lines + armour('END');
 }
