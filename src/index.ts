@@ -12,6 +12,8 @@ export { isPublicAddress } from './core/ip-address.js';
 export { createPool } from './pool/pool.js';
 export { createOnDemandPool } from './pool/on-demand/on-demand-pool.js';
 export type {
+  CheckOptions,
+  CheckResult,
   HostStatus,
   OnDemandPool,
   OnDemandPoolOptions,
@@ -48,3 +50,9 @@ export { hostAuthorities } from './trust/host-keys/host-authorities.js';
 export { knownHosts, type KnownHostsOptions } from './trust/host-keys/known-hosts.js';
 export type { Auth, Credential } from './trust/credentials/logins.js';
 export { pinnedHostKeys } from './trust/host-keys/pinned-host-keys.js';
+export {
+  type GeneratedKeyPair,
+  generateKeyPair,
+  type GenerateKeyPairOptions,
+  publicKeyOf,
+} from './trust/keys/user-keys.js';

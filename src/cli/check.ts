@@ -1,49 +1,22 @@
-import { formatAddress, type Endpoint } from '../core/address.js';
+import type { Endpoint } from '../core/address.js';
 import { formatMs, printable } from '../core/text.js';
-import { TunnelError, type Phase, type Tunnel } from '../index.js';
-import { connectForCheck } from '../resume/connect.js';
+import type { CheckResult } from '../index.js';
+import { checkOwnHost, LOGIN_PHASES as PHASES } from '../pool/check.js';
 import type { Arguments } from './args/arguments.js';
 import { resolveDestinations, type Destination } from './destinations.js';
 import { terminal } from './output/terminal.js';
 
-/** One element of `--json`. */
-interface Result {
-  destination: string;
-  ok: boolean;
-  phasesMs: Partial<Record<Phase, number>>;
-  serverVersion?: string;
-  fingerprint?: string;
-  target?: { address: string; ms?: number };
-  error?: Pick<TunnelError, 'reason' | 'code' | 'phase' | 'retryable' | 'message'>;
+interface Result extends CheckResult {
   /** The failure as a line that names the destination. Only the table shows it. */
   cause?: string;
 }
 
-const PHASES = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
-
 async function tryOnce({ name, host }: Destination, target: Endpoint | undefined): Promise<Result> {
-  const result: Result = { destination: name, ok: false, phasesMs: {} };
-  let tunnel: Tunnel | undefined;
-  try {
-    tunnel = await connectForCheck(host);
-    const { phasesMs, serverVersion, fingerprint } = tunnel.info;
-    Object.assign(result, { phasesMs, serverVersion, fingerprint });
-    if (target) {
-      result.target = { address: formatAddress(target) };
-      const startedAt = performance.now();
-      (await tunnel.dial(target)).destroy();
-      result.target.ms = performance.now() - startedAt;
-    }
-    result.ok = true;
-  } catch (error) {
-    if (!(error instanceof TunnelError)) throw error;
-    const { reason, code, phase, retryable, message } = error;
-    result.error = { reason, code, phase, retryable, message };
-    result.cause = error.host === undefined ? `${name}: ${message}` : message;
-  } finally {
-    await tunnel?.close({ drainMs: 0 });
-  }
-  return result;
+  const { result, error } = await checkOwnHost(name, host, target);
+  return {
+    ...result,
+    cause: error && (error.host === undefined ? `${name}: ${error.message}` : error.message),
+  };
 }
 
 function tableOf(results: Result[], hasTarget: boolean): string[] {
@@ -70,7 +43,11 @@ function tableOf(results: Result[], hasTarget: boolean): string[] {
 /** In ASCII, since a host chooses some of its text. */
 function jsonOf(results: Result[]): string {
   const shown = (key: string, value: unknown): unknown =>
-    typeof value === 'number' ? Math.round(value * 10) / 10 : key === 'cause' ? undefined : value;
+    typeof value === 'number'
+      ? Math.round(value * 10) / 10
+      : ['cause', 'blob'].includes(key)
+        ? undefined
+        : value;
   const escaped = (unit: string): string => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`;
   return JSON.stringify(results, shown, 2).replace(/[^\n -~]/g, escaped);
 }

@@ -2,6 +2,7 @@ import type { EventEmitter } from 'node:events';
 import type { Address, Endpoint } from '../core/address.js';
 import type { CloseOptions, Dialer, DialOptions, Probe } from '../core/dialer.js';
 import type { HostState, TunnelError } from '../core/errors.js';
+import type { HostKey } from '../core/host-key.js';
 import type { TunnelSocket } from '../socket/tunnel-socket.js';
 import type { Host, PhasesMs, Remote, Resume, TunnelOptions, WindowLimits } from '../ssh/types.js';
 
@@ -112,25 +113,55 @@ export interface TunnelPool extends PoolEmitter, Dialer, AsyncDisposable {
 
 /**
  * `username`, `auth` and `hostKeys` have no default, and `allowAddress` is `isPublicAddress`. `limits.waitingDials` counts
- * for each key, and `limits.socketsPerHost` for each of its logins.
+ * for each id, and `limits.socketsPerHost` for each of its logins.
  */
 export interface OnDemandPoolOptions extends Omit<PoolOptions, 'hosts' | 'route' | 'healthCheck'> {
-  /** How many keys may have a host at one time. Default: 1,000. */
+  /** How many ids may have a host at one time. Default: 1,000. */
   maxHosts?: number;
   /** A host leaves after this long with no socket, command or listener. Default: 5 minutes. */
   idleMs?: number;
 }
 
-/** Hosts that connect when they are called, one for each key. */
+export interface CheckOptions {
+  /** Also connects from the host to this address. */
+  target?: Address;
+  /** Gives the check up, which then rejects with the signal's reason. */
+  signal?: AbortSignal;
+  /** For the whole check. Default: `deadlines.dialMs`. */
+  timeoutMs?: number;
+}
+
+export interface CheckResult {
+  /** The host's name. It is empty if the settings are bad. */
+  destination: string;
+  ok: boolean;
+  /** These three are filled in after a login. */
+  phasesMs: PhasesMs;
+  serverVersion?: string;
+  fingerprint?: string;
+  /** The key that was refused, or else that of a host which let us in. `pinnedHostKeys` takes it, also from JSON. */
+  hostKey?: HostKey;
+  /** It has `ms` if it was reached. */
+  target?: { address: string; ms?: number };
+  error?: Pick<TunnelError, 'reason' | 'code' | 'retryable' | 'message' | 'option'> &
+    Partial<Pick<TunnelError, 'phase'>>;
+}
+
+/** Hosts that connect when they are called, one for each id. */
 export interface OnDemandPool extends PoolEmitter, AsyncDisposable {
   /**
-   * Connects nothing, and the pool keeps nothing. Calls with one key share tunnels if their address, user, jump hosts and
+   * Connects nothing, and the pool keeps nothing. Calls with one id share tunnels if their address, user, jump hosts and
    * credential are the same, and their own `hostKeys` accepts the host.
    */
-  host(key: string, host: Host): Remote;
-  /** Fails the key's waiting calls, closes its listeners, and drains its sockets. A later call connects anew. */
-  evict(key: string, options?: CloseOptions): Promise<void>;
-  /** The hosts that hold a place. `name` is the key. */
+  host(id: string, host: Host): Remote;
+  /**
+   * Logs in once, on a tunnel of its own, and resolves for every failure. Without `hostKeys` it sends no credential, and
+   * fails with `host-key-unknown` and the `hostKey` to confirm.
+   */
+  check(host: Host, options?: CheckOptions): Promise<CheckResult>;
+  /** Fails the id's waiting calls, closes its listeners, and drains its sockets. A later call connects anew. */
+  evict(id: string, options?: CloseOptions): Promise<void>;
+  /** The hosts that hold a place. `name` is the id. */
   status(): HostStatus[];
   /** Rejects with `lost` if written bytes stay undelivered. */
   close(options?: CloseOptions): Promise<void>;

@@ -3,7 +3,7 @@ import { boundedWait } from '../core/time/deadline.js';
 import { DEFAULT_DRAIN, drainOf } from '../core/dialer.js';
 import { hostError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
-import { type OpenTunnel, openTunnel } from './attempt/attempt.js';
+import { openTunnel } from './attempt/attempt.js';
 import { remoteOf } from './remote.js';
 import { checkDefaults, hostSettings, TUNNEL_OPTIONS } from './settings.js';
 import { createResources, WINDOW_LIMITS } from './resources.js';
@@ -11,21 +11,15 @@ import type { SshTunnel } from './tunnel.js';
 import type { ConnectOptions, Host, Tunnel } from './types.js';
 
 /** Opens one tunnel, which never reconnects. `createPool` keeps hosts connected. */
-export function connect(host: Host, options?: ConnectOptions): Promise<Tunnel> {
-  return connectWith(host, options, (settings, attempt) => {
-    if (settings.resume)
-      throw optionError('resume', 'needs a pool, since a tunnel from connect never reconnects');
-    return openTunnel(settings, attempt);
-  });
-}
-
-export async function connectWith(host: Host, options: unknown, open: OpenTunnel): Promise<Tunnel> {
+export async function connect(host: Host, options?: ConnectOptions): Promise<Tunnel> {
   const given = checkObject('the options of connect', options, [...TUNNEL_OPTIONS, 'signal', 'limits']);
   const signal = optional('signal', given.signal, checkSignal);
   const resources = createResources(checkObject('limits', given.limits, WINDOW_LIMITS));
   const settings = hostSettings(host, checkDefaults(given));
+  if (settings.resume)
+    throw optionError('resume', 'needs a pool, since a tunnel from connect never reconnects');
   if (settings.unlockKeys) await settings.unlockKeys(signal ?? new AbortController().signal);
-  const tunnel = await open(settings, { resources, signal, phasesMs: {} });
+  const tunnel = await openTunnel(settings, { resources, signal, phasesMs: {} });
   return {
     ...remoteOf(tunnel),
     info: tunnel.info,

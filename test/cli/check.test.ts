@@ -57,6 +57,7 @@ t.test('--json gives the same as data', async (t) => {
         destination: 'good',
         ok: false,
         fingerprint,
+        hostKey: { type: 'ssh-ed25519', fingerprint, blob: undefined },
         serverVersion: /OpenSSH/,
         phasesMs: { auth: Number },
       },

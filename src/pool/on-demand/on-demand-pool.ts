@@ -18,16 +18,17 @@ import { keepCounters } from '../counters.js';
 import { dialWith } from '../dial/dial.js';
 import { Events } from '../events.js';
 import { checkOnDemandOptions, type OnDemandSettings } from '../options.js';
-import type { HostStatus, OnDemandPool, OnDemandPoolOptions } from '../types.js';
+import type { CheckOptions, CheckResult, HostStatus, OnDemandPool, OnDemandPoolOptions } from '../types.js';
 import { ExpiringMap } from './expiring-map.js';
 import { HostSemaphore } from './host-semaphore.js';
+import { TenantChecks } from './tenant-checks.js';
 import { defaultsFor, entryFor } from './tenant-settings.js';
 import { loginOf, Tenant, type TenantContext } from './tenant.js';
 
 /** `close` fails the calls of this many tenants in one turn of the event loop. */
 const TENANTS_PER_TURN = 100;
 
-/** Begins with the key, as JSON. */
+/** Begins with the id, as JSON. */
 const refusalKeyOf = (settings: HostSettings): string => JSON.stringify(settings.name) + loginOf(settings);
 
 interface Checked {
@@ -35,10 +36,11 @@ interface Checked {
   defaults: Defaults;
 }
 
-/** Decides which keys have a host. It holds nothing for any other key, but for a refusal in the last 5 s. */
+/** Decides which ids have a host. It holds nothing for any other id, but for a refusal in the last 5 s. */
 export class TenantPool extends EventEmitter implements OnDemandPool {
   readonly #settings: OnDemandSettings;
   readonly #context: TenantContext;
+  readonly #checks: TenantChecks;
   /** Those that have a place, and those that wait for one. */
   readonly #tenants = new Map<string, Tenant>();
   /** Those that hold a place only until their tunnels are closed. */
@@ -56,6 +58,7 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
     super();
     const events = new Events(this);
     this.#settings = settings;
+    this.#checks = new TenantChecks(settings, open);
     this.#idle = new ExpiringMap(settings.idleMs, (tenant) => this.#dismissIdle(tenant));
     this.#context = {
       settings,
@@ -69,18 +72,18 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
     keepCounters(this, settings);
   }
 
-  host(key: string, host: Host): Remote {
-    checkString('key', key);
-    const entry = entryFor(key, host);
+  host(id: string, host: Host): Remote {
+    checkString('id', id);
+    const entry = entryFor(id, host);
     let checked: Checked | undefined;
-    const check = (): Checked => (checked ??= this.#check(key, entry));
+    const settle = (): Checked => (checked ??= this.#settle(id, entry));
     const open = async <T>(
       request: ChannelRequest,
       limits: CallerLimits,
       use: (channel: Channel) => T,
     ): Promise<T> => {
       limits.signal?.throwIfAborted();
-      return this.#call(key, check(), (tenant, settings) => tenant.open(settings, request, limits, use));
+      return this.#call(id, settle(), (tenant, settings) => tenant.open(settings, request, limits, use));
     };
     return {
       dial: async (to, options) => {
@@ -92,17 +95,21 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
       listen: async (at, onSocket) => {
         parseListenAddress('the address', at);
         checkFunction('onSocket', onSocket);
-        return this.#call(key, check(), (tenant, settings) => tenant.listen(settings, at, onSocket));
+        return this.#call(id, settle(), (tenant, settings) => tenant.listen(settings, at, onSocket));
       },
     };
   }
 
-  async evict(key: string, options?: CloseOptions): Promise<void> {
-    checkString('key', key);
+  check(host: Host, options?: CheckOptions): Promise<CheckResult> {
+    return this.#checks.check(host, options);
+  }
+
+  async evict(id: string, options?: CloseOptions): Promise<void> {
+    checkString('id', id);
     const drain = drainOf(options, this.#settings.drain);
-    const prefix = JSON.stringify(key);
+    const prefix = JSON.stringify(id);
     for (const each of this.#refusals.keys()) if (each.startsWith(prefix)) this.#refusals.delete(each);
-    const tenants = this.#all().filter((tenant) => tenant.key === key);
+    const tenants = this.#all().filter((tenant) => tenant.id === id);
     await settleAll(tenants.map((tenant) => this.#dismiss(tenant, drain, 'it was evicted')));
   }
 
@@ -117,7 +124,7 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
     }));
     // Those that wait go first, or they would get the places of those that leave.
     const tenants = this.#all().sort((a, b) => Number(a.hasPlace) - Number(b.hasPlace));
-    const closed: Promise<void>[] = [];
+    const closed = [this.#checks.close(this.#closed)];
     for (const tenant of tenants) {
       const dismissed = this.#dismiss(tenant, drain, message);
       dismissed.catch(ignore);
@@ -135,31 +142,31 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
     return [...this.#tenants.values(), ...this.#leaving];
   }
 
-  /** A key that has a host has parsed its private keys already. */
-  #check(key: string, entry: unknown): Checked {
-    const tenant = this.#tenants.get(key);
-    const defaults = (tenant && this.#defaults.get(tenant)) ?? defaultsFor(key, this.#settings);
+  /** An id that has a host has parsed its private keys already. */
+  #settle(id: string, entry: unknown): Checked {
+    const tenant = this.#tenants.get(id);
+    const defaults = (tenant && this.#defaults.get(tenant)) ?? defaultsFor(id, this.#settings);
     try {
       return { host: hostSettings(entry, defaults), defaults };
     } catch (error) {
       throw error instanceof TunnelError
-        ? restate(error, `${key}: ${error.message}`, { host: key, cause: error.cause })
+        ? restate(error, `${id}: ${error.message}`, { host: id, cause: error.cause })
         : error;
     }
   }
 
   #call<T>(
-    key: string,
+    id: string,
     { host, defaults }: Checked,
     call: (tenant: Tenant, host: HostSettings) => Promise<T>,
   ): Promise<T> {
     if (this.#closed) throw this.#closed;
-    let tenant = this.#tenants.get(key);
+    let tenant = this.#tenants.get(id);
     const refusal = this.#refusals.get(refusalKeyOf(host));
     if (refusal && !tenant?.hasUsableTunnel(host)) throw refusal;
     if (!tenant) {
-      tenant = new Tenant(key, this.#context);
-      this.#tenants.set(key, tenant);
+      tenant = new Tenant(id, this.#context);
+      this.#tenants.set(id, tenant);
       this.#defaults.set(tenant, defaults);
       this.#makeRoom();
     }
@@ -200,14 +207,14 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
   }
 
   async #dismiss(tenant: Tenant, drain: DrainLimit, why: string): Promise<void> {
-    if (this.#tenants.get(tenant.key) === tenant) this.#tenants.delete(tenant.key);
+    if (this.#tenants.get(tenant.id) === tenant) this.#tenants.delete(tenant.id);
     this.#idle.delete(tenant);
     this.#leaving.add(tenant);
     await tenant.close(drain, why).finally(() => this.#leaving.delete(tenant));
   }
 }
 
-/** Connects nothing until a call comes. Each key has its own host, tunnels and queue. */
+/** Connects nothing until a call comes. Each id has its own host, tunnels and queue. */
 export function createOnDemandPool(options?: OnDemandPoolOptions): OnDemandPool {
   return new TenantPool(options, openTunnel);
 }

@@ -2,16 +2,16 @@ import { type Defaults, loginsOf } from '../../ssh/settings.js';
 import type { OnDemandSettings } from '../options.js';
 
 /** The pool's defaults with a keyring of the tenant's own, so that its keys leave the pool when it does. */
-export function defaultsFor(key: string, { defaults, authFunction }: OnDemandSettings): Defaults {
+export function defaultsFor(id: string, { defaults, authFunction }: OnDemandSettings): Defaults {
   const own = { ...defaults, keyring: defaults.keyring.forTenant() };
   if (!authFunction) return own;
-  // Also for a jump host, whose name a customer chooses, and could make another tenant's key.
-  const auth = (context: object): unknown => authFunction({ ...context, host: key });
+  // Also for a jump host, whose name a customer chooses, and could make another tenant's id.
+  const auth = (context: object): unknown => authFunction({ ...context, host: id });
   return { ...own, ...loginsOf(own, auth) };
 }
 
-/** Copies a host's entry, and names it by its key. What is no entry is left for `hostSettings` to refuse. */
-export function entryFor(key: string, host: unknown): unknown {
-  if (typeof host === 'string') return { host, name: key };
-  return typeof host === 'object' && host !== null && !Array.isArray(host) ? { ...host, name: key } : host;
+/** Copies a host's entry, and names it by its id. What is no entry is left for `hostSettings` to refuse. */
+export function entryFor(id: string, host: unknown): unknown {
+  if (typeof host === 'string') return { host, name: id };
+  return typeof host === 'object' && host !== null && !Array.isArray(host) ? { ...host, name: id } : host;
 }

@@ -17,7 +17,7 @@ import type { HostStatus } from '../types.js';
 import { ExpiringMap } from './expiring-map.js';
 import type { HostSemaphore } from './host-semaphore.js';
 
-/** Past this many, a key's least recent login is closed, unless a call or a listener needs it. */
+/** Past this many, an id's least recent login is closed, unless a call or a listener needs it. */
 const MAX_LOGINS = 4;
 
 export interface TenantContext extends Pick<GroupContext, 'settings' | 'events' | 'openTunnel'> {
@@ -39,10 +39,10 @@ interface User {
   listens: boolean;
 }
 
-/** The calls of one key that share an address, a user and a credential, and so a host. */
+/** The calls of one id that share an address, a user and a credential, and so a host. */
 class Login implements Demand {
   readonly id: string;
-  /** Missing until the key has a place. */
+  /** Missing until the id has a place. */
   host: Host | undefined;
   /** The calls and listeners that need it, oldest first. */
   readonly users = new Set<User>();
@@ -85,15 +85,15 @@ class Login implements Demand {
 }
 
 /**
- * One key of an on-demand pool, from its first call until it leaves. Its calls wait in its own group, which has no host
+ * One id of an on-demand pool, from its first call until it leaves. Its calls wait in its own group, which has no host
  * until it gets a place. A call is carried only by a tunnel that its own credential opened and its own policy accepts.
  */
 export class Tenant {
-  readonly key: string;
+  readonly id: string;
   readonly #context: TenantContext;
   readonly #group: HostGroup;
   readonly #leaveLine: Cancel;
-  /** By id. */
+  /** By each login's own id. */
   readonly #logins = new Map<string, Login>();
   /** All but the one that has served the latest call, the least recent first. */
   readonly #earlier: ExpiringMap<Login, undefined>;
@@ -101,8 +101,8 @@ export class Tenant {
   #releasePlace: Release | undefined;
   #idle = false;
 
-  constructor(key: string, context: TenantContext) {
-    this.key = key;
+  constructor(id: string, context: TenantContext) {
+    this.id = id;
     this.#context = context;
     this.#earlier = new ExpiringMap(context.idleMs, (login) => {
       if (login.needed) this.#earlier.set(login, undefined);
@@ -162,7 +162,7 @@ export class Tenant {
     this.#leaveLine();
     this.#earlier.clear();
     const [login] = this.#logins.values();
-    const named = (this.#latest ?? login)?.settings ?? { name: this.key, label: this.key, address: '' };
+    const named = (this.#latest ?? login)?.settings ?? { name: this.id, label: this.id, address: '' };
     try {
       await this.#group.close(drain, hostError(named, 'closed', why, { phase: 'wait' }), why);
     } finally {
@@ -185,7 +185,7 @@ export class Tenant {
       for (let leftMs = deadlineMs; ; leftMs = Math.max(1, Math.floor(endsAt - performance.now()))) {
         const earlierError = login.host?.lastError;
         try {
-          return await work({ id: login.id, name: this.key, settings }, login, leftMs);
+          return await work({ id: login.id, name: this.id, settings }, login, leftMs);
         } catch (thrown) {
           if (!(thrown instanceof TunnelError) || signal?.aborted) throw thrown;
           const hasNoHost = thrown.reason === 'no-host';
@@ -273,7 +273,7 @@ export class Tenant {
     // Its owner may not be the one who evicts.
     const unwatch = onAbort(closing, () => {
       const error = closing.reason as TunnelError;
-      this.#context.events.emit('listener', { host: this.key, address, listening: false, error });
+      this.#context.events.emit('listener', { host: this.id, address, listening: false, error });
     });
     const user = { settings, listens: true };
     login.users.add(user);
