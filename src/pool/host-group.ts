@@ -56,6 +56,7 @@ export class HostGroup {
       },
       isAwaited: (host) => this.dispatcher.isAwaited(host),
       readyCount: () => this.hosts.readyCount,
+      witness: () => this.hosts.nextWitness()?.tunnel,
     };
   }
 

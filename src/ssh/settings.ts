@@ -67,6 +67,7 @@ const DEADLINES = {
   authMs: 15_000,
   promptMs: 120_000,
   dialMs: 30_000,
+  waitMs: undefined as number | undefined,
 };
 const KEEPALIVE = { intervalMs: 15_000, timeoutMs: 10_000, replacedMs: undefined as number | undefined };
 const RESUME = { forMs: 120_000 };

@@ -24,6 +24,11 @@ const QUIET_ROUND_TRIPS = 50;
 /** Behind this much of an upload, a ping may merely be waiting for a slow link. */
 const QUEUED_BYTES = 32 * 1024;
 
+/** Traffic has stopped once a whole step of this length has had none. */
+const LULL_STEP_MS = 450;
+/** Past this many steps, a socket that waits for its reply is left to keepalive. */
+const MAX_LULL_STEPS = 32;
+
 export interface SilenceOptions {
   hedgeMs: number;
   replacedMs: number;
@@ -33,6 +38,9 @@ export interface SilenceOptions {
   unconfirmedMs: number;
   /** Whether something other than a dead link may explain the silence. */
   isExcused(): boolean;
+  hasSockets(): boolean;
+  /** Whether a socket has received nothing since its last write. */
+  awaitsReply(): boolean;
   /** `silent` or `overdue` has changed. */
   changed(): void;
 }
@@ -62,8 +70,8 @@ interface Test {
 }
 
 /**
- * Tells a silent tunnel from a slow target. When an open has no answer for `hedgeMs`, or no byte follows a write
- * for that long, it pings. If nothing comes for as long again, the tunnel is silent until the host answers.
+ * Tells a silent tunnel from a slow target. It pings when an open has no answer for `hedgeMs`, when no byte follows a write
+ * for that long, and when traffic has stopped. If nothing comes for `hedgeMs` more, the tunnel is silent until the host answers.
  * It does nothing before `start`.
  */
 export class SilenceDetector {
@@ -81,6 +89,9 @@ export class SilenceDetector {
   #test: Test | undefined;
   #testEndedAt = -Infinity;
   #cancelWait: Cancel | undefined;
+  /** How many steps have ended since a socket's last byte. */
+  #lullSteps = 0;
+  #cancelLull: Cancel | undefined;
 
   constructor(liveness: Liveness, uploads: SendScheduler) {
     this.#uploads = uploads;
@@ -94,6 +105,7 @@ export class SilenceDetector {
   stop(): void {
     this.#options = undefined;
     this.#cancelWait?.();
+    this.#cancelLull?.();
     this.#expected.clear();
     this.#endTest(false);
   }
@@ -121,6 +133,12 @@ export class SilenceDetector {
     this.#unfollowedWriteAt = performance.now();
     this.#unconfirmedWriteAt ??= this.#unfollowedWriteAt;
     this.#schedule();
+  }
+
+  /** A socket has opened, or has sent or received bytes. */
+  moved(): void {
+    this.#lullSteps = 0;
+    if (this.#options) this.#cancelLull ??= this.#awaitLull(this.#options);
   }
 
   heard(bytes: number): void {
@@ -185,6 +203,19 @@ export class SilenceDetector {
     this.#cancelWait = backgroundTimer(leftMs, () => {
       this.#cancelWait = undefined;
       this.#schedule();
+    });
+  }
+
+  /** Pings once when traffic has stopped. While a socket waits for its reply, it pings whenever that wait has doubled. */
+  #awaitLull(options: SilenceOptions): Cancel {
+    return backgroundTimer(LULL_STEP_MS, () => {
+      this.#cancelLull = undefined;
+      const steps = this.#lullSteps++;
+      if (Number.isInteger(Math.log2(steps))) {
+        if (!(steps === 1 ? options.hasSockets() : options.awaitsReply())) return;
+        this.#startTest(options);
+      }
+      if (steps < MAX_LULL_STEPS) this.#cancelLull = this.#awaitLull(options);
     });
   }
 

@@ -181,6 +181,7 @@ export class SshTunnel {
       this.#channels.add(channel);
       this.#openChannels++;
       channel.onEnd(() => this.#openChannels--);
+      silence.moved();
       return channel;
     };
     const idle = (): void => this.#endIfDrained();
@@ -314,6 +315,8 @@ export class SshTunnel {
       timeoutMs,
       unconfirmedMs: intervalMs,
       isExcused: () => this.#lookups.excuseMs > 0,
+      hasSockets: () => this.#openChannels > 0,
+      awaitsReply: () => [...this.#channels].some((channel) => channel.open && channel.awaitsReply),
       changed: () => {
         if (this.underlay && this.#isToBlame) this.#testCarrier(this.underlay);
         watcher.changed();

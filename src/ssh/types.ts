@@ -61,12 +61,14 @@ export interface TunnelOptions {
     promptMs?: number;
     /** For a whole dial that gives no `timeoutMs`. Default: 30 s. */
     dialMs?: number;
+    /** In a pool, how long a dial or a command waits while no host can take it. Default: until its deadline. */
+    waitMs?: number;
   };
   /** A ping follows `intervalMs` of silence (15 s). The tunnel is lost after `timeoutMs` more (10 s). */
   keepalive?: {
     intervalMs?: number;
     timeoutMs?: number;
-    /** In a pool, how long after its ping a silent tunnel is lost, once a fresh one is up. Default: `timeoutMs`. */
+    /** In a pool, how long after its ping a silent tunnel is lost, once another answers. Default: `timeoutMs`. */
     replacedMs?: number;
   };
   /** When to change the keys, if the host has not done so. */

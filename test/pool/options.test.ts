@@ -19,7 +19,7 @@ const top = (key, values) => values.map((value) => [key, { [key]: value }]);
 const badForBoth = [
   ...each(
     'deadlines',
-    ['resolveMs', 'connectMs', 'versionMs', 'handshakeMs', 'authMs', 'promptMs', 'dialMs'],
+    ['resolveMs', 'connectMs', 'versionMs', 'handshakeMs', 'authMs', 'promptMs', 'dialMs', 'waitMs'],
     badDurations,
   ),
   ...each('keepalive', ['intervalMs', 'timeoutMs', 'replacedMs'], badDurations),

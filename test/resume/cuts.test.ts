@@ -1,6 +1,7 @@
 // Sockets, commands and listeners through cuts of their connection, against a real sshd.
 import net from 'node:net';
 import { pipeline } from 'node:stream/promises';
+import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { createOnDemandPool } from 'tunnelpool';
 import { echoed, startKeeperHost } from '../fixtures/keepers.js';
@@ -121,6 +122,21 @@ t.test('a new dial goes to another host meanwhile', async (t) => {
   a.reset();
   await nextEvent(pool, 'pause', { host: 'a' });
   for (let count = 0; count < 4; count++) t.equal((await pool.dial(echo.address)).destroy().via, 'b');
+});
+
+t.test('another host that answers does not end a paused tunnel', async (t) => {
+  const [a, b] = [await own(t, startRelay(sshd)), await own(t, startRelay(sshd))];
+  const hosts = named({ a, b });
+  const pool = poolOf(t, sshd, { hosts, resume: true, keepalive: { replacedMs: 2000 } });
+  await pool.ready({ count: 2 });
+  const socket = await pool.host('a').dial(echo.address);
+  const paused = nextEvent(pool, 'pause', { host: 'a' });
+  a.blackHole();
+  socket.write('query ');
+  await paused;
+  await sleep(2500);
+  a.resume();
+  t.equal(await roundTrip(socket), 'query hello');
 });
 
 t.test('after forMs a socket fails as lost, and the keeper goes', async (t) => {

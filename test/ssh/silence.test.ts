@@ -127,3 +127,12 @@ t.test('a listen on a forgotten tunnel is granted on a fresh one', async (t) => 
   t.ok(listener.address.port > 0);
   await until(() => relay.connections[0].isClientClosed);
 });
+
+t.test('a socket that only reads from a dead host fails once another host answers', async (t) => {
+  const dead = await relayed(t);
+  const pool = await readyPool(t, { dead, live: await relayed(t) }, replacedIn(300));
+  const tail = await pool.host('dead').dial((await startTrickle(t)).address);
+  for (let ticks = 0; ticks < 3; ticks++) await once(tail, 'data');
+  dead.blackHole();
+  await fails(t, readText(tail), LOST, /replacedMs/);
+});

@@ -1,7 +1,7 @@
 import { detached } from '../../core/context.js';
 import { asError, TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
-import { backgroundTimer, type Cancel } from '../../core/time/clock.js';
+import { afterRunTime, backgroundTimer, type Cancel } from '../../core/time/clock.js';
 import { boundedWait, type CallerLimits } from '../../core/time/deadline.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import { describeRequest, unansweredOpen } from '../../ssh/channels/pending-opens.js';
@@ -39,6 +39,8 @@ export class Dispatcher {
   readonly #queue: DialQueue;
   readonly #dialContext: DialContext;
   readonly #dials = new Set<HedgedDial>();
+  /** The timers of `waitMs`, for dials that have no open on a tunnel that answers. */
+  readonly #waits = new Map<HedgedDial, Cancel>();
   /** When the queue moves next: `soon` is at the end of this tick, and `later` in the next turn of the event loop. */
   #pass: 'none' | 'soon' | 'later' = 'none';
   #sweep: Sweep | undefined;
@@ -106,7 +108,7 @@ export class Dispatcher {
   #review(dial: HedgedDial): void {
     if (!this.#dials.has(dial)) return;
     if (dial.wantsAnother) this.#queue.reroute(dial);
-    else this.#queue.remove(dial);
+    else this.#stopWaiting(dial);
     this.#advanceSoon();
   }
 
@@ -195,7 +197,7 @@ export class Dispatcher {
       const isNew = !dial.candidates;
       dial.candidates = choice.candidates;
       if (dial.start(choice)) {
-        this.#queue.remove(dial);
+        this.#stopWaiting(dial);
         return;
       }
       dial.giveUpIfRefused(choice.candidates);
@@ -203,11 +205,41 @@ export class Dispatcher {
       if (!openingOn && !refusal) this.#throwIfInVain(dial, choice);
       if (dial.triedEnough) this.#queue.remove(dial);
       else this.#queue.wait(dial, choice.candidates);
+      if (dial.onLiveTunnel) this.#liftWaitLimit(dial);
+      else this.#limitWait(dial, choice.candidates);
       const joins = (isNew || refusal !== undefined) && !openingOn;
       if (joins && this.#queue.counted > this.#settings.waitingDials) this.#shed(this.#queue.surplus(dial));
     } catch (error) {
       this.#fail(dial, asError(error));
     }
+  }
+
+  /** A dial that several hosts could take waits as long as the most patient of them allows. */
+  #limitWait(dial: HedgedDial, candidates: readonly Host[]): void {
+    if (this.#waits.has(dial)) return;
+    const own = dial.route.settings;
+    let ms = 0;
+    for (const { settings } of own ? [] : candidates) {
+      if (settings) ms = Math.max(ms, settings.deadlines.waitMs ?? Infinity);
+      if (ms === Infinity) return;
+    }
+    ms ||= (own ?? this.#settings.defaults).deadlines.waitMs ?? 0;
+    if (ms === 0) return;
+    const fail = (): void => this.#fail(dial, dial.refusal ?? this.#explainWait(dial, ms));
+    this.#waits.set(
+      dial,
+      detached(() => afterRunTime(ms, fail)),
+    );
+  }
+
+  #liftWaitLimit(dial: HedgedDial): void {
+    this.#waits.get(dial)?.();
+    this.#waits.delete(dial);
+  }
+
+  #stopWaiting(dial: HedgedDial): void {
+    this.#queue.remove(dial);
+    this.#liftWaitLimit(dial);
   }
 
   #throwIfInVain({ request }: HedgedDial, { candidates, deadEnd: why }: Choice): void {
@@ -225,9 +257,12 @@ export class Dispatcher {
     this.#fail(dial, dial.refusal ?? new TunnelError('overloaded', message, { phase: 'wait' }));
   }
 
-  #explainLate({ refusal, openingOn, request, candidates: routed }: HedgedDial, ms: number): Error {
-    if (refusal) return refusal;
-    if (openingOn) return unansweredOpen(openingOn, request, ms);
+  #explainLate(dial: HedgedDial, ms: number): Error {
+    const { refusal, openingOn, request } = dial;
+    return refusal ?? (openingOn ? unansweredOpen(openingOn, request, ms) : this.#explainWait(dial, ms));
+  }
+
+  #explainWait({ request, candidates: routed }: HedgedDial, ms: number): Error {
     const target = describeRequest(request);
     const hosts = this.#hosts;
     // `update` may have replaced some of them since.
@@ -246,7 +281,7 @@ export class Dispatcher {
 
   #forget(dial: HedgedDial): void {
     if (!this.#dials.delete(dial)) return;
-    this.#queue.remove(dial);
+    this.#stopWaiting(dial);
     dial.end();
     if (this.#sweep && this.#queue.empty) this.#endSweep();
   }

@@ -11,6 +11,8 @@ export class HostSet {
   snapshot: readonly Candidate[] | undefined;
   readonly #freeAt = new Map<string, FreeHosts>();
   readonly #ready = new Set<Host>();
+  /** Those whose tunnel is not known to be silent, in the order of their turns as a witness. */
+  readonly #witnesses = new Set<Host>();
   readonly #failedPermanently = new Set<Host>();
   #byId = new Map<string, Host>();
   #serving = new Map<string, Host[]>();
@@ -59,6 +61,13 @@ export class HostSet {
     return this.#freeAt.get(hostname);
   }
 
+  /** A host whose answer would show that our own network works. They take turns, since one may be dead too. */
+  nextWitness(): Host | undefined {
+    const [host] = this.#witnesses;
+    if (host && this.#witnesses.delete(host)) this.#witnesses.add(host);
+    return host;
+  }
+
   replace(hosts: Host[]): void {
     const before = this.#all;
     this.#all = hosts;
@@ -84,6 +93,7 @@ export class HostSet {
     this.snapshot = undefined;
     const member = this.get(host.id) === host;
     this.#ready[member && host.state === 'ready' ? 'add' : 'delete'](host);
+    this.#witnesses[member && host.tunnel?.silent === false ? 'add' : 'delete'](host);
     this.#failedPermanently[member && host.failedPermanently ? 'add' : 'delete'](host);
     this.refreshLoad(host);
   }

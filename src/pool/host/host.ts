@@ -96,6 +96,8 @@ export interface HostContext {
   /** Whether a dial that has nowhere else to go waits for it. */
   isAwaited(host: Host): boolean;
   readyCount(): number;
+  /** A tunnel of its group that seems to work. On demand, no tenant's sockets depend on another's host. */
+  witness(): SshTunnel | undefined;
 }
 
 /**
@@ -157,6 +159,7 @@ export class Host implements NamedHost {
       changed: () => this.#changed(),
       needChanged: () => this.#review(),
       loadChanged: () => context.loadChanged(this),
+      witness: () => context.witness(),
       pauseChanged: (tunnel) => this.#onPauseChange(tunnel),
       lost: (tunnel, error, livedMs) => this.#onLost(tunnel, error, livedMs),
     });

@@ -9,6 +9,8 @@ import { type Limits, needOf } from './connect-policy.js';
 const DEFAULT_MAX_TUNNELS = 4;
 /** A dial that comes this soon after the end of a transfer is taken for the next one. */
 const SUCCESSOR_MS = 250;
+/** While a tunnel is overdue, one more host is pinged this often. */
+const WITNESS_MS = 250;
 
 /** Best first. A doubted tunnel comes after a silent one, so that the host takes no dial until that has answered. */
 const STANDINGS = ['quiet', 'bulk', 'full', 'worn', 'overloaded', 'silent', 'doubted'] as const;
@@ -21,6 +23,8 @@ export interface TunnelSetEvents {
   needChanged(): void;
   /** The host's distance, or `delivering`, may have changed. */
   loadChanged(): void;
+  /** Asks for a tunnel that seems to work, of any host. */
+  witness(): SshTunnel | undefined;
   /** A tunnel has begun to wait for a carrier, or goes on. */
   pauseChanged(tunnel: SshTunnel): void;
   /** A tunnel that took dials has ended, and has left the set. */
@@ -38,6 +42,8 @@ interface Member {
   superseded: boolean;
   /** Each is called when it no longer takes dials. */
   onLeave: Set<() => void>;
+  /** Set while it is overdue, and witnesses are asked. */
+  cancelInquiry?: Cancel;
 }
 
 function standingOf({ tunnel, doubted }: Member): Standing {
@@ -136,6 +142,7 @@ export class TunnelSet {
     };
     this.#members = [...this.#members, member];
     this.#track(tunnel);
+    tunnel.onStop(() => member.cancelInquiry?.());
     tunnel.watch({
       hedgeMs: this.#settings.hedgeMs,
       changed: () => this.#onChange(member),
@@ -206,7 +213,20 @@ export class TunnelSet {
     if (!wasSilent && tunnel.silent && this.#members.includes(member)) this.#doubtOthers();
     this.#events.changed();
     if (!tunnel.overdue) return;
-    for (const other of this.members) if (other !== tunnel) this.#loseIfOtherAnswers(tunnel, other);
+    for (const other of this.members)
+      if (other !== tunnel) this.#loseIfAnswered(tunnel, (replied) => other.testPing(replied));
+    // Until its first answer, a host may only be slow to start a session. No other host can tell.
+    if (tunnel.hasAnswered && !member.cancelInquiry) this.#askWitnesses(member);
+  }
+
+  /** A witness gets a bare ping, which starts no test of its own. Or an outage would make every idle host log in anew. */
+  #askWitnesses(member: Member): void {
+    const { tunnel } = member;
+    member.cancelInquiry = undefined;
+    if (!tunnel.overdue) return;
+    const witness = this.#events.witness();
+    if (witness) this.#loseIfAnswered(tunnel, (replied) => witness.liveness.ping(replied));
+    member.cancelInquiry = backgroundTimer(WITNESS_MS, () => this.#askWitnesses(member));
   }
 
   /** Of a tunnel and its replacements, the first that answers stays. */
@@ -233,11 +253,11 @@ export class TunnelSet {
   }
 
   /** That another tunnel worked once is no proof now, and nor is a late answer: the whole link may have been down. */
-  #loseIfOtherAnswers(overdue: SshTunnel, other: SshTunnel): void {
+  #loseIfAnswered(overdue: SshTunnel, ping: (replied: (rttMs: number) => void) => void): void {
     const { timeoutMs, replacedMs = timeoutMs } = overdue.settings.keepalive;
-    other.testPing((rttMs) => {
+    ping((rttMs) => {
       if (rttMs <= Math.max(replacedMs, this.#settings.hedgeMs)) loseIfOverdue(overdue);
-      else if (overdue.overdue) this.#loseIfOtherAnswers(overdue, other);
+      else if (overdue.overdue) this.#loseIfAnswered(overdue, ping);
     });
   }
 
@@ -277,8 +297,8 @@ export class TunnelSet {
   }
 }
 
-/** For when another tunnel to the host has just answered. That shows that the network works, and this one is gone. */
+/** For when another tunnel has just answered. That shows that the network works, and this one is gone. */
 function loseIfOverdue(tunnel: SshTunnel): void {
   if (!tunnel.overdue) return;
-  tunnel.giveUp('it left a ping unanswered, while a fresh tunnel to the host works (keepalive.replacedMs)');
+  tunnel.giveUp('it left a ping unanswered, while another tunnel works (keepalive.replacedMs)');
 }

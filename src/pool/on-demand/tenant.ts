@@ -189,7 +189,8 @@ export class Tenant {
         } catch (thrown) {
           if (!(thrown instanceof TunnelError) || signal?.aborted) throw thrown;
           const hasNoHost = thrown.reason === 'no-host';
-          const error = hasNoHost ? this.#explainNoHost(login, earlierError, deadlineMs) : thrown;
+          const waitedMs = Math.min(deadlineMs, settings.deadlines.waitMs ?? Infinity);
+          const error = hasNoHost ? this.#explainNoHost(login, earlierError, waitedMs) : thrown;
           const { hostKey } = error;
           if (!hostKey || performance.now() >= endsAt) throw error;
           // Either the login has failed by a policy, which may be another call's, and this call tries it again.

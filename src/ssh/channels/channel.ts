@@ -66,6 +66,8 @@ const NO_SINK: ByteSink = {
 export class Channel implements ByteStream, Upload {
   /** Whether a drain, or the end of its tunnel, has cut off bytes that were written to it. */
   lostBytes = false;
+  /** Whether it has received nothing since its last write. */
+  awaitsReply = false;
   readonly #raw: RawChannel;
   readonly #context: ChannelContext;
   readonly #window: ReceiveWindow;
@@ -196,6 +198,7 @@ export class Channel implements ByteStream, Upload {
     const offered = write.rest.length > maxBytes ? write.rest.subarray(0, maxBytes) : write.rest;
     const taken = this.#raw.write(offered);
     if (taken > 0) this.#context.silence.wrote();
+    this.awaitsReply = true;
     this.#uploadingHalfOpen = this.#eof !== 'no';
     this.#context.resources.traffic.bytesWritten += taken;
     this.#context.scheduler.sent(taken);
@@ -393,6 +396,7 @@ export class Channel implements ByteStream, Upload {
   }
 
   #count(bytes: number): void {
+    this.#context.silence.moved();
     this.#movedBytes += bytes;
     this.#context.meter.add(bytes);
   }
@@ -414,6 +418,7 @@ export class Channel implements ByteStream, Upload {
       this.#context.violated('the host sent more than its window allows');
       return false;
     }
+    this.awaitsReply = false;
     this.#context.resources.traffic.bytesRead += chunk.length;
     this.#context.tuner.received(this.#window, chunk.length);
     this.#count(chunk.length);

@@ -1,34 +1,7 @@
 // Hosts that stand still for many seconds, under the default deadlines and on a fake clock.
-import t from 'tap';
-import { insecureAcceptAnyHostKey } from 'tunnelpool';
-import { Pool } from '../../../dist/pool/pool.js';
 import { isError } from '../../fixtures/scene.js';
-import { HANGING_NAME, PORTS, withFakeTime, World } from '../model/world.js';
-
-const LOGIN = { username: 'user', auth: { password: 'unused' }, hostKeys: insecureAcceptAnyHostKey() };
-
-function scene(name, options, play) {
-  t.test(name, (t) =>
-    withFakeTime(1, async (clock) => {
-      const world = new World();
-      const pool = new Pool({ hosts: ['a'], ...LOGIN, ...options }, world.openTunnel);
-      const logins = [];
-      pool.on('attempt', () => logins.push(Date.now()));
-      /** Gives an object that gains the dial's `socket` or `error`, and then the socket's own `error`. */
-      const dial = (host = '192.0.2.1', limits = {}) => {
-        const result = {};
-        const fail = (error) => Object.assign(result, { error, at: Date.now() });
-        pool.dial({ host, port: PORTS.open }, limits).then((socket) => {
-          Object.assign(result, { socket: socket.on('error', fail).resume(), at: Date.now() });
-        }, fail);
-        return result;
-      };
-      await play({ t, world, pool, logins, dial, wait: (ms) => clock.tickAsync(ms) });
-      await Promise.all([pool.close({ drainMs: 0 }).catch(() => {}), clock.tickAsync(1000)]);
-      t.equal(clock.countTimers(), 0, 'no timer is left');
-    }),
-  );
-}
+import { scene } from '../model/scene.js';
+import { HANGING_NAME } from '../model/world.js';
 
 const mostIn30s = (times) =>
   Math.max(...times.map((from) => times.filter((at) => at >= from && at <= from + 30_000).length));

@@ -7,7 +7,7 @@ const LATENCY_MS = 5;
 export const STUCK_MS = 2000;
 export const SLOW_TARGET_MS = 1500;
 /** A target's port says how it answers. */
-export const PORTS = { open: 1, refusing: 2, slow: 3, never: 4 };
+export const PORTS = { open: 1, refusing: 2, slow: 3, never: 4, reading: 5 };
 
 /** A host stands still for `LOOKUP_MS` when it is asked for this name. */
 export const HANGING_NAME = 'hanging.test';
@@ -23,6 +23,7 @@ class MemoryConnection {
   state = 'up';
   /** Whether the world ever harmed it. */
   faulted = false;
+  pings = 0;
   channels = new Set();
   /** The hosts that it was asked to reach. */
   targets = new Set();
@@ -54,6 +55,7 @@ class MemoryConnection {
   }
 
   ping(replied) {
+    this.pings++;
     this.#send(replied);
   }
 
@@ -70,8 +72,9 @@ class MemoryConnection {
       let events;
       const channel = {
         listen: (given) => (events = given),
-        // Every target answers each write with one byte.
+        // A target answers each write with one byte, unless it only reads.
         write: (chunk) => {
+          if (port === PORTS.reading) return chunk.length;
           this.#send(() => (events.data(Buffer.from(chunk.subarray(0, 1))), events.granted(chunk.length)));
           return chunk.length;
         },
