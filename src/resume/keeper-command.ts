@@ -10,7 +10,7 @@ import { KEEPER_SOURCE } from './keeper-source.js';
 const SOURCE = Buffer.from(KEEPER_SOURCE);
 const NO_PYTHON = 93;
 /** RHEL 8 has its own Python only under the second name. It has nothing that a login shell of any family would expand. */
-const COMMAND =
+export const KEEPER_COMMAND =
   `exec sh -c 'for python in python3 /usr/libexec/platform-python; do command -v $python >/dev/null && ` +
   `exec $python -ISc "import sys; exec(sys.stdin.buffer.read(${SOURCE.length}))" tunnelpool-keeper; done; exit ${NO_PYTHON}'`;
 
@@ -130,7 +130,7 @@ export function runKeeper(
           reject(cannotResume(carrier, 'the host has no python3', 'Install Python 3.6 or later there'));
         else reject(notRun(typeof exitCode === 'number' ? `ended with code ${exitCode}` : 'ended'));
       });
-      channel.requests.exec(COMMAND, (refused) => {
+      channel.requests.exec(KEEPER_COMMAND, (refused) => {
         if (refused) reject(cannotResume(carrier, 'the host refuses to run a command', ALLOW_COMMANDS));
       });
       const line = `${[name, number, received, Math.ceil(forMs), Math.ceil(heartbeatMs), first?.folder, first?.machine].join(' ')}\n`;

@@ -151,8 +151,8 @@ export class ResumableStream extends Duplex {
       this.#unsent = [...this.#kept.splice(0), ...this.#unsent];
       this.#sent = count;
     }
-    if (length !== END) attached.payloadLeft = length;
-    else this.push(null);
+    if (length === END) this.push(null);
+    else if (length !== STAY) attached.payloadLeft = length;
   }
 
   #pump(): void {

@@ -1,1 +1,1 @@
-export {};
+export { startTestHost, type TestHost, type TestHostOptions } from './test-host.js';
