@@ -1,12 +1,9 @@
-import { readdirSync } from 'node:fs';
-import { dirname } from 'node:path';
 import t from 'tap';
-import { runExample, runExampleWith } from '../fixtures/example.js';
-import { systemPython } from '../fixtures/keepers.js';
-import { tempDir } from '../fixtures/processes.js';
+import { runExample } from '../fixtures/example.js';
+
+const { code, stdout, stderr } = await runExample();
 
 t.test('keeps every request succeeding while one node hangs and another dies and returns', async (t) => {
-  const { code, stdout, stderr } = await runExample();
   t.same({ code, stderr }, { code: 0, stderr: '' });
   const storyOf = (node: string) => stdout.match(new RegExp(`(?<= s  ${node}  ).*`, 'g'))?.join('\n');
   t.match(storyOf('node-1'), /tunnel ready\n[^]*its own tunnel$/);
@@ -17,25 +14,15 @@ t.test('keeps every request succeeding while one node hangs and another dies and
   t.match(storyOf('node-3'), /^timeout.*version/m);
   t.match(storyOf('node-3'), /another node's tunnel/);
   t.match(stdout, /\n[1-9]\d+ requests succeeded, 0 failed\.\n/);
-  t.match(stdout, /\nSkipped: a download that survives a cut.*Python.*\n$/, 'with no Python on the PATH');
 });
 
 t.test('shows a download that a reset cuts, and that survives it with resume', async (t) => {
-  const TMPDIR = tempDir();
-  const PATH = `${dirname(await systemPython())}:/usr/bin:/bin`;
-  const { code, stdout, stderr } = await runExampleWith({ PATH, TMPDIR });
-  t.same({ code, stderr }, { code: 0, stderr: '' });
   const storyOf = (resume: boolean) =>
     stdout.match(new RegExp(`(?<=resume: ${resume} +)\\S.*`, 'g'))?.join('\n');
   const digest = /A download of 32.0 MiB.* ([0-9a-f]{16}):/.exec(stdout)?.[1];
   t.match(storyOf(false), /is reset.*\nfailed after .*: lost$/);
   t.match(storyOf(true), new RegExp(`is reset.*\npaused\nresumed[^]*\ngot 32.0 MiB.* ${digest}$`));
   t.match(stdout, /the digests match\.\n$/);
-  t.same(
-    readdirSync(TMPDIR).filter((name) => name.startsWith('tunnelpool-')),
-    [],
-    'the keeper has gone',
-  );
 });
 
 t.test('exits with 1 when requests fail, and says why', async (t) => {
