@@ -15,7 +15,7 @@ import { freePort } from '../fixtures/listen.js';
 import { tempDir } from '../fixtures/processes.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { startStall } from '../fixtures/stalls.js';
-import { until } from '../fixtures/waits.js';
+import { until, within } from '../fixtures/waits.js';
 
 t.setTimeout(600_000);
 t.bail = true;
@@ -75,24 +75,28 @@ await Promise.all(nodes.map((node) => node.register()));
 
 let flags: string[];
 let service: Service;
-async function launch(args: string[]) {
-  const started = await startService([...args, ...flags]);
+async function launch(args: string[], overrides: string[] = []) {
+  const started = await startService([...args, ...flags, ...overrides]);
   t.teardown(() => started.kill());
   return started;
 }
 
 await t.test('the apiserver accepts the manifests, which grant only list and watch on nodes', async (t) => {
+  await cluster.kubectl(['label', 'namespace', 'kube-system', 'pod-security.kubernetes.io/warn=restricted']);
   const args = ['apply', '--validate=strict', '--warnings-as-errors', '-f', '-'];
   const { code, stdout, stderr } = await cluster.tryKubectl(args, deployFile('manifests.yaml'));
   t.same({ code, stderr }, { code: 0, stderr: '' }, 'no warning from the restricted pod security level');
-  t.match(stdout, /deployment.apps\/egress created[^]*poddisruptionbudget.policy\/egress created/);
+  t.match(
+    stdout,
+    /deployment.apps\/tunnelpool-egress created[^]*poddisruptionbudget.policy\/tunnelpool-egress created/,
+  );
 
   const rightsOf = async (account: string) => {
-    const as = `--as=system:serviceaccount:tunnelpool:${account}`;
-    const table = await cluster.kubectl(['auth', 'can-i', '--list', '-n', 'tunnelpool', as]);
+    const as = `--as=system:serviceaccount:kube-system:${account}`;
+    const table = await cluster.kubectl(['auth', 'can-i', '--list', '-n', 'kube-system', as]);
     return table.split('\n').map((row) => row.replace(/ +/g, ' '));
   };
-  const [granted, everyones] = await Promise.all([rightsOf('egress'), rightsOf('other')]);
+  const [granted, everyones] = await Promise.all([rightsOf('tunnelpool-egress'), rightsOf('other')]);
   t.same(
     granted.filter((row) => !everyones.includes(row)),
     ['nodes [] [] [list watch]'],
@@ -102,6 +106,32 @@ await t.test('the apiserver accepts the manifests, which grant only list and wat
 await t.test('without the service, the apiserver reaches no kubelet', async (t) => {
   t.match(await logsOf(one), { code: 1, stderr: /egress\.sock/ });
 });
+
+await t.test(
+  'a webhook that fails closed, and exempts only kube-system, lets the replicas start',
+  async (t) => {
+    const meta = (apiVersion: string, kind: string) => ({ apiVersion, kind, metadata: { name: 'policy' } });
+    const exempt = { key: 'kubernetes.io/metadata.name', operator: 'NotIn', values: ['kube-system'] };
+    const webhook = {
+      ...{ name: 'policy.tunnelpool.example', failurePolicy: 'Fail', sideEffects: 'None' },
+      admissionReviewVersions: ['v1'],
+      clientConfig: { service: { namespace: 'default', name: 'policy' } },
+      namespaceSelector: { matchExpressions: [exempt] },
+      rules: [{ operations: ['CREATE'], apiGroups: [''], apiVersions: ['v1'], resources: ['pods'] }],
+    };
+    await cluster.create(
+      { ...meta('v1', 'Service'), spec: { ports: [{ port: 443 }] } },
+      { ...meta('admissionregistration.k8s.io/v1', 'ValidatingWebhookConfiguration'), webhooks: [webhook] },
+    );
+    const [deployment] = JSON.parse(await cluster.kubectl(['get', 'deployments', '-A', '-o', 'json'])).items;
+    const pod = JSON.stringify({ ...meta('v1', 'Pod'), spec: deployment.spec.template.spec });
+    const createIn = (namespace: string) =>
+      cluster.tryKubectl(['create', '--dry-run=server', '--validate=false', '-n', namespace, '-f', '-'], pod);
+    await until(async () => /failed calling webhook.*egress\.sock/.test((await createIn('default')).stderr));
+    t.match(await createIn(deployment.metadata.namespace), { code: 0 });
+    await cluster.kubectl(['delete', 'validatingwebhookconfiguration', 'policy']);
+  },
+);
 
 await t.test(
   "the service gets ready with the service account's token, and probes each kubelet",
@@ -165,6 +195,41 @@ await t.test('with one node hung and another killed and restarted, no new reques
   await three.sshd.start();
   await service.reaches('ready', ...names);
 });
+
+await t.test(
+  'the documented alerts are quiet while all is well, and fire when every tunnel is down',
+  async (t) => {
+    const page = readFileSync(join(import.meta.dirname, '../../docs/kubernetes.md'), 'utf8');
+    const firing = async () => {
+      const found = [];
+      for (const [, metric, test, limit] of page.matchAll(/`(\S+) (>|==) (\d+)`/g)) {
+        const value = await service.metric(metric!);
+        if (test === '>' ? value > Number(limit) : value === Number(limit)) found.push(metric);
+      }
+      return found;
+    };
+    await until(async () => (await firing()).length === 0);
+    await Promise.all(nodes.map(({ sshd }) => sshd.stop()));
+    await until(async () => !(await service.get('/readyz')).ok);
+    t.same((await firing()).slice(0, 2), ['tunnelpool_hosts{state="ready"}', 'egress_down_nodes']);
+    await Promise.all(nodes.map(({ sshd }) => sshd.start()));
+    await service.reaches('ready', ...names);
+  },
+);
+
+await t.test(
+  'a restart on a unix socket waits for no drain, though the apiserver holds connections',
+  async (t) => {
+    await service.kill();
+    service = await launch([`--listen=${socketPath}`], ['--drain-seconds=3600']);
+    await follow(one);
+    service.child.kill('SIGTERM');
+    t.same(await within(once(service.child, 'exit'), 'the service to end'), [0, null]);
+    service = await launch([`--listen=${socketPath}`]);
+    t.same(await logsOf(one), goodLogs(one), 'and the next request need not wait for readiness');
+    await service.reaches('ready', ...names);
+  },
+);
 
 await t.test('with a kubelet down, kubectl prints the reason, and the tunnel stays', async (t) => {
   const { since } = (await service.nodes())['node-1']!;
@@ -260,10 +325,16 @@ await t.test(
     const mounted = { 'tls.crt': serving.cert, 'tls.key': serving.key, 'ca.crt': egressCa.cert };
     for (const [name, path] of Object.entries(mounted)) writeFileSync(join(dir, name), readFileSync(path));
     const query = 'jsonpath={.spec.template.spec.containers[0].args}';
-    const given = await cluster.kubectl(['get', 'deployment', 'egress', '-n', 'tunnelpool', '-o', query]);
-    const args = JSON.parse(
-      given.replaceAll('/etc/egress/tls', dir).replace(/0\.0\.0\.0:\d+/g, '127.0.0.1:0'),
-    );
+    const given = await cluster.kubectl([
+      'get',
+      'deployment',
+      'tunnelpool-egress',
+      '-n',
+      'kube-system',
+      '-o',
+      query,
+    ]);
+    const args = JSON.parse(given.replaceAll('/etc/egress/tls', dir).replace(/=:\d+/g, '=127.0.0.1:0'));
     replicas.push(...(await Promise.all([launch(args), launch(args)])));
     for (const replica of replicas) await replica.reaches('ready', ...names);
 
@@ -281,6 +352,10 @@ await t.test(
     t.match(await answerTo(client), /^HTTP\/1.1 200/);
     t.equal(await answerTo(), 'none');
     t.equal(await answerTo(issue(cluster.ca, '/CN=apiserver')), 'none');
+    const refusals = () =>
+      replicas.flatMap(({ events }) => events.filter(({ event }) => event === 'client-refused'));
+    await until(() => refusals().length >= 2);
+    t.match(refusals(), [{ error: /CERTIFICATE/ }, { error: /refused a client's certificate: [A-Z_]+/ }]);
   },
 );
 

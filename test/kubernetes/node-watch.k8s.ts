@@ -43,13 +43,17 @@ async function play(t: Test, replies: Reply[]) {
   t.teardown(() => server.close());
   const api = new NodeApi(writeKubeconfig(`https://${server.address}`, ca, { token: 'any' }), 3000, 2);
   const sets: string[] = [];
-  const watch = new NodeWatch(api, (nodes) => sets.push([...nodes.keys()].join()));
+  const facts: object[] = [];
+  const watch = new NodeWatch(api, (nodes) => {
+    sets.push([...nodes.keys()].join());
+    facts.push(...nodes.values());
+  });
   const stop = new AbortController();
   const running = watch.run(stop.signal);
   await until(() => urls.length > replies.length).finally(() => stop.abort());
   await within(running, 'the watch to stop');
   await until(() => server.sockets.size === 0, 'every request to be closed, the unanswered ones too');
-  return { sets, urls, watch };
+  return { sets, facts, urls, watch };
 }
 
 const broken: Record<string, Reply[]> = {
@@ -121,6 +125,23 @@ t.test('passes on changes but not heartbeats, and resumes from the last bookmark
   t.same(sets, ['a', 'a,b', 'a,b', 'b']);
   t.match(urls[2], /watch=true.*resourceVersion=9/);
   t.equal(watch.failures, 0);
+});
+
+t.test("passes on a change of a node's readiness or podCIDRs", async (t) => {
+  const changed = (status: string, lastHeartbeatTime: string, spec = {}): [string, object] => [
+    'MODIFIED',
+    { metadata: { name: 'a' }, spec, status: { conditions: [{ type: 'Ready', status, lastHeartbeatTime }] } },
+  ];
+  const changes = [changed('True', '1'), changed('True', '2'), changed('Unknown', '2')];
+  const { facts } = await play(t, [
+    page([]),
+    events(...changes, changed('Unknown', '2', { podCIDRs: ['10.0.0.0/24'] })),
+  ]);
+  t.same(facts, [
+    { addresses: [], podCidrs: [], isReady: true },
+    { addresses: [], podCidrs: [], isReady: false },
+    { addresses: [], podCidrs: ['10.0.0.0/24'], isReady: false },
+  ]);
 });
 
 t.test('counts as synced only once the apiserver has answered', async (t) => {

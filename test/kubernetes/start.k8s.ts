@@ -1,11 +1,15 @@
 import { spawnSync } from 'node:child_process';
+import { once } from 'node:events';
+import { connect } from 'node:net';
 import { join } from 'node:path';
 import t from 'tap';
+import { parseAllDocuments } from 'yaml';
 import { makeKey } from '../fixtures/keys.js';
 import { makeCa } from '../fixtures/kubernetes/certificates.js';
 import { writeKubeconfig } from '../fixtures/kubernetes/control-plane.js';
-import { buildService, bundle, startService } from '../fixtures/kubernetes/service.js';
+import { buildService, bundle, deployFile, startService } from '../fixtures/kubernetes/service.js';
 import { freePort } from '../fixtures/listen.js';
+import { needs } from '../fixtures/needs.js';
 import { tempDir } from '../fixtures/processes.js';
 import { until } from '../fixtures/waits.js';
 
@@ -63,4 +67,29 @@ t.test('starts again on the socket that a killed service left behind', async (t)
   const service = await startService(good);
   t.teardown(() => service.kill());
   t.equal((await service.get('/livez')).status, 200);
+});
+
+t.test("answers on IPv4 and on IPv6 with the Deployment's addresses", needs.ipv6, async (t) => {
+  const objects = parseAllDocuments(deployFile('manifests.yaml')).map((document) => document.toJS());
+  const args: string[] = objects.find(({ kind }) => kind === 'Deployment').spec.template.spec.containers[0]
+    .args;
+  const addresses = args
+    .filter((arg) => /^--(listen|status)=/.test(arg))
+    .map((arg) => arg.replace(/\d+$/, '0'));
+  const { cert, key } = makeCa('egress');
+  const service = await startService([
+    ...good,
+    ...addresses,
+    `--tls-cert=${cert}`,
+    `--tls-key=${key}`,
+    `--client-ca=${cert}`,
+  ]);
+  t.teardown(() => service.kill());
+  for (const host of ['127.0.0.1', '::1']) {
+    for (const port of [service.egressPort!, service.statusPort]) {
+      const socket = connect(port, host);
+      await t.resolves(once(socket, 'connect'), host);
+      socket.destroy();
+    }
+  }
 });

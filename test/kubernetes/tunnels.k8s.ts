@@ -3,6 +3,8 @@ import { join } from 'node:path';
 import t, { type Test } from 'tap';
 import { parseOptions } from '../../examples/apiserver-to-node/service/options.js';
 import { Tunnels } from '../../examples/apiserver-to-node/service/tunnels.js';
+import { hostCertificate } from '../fixtures/host-certificates.js';
+import { makeKey } from '../fixtures/keys.js';
 import { freePort } from '../fixtures/listen.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { startStall } from '../fixtures/stalls.js';
@@ -15,17 +17,17 @@ t.teardown(() => Promise.all([sshd.stop(), silent.close()]));
 const knownHosts = join(sshd.dir, 'trusted');
 writeFileSync(knownHosts, `* ${sshd.hostKeys[0]!.publicKey}\n`);
 
-function follow(t: Test, count: number, sshPort: number) {
+function follow(t: Test, count: number, sshPort: number, ...flags: string[]) {
   const tunnels = new Tunnels(
     parseOptions([
       ...['--listen=/unused', `--ssh-user=${sshd.username}`, `--ssh-key=${sshd.userKey.path}`],
       ...[`--ssh-port=${sshPort}`, `--known-hosts=${knownHosts}`],
-      ...[`--probe-url=http://${silent.address}/healthz`, '--probe-seconds=1'],
+      ...[`--probe-url=http://${silent.address}/healthz`, '--probe-seconds=1', ...flags],
     ]),
   );
   t.teardown(() => tunnels.close());
-  const addresses = [{ type: 'InternalIP', address: sshd.host }];
-  tunnels.follow(new Map(Array.from({ length: count }, (_, index) => [`node-${index}`, addresses])));
+  const node = { addresses: [{ type: 'InternalIP', address: sshd.host }], podCidrs: [], isReady: true };
+  tunnels.follow(new Map(Array.from({ length: count }, (_, index) => [`node-${index}`, node])));
   return tunnels;
 }
 
@@ -33,6 +35,27 @@ t.test('adds a large cluster in steps, and all of it', async (t) => {
   const tunnels = follow(t, 60, await freePort());
   t.equal(tunnels.report().length, 25);
   await t.resolves(until(() => tunnels.report().length === 60));
+});
+
+t.test('logs in with the key that its file holds by then', async (t) => {
+  const key = makeKey();
+  const tunnels = follow(t, 1, sshd.port, `--ssh-key=${key.path}`, '--probe-seconds=3600');
+  await until(() => tunnels.report()[0]?.error?.startsWith('auth'));
+  writeFileSync(key.path, sshd.userKey.privateKey);
+  await t.resolves(until(() => tunnels.report()[0]?.state === 'ready', 'a login', 90_000));
+});
+
+t.test('trusts a new node by a @cert-authority line', async (t) => {
+  const [authority, hostKey] = [makeKey(), makeKey()];
+  writeFileSync(`${hostKey.path}-cert.pub`, hostCertificate(authority, hostKey));
+  const added = await startSshd({
+    hostKeys: [hostKey],
+    config: [`HostCertificate ${hostKey.path}-cert.pub`],
+  });
+  t.teardown(() => added.stop());
+  writeFileSync(`${authority.path}.hosts`, `@cert-authority * ${authority.publicKey}\n`);
+  const tunnels = follow(t, 1, added.port, `--known-hosts=${authority.path}.hosts`);
+  await t.resolves(until(() => tunnels.report()[0]?.state === 'ready'));
 });
 
 t.test('evicts a tunnel whose probes get no answer, and takes it back at any answer', async (t) => {

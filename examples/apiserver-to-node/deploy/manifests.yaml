@@ -1,17 +1,12 @@
 # Needs the two Secrets and the ConfigMap under `volumes`; docs/kubernetes.md makes them.
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: tunnelpool
-  labels:
-    pod-security.kubernetes.io/enforce: restricted
-    pod-security.kubernetes.io/warn: restricted
----
+#
+# The apiserver reaches admission webhooks through these pods, so they must start without asking one.
+# That is why they are in kube-system, which webhooks exempt.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: egress
-  namespace: tunnelpool
+  name: tunnelpool-egress
+  namespace: kube-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -32,14 +27,14 @@ roleRef:
   name: tunnelpool-egress
 subjects:
   - kind: ServiceAccount
-    name: egress
-    namespace: tunnelpool
+    name: tunnelpool-egress
+    namespace: kube-system
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: egress
-  namespace: tunnelpool
+  name: tunnelpool-egress
+  namespace: kube-system
 spec:
   replicas: 2
   strategy:
@@ -50,7 +45,7 @@ spec:
     metadata:
       labels: { app: tunnelpool-egress }
     spec:
-      serviceAccountName: egress
+      serviceAccountName: tunnelpool-egress
       priorityClassName: system-cluster-critical
       # Longer than --linger-seconds and --drain-seconds together.
       terminationGracePeriodSeconds: 30
@@ -73,8 +68,8 @@ spec:
         - name: egress
           image: tunnelpool-egress:0.2.0
           args:
-            - --listen=0.0.0.0:8131
-            - --status=0.0.0.0:8132
+            - --listen=:8131
+            - --status=:8132
             - --tls-cert=/etc/egress/tls/tls.crt
             - --tls-key=/etc/egress/tls/tls.key
             - --client-ca=/etc/egress/tls/ca.crt
@@ -116,8 +111,8 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  name: egress
-  namespace: tunnelpool
+  name: tunnelpool-egress
+  namespace: kube-system
 spec:
   selector: { app: tunnelpool-egress }
   ports:
@@ -126,8 +121,8 @@ spec:
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: egress
-  namespace: tunnelpool
+  name: tunnelpool-egress
+  namespace: kube-system
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow

@@ -1,5 +1,7 @@
+import { readFile } from 'node:fs/promises';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { serveHttpConnect } from 'tunnelpool/proxy';
+import { createPool } from 'tunnelpool';
+import { Egress } from './egress.js';
 import { log } from './log.js';
 import { NodeApi } from './node-api.js';
 import { NodeWatch } from './node-watch.js';
@@ -11,22 +13,24 @@ async function serve(options: Options): Promise<void> {
   const stopping = new AbortController();
   for (const name of ['SIGTERM', 'SIGINT']) process.once(name, () => stopping.abort());
 
+  // A pool checks a key as it is made. A bad one should stop the start, not fail every login.
+  await createPool({ hosts: [], auth: { privateKey: await readFile(options.sshKeyFile) } }).close();
   const api = new NodeApi(options.kubeconfig);
   const tunnels = new Tunnels(options);
   const watch = new NodeWatch(api, (nodes) => tunnels.follow(nodes));
-  const egress = await serveHttpConnect(tunnels.pool, { listen: options.listen, tls: options.tls });
+  const egress = new Egress(tunnels.pool, options);
+  const address = await egress.listen();
   const status = await serveStatus(options.status, tunnels, watch, stopping.signal);
-  log('listening', { egress: egress.address, status: status.address() });
+  log('listening', { egress: address, status: status.address() });
 
-  await watch.run(stopping.signal);
+  await Promise.all([watch.run(stopping.signal), egress.followTlsFiles(stopping.signal)]);
 
   // A load balancer sends new connections until it has seen /readyz fail.
   log('stopping');
   await sleep(options.lingerMs);
   log('draining');
-  await egress
-    .close({ drainMs: options.drainMs })
-    .catch((error: unknown) => log('drain-failed', { error: (error as Error).message }));
+  // A unix socket has no other replica behind it. All through a drain, the apiserver would reach no node.
+  await egress.close(options.listen.startsWith('/') ? 0 : options.drainMs);
   await tunnels.close();
   status.close().closeAllConnections();
   log('stopped');

@@ -7,20 +7,22 @@ import type { NodeApi } from './node-api.js';
 const MIN_PAUSE_MS = 500;
 const MAX_PAUSE_MS = 8000;
 
-interface NodeAddress {
-  type: string;
-  address: string;
+/** What the service needs of a Node object. */
+export interface NodeFacts {
+  addresses: readonly { type: string; address: string }[];
+  podCidrs: readonly string[];
+  isReady: boolean;
 }
 
-/** Each node's addresses, by its name. */
-export type Nodes = ReadonlyMap<string, readonly NodeAddress[]>;
+/** By name. */
+export type Nodes = ReadonlyMap<string, NodeFacts>;
 
 /** Follows the cluster's nodes. Only a whole listing or a watch event changes the set; a failure never does. */
 export class NodeWatch {
   /** When the apiserver last confirmed the set, by `performance.now()`. */
   syncedAt: number | undefined;
   failures = 0;
-  #nodes = new Map<string, NodeAddress[]>();
+  #nodes = new Map<string, NodeFacts>();
   /** Where the next watch starts. Without it, the nodes are listed first. */
   #version: string | undefined;
 
@@ -50,8 +52,8 @@ export class NodeWatch {
   }
 
   async #list(signal: AbortSignal): Promise<string> {
-    const nodes = new Map<string, NodeAddress[]>();
-    const version = await this.api.list((node) => nodes.set(nameOf(node), addressesOf(node)), signal);
+    const nodes = new Map<string, NodeFacts>();
+    const version = await this.api.list((node) => nodes.set(nameOf(node), factsOf(node)), signal);
     this.#nodes = nodes;
     this.syncedAt = performance.now();
     log('synced', { nodes: nodes.size });
@@ -64,10 +66,10 @@ export class NodeWatch {
       this.#nodes.delete(nameOf(node));
       this.onChange(this.#nodes);
     } else if (type === 'ADDED' || type === 'MODIFIED') {
-      const addresses = addressesOf(node);
-      // Nearly every event is a kubelet's heartbeat, which changes no address.
-      if (!isDeepStrictEqual(this.#nodes.get(nameOf(node)), addresses)) {
-        this.#nodes.set(nameOf(node), addresses);
+      const facts = factsOf(node);
+      // Nearly every event is a kubelet's heartbeat, which changes none of them.
+      if (!isDeepStrictEqual(this.#nodes.get(nameOf(node)), facts)) {
+        this.#nodes.set(nameOf(node), facts);
         this.onChange(this.#nodes);
       }
     }
@@ -81,6 +83,10 @@ function nameOf(node: V1Node): string {
   return node.metadata.name;
 }
 
-function addressesOf(node: V1Node): NodeAddress[] {
-  return (node.status?.addresses ?? []).map(({ type, address }) => ({ type, address }));
+function factsOf({ spec, status }: V1Node): NodeFacts {
+  return {
+    addresses: (status?.addresses ?? []).map(({ type, address }) => ({ type, address })),
+    podCidrs: spec?.podCIDRs ?? [],
+    isReady: (status?.conditions ?? []).some(({ type, status }) => type === 'Ready' && status === 'True'),
+  };
 }

@@ -1,6 +1,5 @@
-import { X509Certificate } from 'node:crypto';
 import { readFileSync } from 'node:fs';
-import type { TlsOptions } from 'node:tls';
+import { networkInterfaces } from 'node:os';
 import { parseArgs } from 'node:util';
 
 export const USAGE = `Carries kube-apiserver's node traffic through SSH tunnels.
@@ -20,15 +19,21 @@ export const USAGE = `Carries kube-apiserver's node traffic through SSH tunnels.
                            default: http://127.0.0.1:10248/healthz
   --probe-seconds N        default: 60
   --linger-seconds N       after SIGTERM, unready but still accepting; default: 5
-  --drain-seconds N        then, for open connections to end; default: 20`;
+  --drain-seconds N        then, except on a unix socket, for open connections to end;
+                           also for those of a deleted node; default: 20
+
+An address without a host, such as :8132, means every IPv4 and IPv6 address.`;
 
 const ADDRESS_TYPES = ['InternalIP', 'ExternalIP', 'InternalDNS', 'ExternalDNS', 'Hostname'];
 
+/** Their paths, by flag. */
+export type TlsFiles = Record<'tls-cert' | 'tls-key' | 'client-ca', string>;
+
 export interface Options {
   listen: string;
-  tls: TlsOptions | undefined;
+  tlsFiles: TlsFiles | undefined;
   username: string;
-  privateKey: Buffer;
+  sshKeyFile: string;
   knownHostsFile: string;
   sshPort: number;
   addressTypes: string[];
@@ -67,10 +72,12 @@ export function parseOptions(args: string[]): Options {
     if (!values[flag]) throw new Error(`--${flag} is required`);
     return values[flag];
   };
-  const file = (flag: Flag): Buffer => {
+  // Files are read again while the service runs. A wrong path should stop the start, not fail every node.
+  const file = (flag: Flag): string => {
     const path = required(flag);
     try {
-      return readFileSync(path);
+      readFileSync(path);
+      return path;
     } catch (cause) {
       throw new Error(`--${flag}: ${(cause as Error).message}`, { cause });
     }
@@ -81,7 +88,7 @@ export function parseOptions(args: string[]): Options {
     throw new Error(`--${flag} must be a whole number from ${min} to ${max}`);
   };
 
-  const listen = required('listen');
+  const listen = withHost(required('listen'));
   const tlsFlags = (['tls-cert', 'tls-key', 'client-ca'] as const).filter((flag) => values[flag]);
   if (tlsFlags.length !== (listen.startsWith('/') ? 0 : 3)) {
     throw new Error(
@@ -92,29 +99,21 @@ export function parseOptions(args: string[]): Options {
   if (!addressTypes.every((type) => ADDRESS_TYPES.includes(type))) {
     throw new Error(`--address-types takes a list of ${ADDRESS_TYPES.join(', ')}`);
   }
-  const [, statusHost, statusPort] = /^\[?(.+?)\]?:(\d{1,5})$/.exec(values.status) ?? [];
+  const [, statusHost, statusPort] = /^\[?(.+?)\]?:(\d{1,5})$/.exec(withHost(values.status)) ?? [];
   if (statusHost === undefined || Number(statusPort) > 65535) throw new Error('--status must be host:port');
   if (URL.parse(values['probe-url'].replaceAll('{host}', 'node'))?.protocol !== 'http:') {
     throw new Error('--probe-url must be an http:// URL');
   }
-  // The pool reads it for each attempt. A wrong path should stop the start, not fail every node.
-  file('known-hosts');
 
   return {
     listen,
-    tls:
+    tlsFiles:
       tlsFlags.length === 0
         ? undefined
-        : {
-            cert: file('tls-cert'),
-            key: file('tls-key'),
-            ca: checkClientCa(file('client-ca')),
-            requestCert: true,
-            rejectUnauthorized: true,
-          },
+        : { 'tls-cert': file('tls-cert'), 'tls-key': file('tls-key'), 'client-ca': file('client-ca') },
     username: required('ssh-user'),
-    privateKey: file('ssh-key'),
-    knownHostsFile: required('known-hosts'),
+    sshKeyFile: file('ssh-key'),
+    knownHostsFile: file('known-hosts'),
     sshPort: whole('ssh-port', 1, 65535),
     addressTypes,
     kubeconfig: values.kubeconfig,
@@ -126,12 +125,9 @@ export function parseOptions(args: string[]): Options {
   };
 }
 
-/** Node takes anything as a CA, and would then refuse every client of a service that looks ready. */
-function checkClientCa(content: Buffer): Buffer {
-  try {
-    new X509Certificate(content.toString());
-    return content;
-  } catch (cause) {
-    throw new Error('--client-ca holds no PEM certificate', { cause });
-  }
+/** `[::]` takes IPv4 clients too, but a kernel without IPv6 refuses it. */
+function withHost(address: string): string {
+  if (!/^:\d+$/.test(address)) return address;
+  const own = Object.values(networkInterfaces()).flatMap((addresses) => addresses ?? []);
+  return (own.some(({ family }) => family === 'IPv6') ? '[::]' : '0.0.0.0') + address;
 }

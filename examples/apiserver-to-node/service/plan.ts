@@ -1,4 +1,4 @@
-import { isIP, SocketAddress } from 'node:net';
+import { BlockList, isIP, SocketAddress } from 'node:net';
 import type { HostStatus } from 'tunnelpool';
 import type { Nodes } from './node-watch.js';
 
@@ -9,11 +9,21 @@ export interface Plan {
   unusable: Map<string, string>;
   /** The node that each address belongs to. The apiserver may dial another than SSH goes to. */
   owners: Map<string, string>;
+  /** The nodes' podCIDRs, the narrowest first. */
+  podRanges: { node: string; prefix: number; range: BlockList }[];
+  /** The nodes that Kubernetes calls Ready. */
+  ready: Set<string>;
 }
 
 export function planFor(nodes: Nodes, addressTypes: readonly string[]): Plan {
-  const plan: Plan = { sshAddresses: new Map(), unusable: new Map(), owners: new Map() };
-  for (const [name, addresses] of nodes) {
+  const plan: Plan = {
+    sshAddresses: new Map(),
+    unusable: new Map(),
+    owners: new Map(),
+    podRanges: [],
+    ready: new Set(),
+  };
+  for (const [name, { addresses, podCidrs, isReady }] of nodes) {
     const usable = addresses.filter(({ type, address }) => isUsable(type, address));
     const [best] = addressTypes.flatMap((wanted) => usable.filter(({ type }) => type === wanted));
     if (!best) {
@@ -22,7 +32,10 @@ export function planFor(nodes: Nodes, addressTypes: readonly string[]): Plan {
     }
     plan.sshAddresses.set(name, best.address);
     for (const { address } of usable) plan.owners.set(canonical(address), name);
+    plan.podRanges.push(...podCidrs.flatMap((cidr) => podRange(name, cidr)));
+    if (isReady) plan.ready.add(name);
   }
+  plan.podRanges.sort((a, b) => b.prefix - a.prefix);
   // A node can list any address. Only the one that SSH goes to is proved, by its host key.
   for (const [name, address] of plan.sshAddresses) plan.owners.set(canonical(address), name);
   return plan;
@@ -31,19 +44,44 @@ export function planFor(nodes: Nodes, addressTypes: readonly string[]): Plan {
 /** Each node takes these to mean itself, so no node can stand in for another. */
 const HOST_LOCAL = /^((.+\.)?localhost\.?|(::ffff:)?(127(\.\d+)+|0\.0\.0\.0)|::1?)$/;
 
-/** The target's own node first, then the least busy. The pool takes the first of them that is ready. */
+/** The target's own node first, then the least busy of the Ready ones. The pool takes the first of them that is ready. */
 export function rank(
   target: string,
   hosts: readonly HostStatus[],
-  { owners }: Plan,
+  { owners, podRanges, ready }: Plan,
   cannotForward: (node: string) => boolean,
 ): string[] {
-  const owner = owners.get(canonical(target));
-  if (owner === undefined && HOST_LOCAL.test(canonical(target))) return [];
-  const cost = ({ name, sockets }: HostStatus): number => (name === owner ? -1 : sockets);
+  const host = canonical(target);
+  if (!owners.has(host) && HOST_LOCAL.test(host)) return [];
+  const owner = owners.get(host) ?? nodeOfPod(host, podRanges);
+  const standing = ({ name }: HostStatus): number => (name === owner ? 0 : ready.has(name) ? 1 : 2);
   // These keep their order: an sshd that forbids the probe's port may well allow the kubelet's.
   const doubt = ({ name }: HostStatus): number => Number(cannotForward(name));
-  return hosts.toSorted((a, b) => doubt(a) - doubt(b) || cost(a) - cost(b)).map(({ name }) => name);
+  return hosts
+    .toSorted((a, b) => doubt(a) - doubt(b) || standing(a) - standing(b) || a.sockets - b.sockets)
+    .map(({ name }) => name);
+}
+
+function nodeOfPod(address: string, podRanges: Plan['podRanges']): string | undefined {
+  if (isIP(address) === 0) return undefined;
+  const pod = new SocketAddress({ address, family: familyOf(address) });
+  return podRanges.find(({ range }) => range.check(pod))?.node;
+}
+
+function podRange(node: string, cidr: string): Plan['podRanges'] {
+  const [address = '', bits] = cidr.split('/');
+  const [prefix, range] = [Number(bits), new BlockList()];
+  try {
+    range.addSubnet(address, prefix, familyOf(address));
+    return [{ node, prefix, range }];
+  } catch {
+    // The apiserver takes forms that Node does not, such as 010.0.0.0/24. Any node can carry those pods.
+    return [];
+  }
+}
+
+function familyOf(address: string): 'ipv4' | 'ipv6' {
+  return isIP(address) === 6 ? 'ipv6' : 'ipv4';
 }
 
 /** The apiserver stores any text as an address. */

@@ -72,6 +72,9 @@ function metricsOf(tunnels: Tunnels, watch: NodeWatch): Registry {
     'Seconds since the apiserver last confirmed the set of nodes, or since the start if it never has.',
     () => (performance.now() - (watch.syncedAt ?? 0)) / 1000,
   );
+  gauge('egress_down_nodes', 'Nodes whose tunnel is down.', () =>
+    count(({ state }) => state === 'connecting' || state === 'backoff'),
+  );
   gauge('egress_unusable_nodes', 'Nodes without a usable address.', () =>
     count(({ state }) => state === 'unusable'),
   );

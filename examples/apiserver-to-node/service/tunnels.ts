@@ -1,3 +1,4 @@
+import { readFile } from 'node:fs/promises';
 import { isIPv6 } from 'node:net';
 import { createPool, knownHosts, TunnelError, type Probe, type TunnelPool } from 'tunnelpool';
 import { httpProbe } from 'tunnelpool/http';
@@ -45,7 +46,8 @@ export class Tunnels {
       hosts: [],
       port: options.sshPort,
       username: options.username,
-      auth: { privateKey: options.privateKey },
+      // Read for each login. Open tunnels keep theirs, since to replace them would cut streams.
+      auth: async ({ signal }) => ({ privateKey: await readFile(options.sshKeyFile, { signal }) }),
       hostKeys: knownHosts({ files: [options.knownHostsFile] }),
       deadlines: { dialMs: DIAL_MS },
       drainMs: options.drainMs,
