@@ -1,6 +1,6 @@
 import { readFile } from 'node:fs/promises';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { createPool } from 'tunnelpool';
+import { publicKeyOf } from 'tunnelpool';
 import { Egress } from './egress.js';
 import { log } from './log.js';
 import { NodeApi } from './node-api.js';
@@ -13,8 +13,8 @@ async function serve(options: Options): Promise<void> {
   const stopping = new AbortController();
   for (const name of ['SIGTERM', 'SIGINT']) process.once(name, () => stopping.abort());
 
-  // A pool checks a key as it is made. A bad one should stop the start, not fail every login.
-  await createPool({ hosts: [], auth: { privateKey: await readFile(options.sshKeyFile) } }).close();
+  // A bad key should stop the start, not fail every login.
+  await publicKeyOf(await readFile(options.sshKeyFile));
   const api = new NodeApi(options.kubeconfig);
   const tunnels = new Tunnels(options);
   const watch = new NodeWatch(api, (nodes) => tunnels.follow(nodes));
