@@ -1,6 +1,12 @@
 // HTTP CONNECT (RFC 9110, 9.3.6).
 import type { TlsOptions } from 'node:tls';
-import { type Address, type BoundAddress, formatAddress, parseAddress } from '../core/address.js';
+import {
+  type Address,
+  type BoundAddress,
+  checkHostname,
+  formatAddress,
+  parseAddress,
+} from '../core/address.js';
 import { checkObject, optionError, optional, wrongValue } from '../core/check.js';
 import { checkDialer, type BoundListener, type Dialer } from '../core/dialer.js';
 import { messageOf, type Reason } from '../core/errors.js';
@@ -51,7 +57,7 @@ function targetOf(requestLine: string): Target {
   if (authority.includes('@')) throw badRequest('the target holds a user. Send that in Proxy-Authorization');
   let to;
   try {
-    to = parseAddress('the target', Buffer.from(authority, 'latin1').toString());
+    to = parseAddress('the target', Buffer.from(authority, 'latin1').toString(), checkHostname);
   } catch (error) {
     throw badRequest(messageOf(error));
   }

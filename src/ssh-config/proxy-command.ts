@@ -1,4 +1,4 @@
-import { parseAddress } from '../core/address.js';
+import { type Endpoint, parseAddress } from '../core/address.js';
 import { checkString, configError } from '../core/check.js';
 import { checkDialOptions, type Dialer } from '../core/dialer.js';
 import { HOSTNAME } from '../ssh/settings.js';
@@ -26,12 +26,13 @@ export function commandDialer(
   return {
     async dial(to, options) {
       const { signal, allowHalfOpen = false } = checkDialOptions(options);
-      const target = parseAddress('the target', to);
+      const name = (options as { [HOSTNAME]?: string } | undefined)?.[HOSTNAME];
+      // An attempt has checked its host's name, which may hold more than a target's.
+      const target = name === undefined ? parseAddress('the target', to) : (to as Endpoint);
       if ('path' in target) throw configError('a proxy command reaches a host and port, not a unix socket');
       signal?.throwIfAborted();
-      const name = (options as { [HOSTNAME]?: string } | undefined)?.[HOSTNAME] ?? target.host;
       const socket = await CommandSocket.start(
-        commandFor(target.host, target.port, name),
+        commandFor(target.host, target.port, name ?? target.host),
         shell,
         allowHalfOpen,
       );

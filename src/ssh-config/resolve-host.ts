@@ -1,6 +1,6 @@
 import { isIP } from 'node:net';
 import { onAbort } from '../core/abort.js';
-import { checkHostname, checkPort, checkUsername } from '../core/address.js';
+import { bracketed, checkHostAlias, checkHostname, checkPort, checkUsername } from '../core/address.js';
 import { runCallback } from '../core/callback.js';
 import { checkFunction, checkObject, configError, MAX_TIMER_MS, optional } from '../core/check.js';
 import { logger } from '../core/log.js';
@@ -9,7 +9,7 @@ import type { HostOptions } from '../index.js';
 import { ADDRESS_FAMILY, BIND_ADDRESS } from '../ssh/settings.js';
 import { algorithmsOf } from './algorithms.js';
 import { authOf } from './auth.js';
-import { parseSshDestination } from './destination.js';
+import { destinationOfHop, parseSshDestination } from './destination.js';
 import { hostKeysOf } from './host-keys.js';
 import { checkSupport } from './keywords.js';
 import type { Context, ResolveHostOptions } from './options.js';
@@ -75,9 +75,12 @@ async function resolveHop(
     );
   const readAgain = async (until: AbortSignal): Promise<SshSettings> =>
     withHash(await readSettings(name, { configFile, options, signal: until }), until);
+  const { host, port } = addressOf(name, settings);
   return {
     name,
-    ...addressOf(name, settings),
+    // A colon in a name that is no IPv6 address would be read as the start of a port.
+    host: isIP(host) ? host : bracketed(host),
+    port,
     username: optional(`the User of ${name}`, settings.get('user')?.[0], checkUsername),
     hostKeys: await hostKeysOf(name, settings),
     ...timesOf(settings),
@@ -90,8 +93,12 @@ async function resolveHop(
 }
 
 function addressOf(name: string, settings: SshSettings): { host: string; port: number } {
+  const [label, host = ''] = [`the HostName of ${name}`, settings.get('hostname')?.[0]];
+  const isRelayed = (valueOf(settings, 'proxycommand') ?? valueOf(settings, 'proxyjump')) !== undefined;
   return {
-    host: checkHostname(`the HostName of ${name}`, settings.get('hostname')?.[0]),
+    host: isRelayed
+      ? checkHostAlias(label, host.startsWith('[') ? host : bracketed(host))
+      : checkHostname(label, host),
     port: checkPort(`the Port of ${name}`, Number(valueOf(settings, 'port') ?? 22)),
   };
 }
@@ -164,10 +171,8 @@ async function routeOf(
   if (hops === undefined) return source === undefined ? {} : bindAddressOf(name, source, familyOf(settings));
   // ssh starts another ssh for the last hop, and passes it only the file and the hops before it.
   const [, earlier, last = ''] = /^(?:(.*),)?(.*)$/.exec(expandProxy('ProxyJump', hops, settings)) ?? [];
-  const options = earlier === undefined ? [] : [`ProxyJump=${earlier}`];
-  // ssh -G puts brackets around an IPv4 address too.
-  const hopName = last.replace(/\[([^:\]]*)\]/, '$1');
-  const { jump = [], ...hop } = await resolveHop(hopName, options, context, [...behind, name]);
+  const options = earlier === undefined ? [] : [`ProxyJump=${earlier.replaceAll('%', '%%')}`];
+  const { jump = [], ...hop } = await resolveHop(destinationOfHop(last), options, context, [...behind, name]);
   // As in ssh, a jump host goes by its own settings.
   const first = (jump[0] as HostOptions | undefined) ?? hop;
   if (source !== undefined && !(BIND_ADDRESS in first) && !first.via) {

@@ -9,7 +9,7 @@ import { valueOf, type SshSettings } from './ssh-settings.js';
 /** Where `withConnectionHash` keeps its answer. No keyword looks like it. */
 const HASH = '%C';
 /** No shell reads anything into these. A backslash before a letter or digit, as in DOMAIN\user, is no syntax either. */
-const PLAIN_WORD = /^[\p{L}\p{N}_:](?:[\p{L}\p{M}\p{N}_.:@%+~=-]|\\(?=[\p{L}\p{N}_]))*$/u;
+const PLAIN_WORD = /^[\p{L}\p{N}_:.](?:[\p{L}\p{M}\p{N}_.:@%+~=/#^-]|\\(?=[\p{L}\p{N}_]))*$/u;
 
 /** ssh takes the home from the account, not from $HOME. A container's user may have no account. */
 function account(): { username: string; homedir: string } {

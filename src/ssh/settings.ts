@@ -3,8 +3,10 @@ import type { LookupFunction } from 'node:net';
 import { userInfo } from 'node:os';
 import {
   canonicalHost,
+  checkHostAlias,
   checkHostname,
   checkPort,
+  checkTargetHost,
   checkUsername,
   formatAddress,
   parseDestination,
@@ -298,7 +300,11 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
     throw wrongValue('a host', '"[user@]host[:port]" or { host }', entry);
   }
   const given = checkObject('a host', typeof entry === 'string' ? { host: entry } : entry, HOST_OPTIONS);
-  const { host: hostname, ...inline } = parseDestination('host', given.host);
+  // Behind a dialer or a jump host, the name is for that to judge. A stranger's is always resolved here.
+  const isRelayed =
+    nesting.depth > 0 || [given.via ?? base.via, given.jump ?? base.jumps].flat().some(Boolean);
+  const checkHost = isRelayed && !nesting.bounds ? checkHostAlias : checkHostname;
+  const { host: hostname, ...inline } = parseDestination('host', given.host, checkHost);
   for (const key of ['port', 'username'] as const) {
     if (inline[key] !== undefined && given[key] !== undefined && inline[key] !== given[key]) {
       throw configError(`host and ${key} each give a ${key}, and the two differ`, undefined, key);
@@ -339,7 +345,7 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
     logins,
     hostKeys,
     optionPrefix: nesting.optionPrefix,
-    serves: checkArray('serves', given.serves ?? [], checkHostname).map(canonicalHost),
+    serves: checkArray('serves', given.serves ?? [], checkTargetHost).map(canonicalHost),
     bindAddress: (given as { [BIND_ADDRESS]?: string })[BIND_ADDRESS],
     family: (given as { [ADDRESS_FAMILY]?: number })[ADDRESS_FAMILY] ?? 0,
     isStrangers: bounds !== undefined,

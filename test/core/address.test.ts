@@ -97,7 +97,7 @@ t.test('any input is read as a clean address or refused by name', async (t) => {
         if ('path' in parsed) return !/\p{Cc}/u.test(parsed.path);
         const { host, port = 22 } = parsed;
         return (
-          /^[^-\s\p{Cc}[\]/@][^\s\p{Cc}[\]/@]*$/u.test(host) &&
+          /^[^-\s\p{Cc}[\]/@][^\s\p{Cc}[\]@]*$/u.test(host) &&
           Number.isInteger(port) &&
           port >= 0 &&
           port <= 65535

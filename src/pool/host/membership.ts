@@ -1,4 +1,4 @@
-import { canonicalHost, checkHostname, formatAddress, maskPassword } from '../../core/address.js';
+import { canonicalHost, checkTargetHost, formatAddress, maskPassword } from '../../core/address.js';
 import { checkArray, configError } from '../../core/check.js';
 import { messageOf, TunnelError } from '../../core/errors.js';
 import { type Defaults, hostSettings, type HostSettings, identityOf } from '../../ssh/settings.js';
@@ -19,7 +19,7 @@ function badEntry(entry: unknown, index: number, defaultPort: number, error: Tun
   const given = [entry, name, address].find((each) => typeof each === 'string' && each !== '');
   const shown = typeof given === 'string' ? maskPassword(given) : `hosts[${index}]`;
   try {
-    return { name: shown, serves: checkArray('serves', serves, checkHostname).map(canonicalHost), error };
+    return { name: shown, serves: checkArray('serves', serves, checkTargetHost).map(canonicalHost), error };
   } catch {
     return { name: shown, serves: [], error };
   }
