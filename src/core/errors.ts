@@ -114,6 +114,22 @@ export class TunnelError extends Error {
     if (options.hostKey) this.hostKey = options.hostKey;
   }
 
+  /** For logs. It leaves out `cause`, `stdout` and `stderr`, which may hold a secret. A host key's `blob` is in base64. */
+  toJSON(): Record<string, unknown> {
+    const { name, message, reason, code, retryable, phase, host, option, candidates, hostKey: key } = this;
+    const { syscall, errno, address, port, exitCode, signal } = this;
+    const hostKey = key && {
+      type: key.type,
+      blob: key.blob.toString('base64'),
+      fingerprint: key.fingerprint,
+      host: key.host,
+    };
+    return {
+      ...{ name, message, reason, code, retryable, phase, host, option, candidates, hostKey },
+      ...{ syscall, errno, address, port, exitCode, signal },
+    };
+  }
+
   /**
    * The message, for a line that has named the host already.
    * @internal

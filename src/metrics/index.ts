@@ -1,7 +1,8 @@
 import { register as defaultRegistry, type Registry } from 'prom-client';
-import { configError, wrongValue } from '../core/check.js';
+import { checkObject, checkString, configError, optionError, wrongValue } from '../core/check.js';
+import { clip } from '../core/text.js';
 import type { OnDemandPool, TunnelPool } from '../pool/types.js';
-import { PoolMetrics } from './pool-metrics.js';
+import { type Labels, OWN_LABELS, PoolMetrics } from './pool-metrics.js';
 
 /** As much as both kinds of registry, Prometheus and OpenMetrics, have in common. */
 export type AnyRegistry = Pick<Registry, 'registerMetric' | 'getSingleMetric' | 'removeSingleMetric'>;
@@ -15,10 +16,28 @@ function namesStillIn(registry: AnyRegistry, metrics: PoolMetrics): string[] {
     .map(([name]) => name);
 }
 
-function metricsIn(registry: AnyRegistry): PoolMetrics {
+function checkLabels(value: unknown = {}): Labels {
+  const given = checkObject('labels', value, Object.keys(Object(value) as object));
+  const entries = Object.keys(given)
+    .sort()
+    .map((name): [string, string] => {
+      if (!/^(?!__)[a-z_]\w*$/i.test(name))
+        throw optionError('labels', `has "${clip(name)}", which Prometheus does not take as a label's name`);
+      if (OWN_LABELS.includes(name))
+        throw optionError('labels', `has "${name}", which the metrics use already`);
+      return [name, checkString(`labels.${name}`, given[name])];
+    });
+  return Object.fromEntries(entries);
+}
+
+function metricsIn(registry: AnyRegistry, labelNames: string[]): PoolMetrics {
   const known = metricsByRegistry.get(registry);
-  if (known && namesStillIn(registry, known).length > 0) return known;
-  const metrics = new PoolMetrics();
+  if (known && namesStillIn(registry, known).length > 0) {
+    if (known.labelNames.join() === labelNames.join()) return known;
+    const names = known.labelNames.join(', ') || 'none';
+    throw optionError('labels', `must have the same names as for the registry's other pools: ${names}`);
+  }
+  const metrics = new PoolMetrics(labelNames);
   const taken = [...metrics.all.keys()].find((name) => registry.getSingleMetric(name));
   if (taken)
     throw configError(`the registry already has a metric ${taken} from elsewhere. Use another registry`);
@@ -29,23 +48,25 @@ function metricsIn(registry: AnyRegistry): PoolMetrics {
 
 /**
  * Adds the `tunnelpool_*` metrics to a prom-client registry, and returns the undo. Pools that share a registry
- * are summed.
+ * are summed, unless the values of their `labels` differ.
  */
 export function registerMetrics(
   pool: TunnelPool | OnDemandPool,
   registry: AnyRegistry = defaultRegistry,
+  options?: { labels?: Record<string, string> },
 ): () => void {
   const has = (value: unknown, method: string): boolean => method in Object(value);
   if (!has(pool, 'on')) throw wrongValue('pool', 'what createPool or createOnDemandPool returns', pool);
   if (!has(registry, 'registerMetric')) throw wrongValue('registry', 'a prom-client Registry', registry);
-  const metrics = metricsIn(registry);
-  metrics.add(pool);
+  const labels = checkLabels(checkObject('the options of registerMetrics', options, ['labels']).labels);
+  const metrics = metricsIn(registry, Object.keys(labels));
+  const remove = metrics.add(pool, labels);
 
   let undone = false;
   return () => {
     if (undone) return;
     undone = true;
-    metrics.remove(pool);
+    remove();
     if (!metrics.isUnused) return;
     for (const name of namesStillIn(registry, metrics)) registry.removeSingleMetric(name);
   };

@@ -1,9 +1,10 @@
 import { configError } from '../core/check.js';
 import type { PoolSettings } from './options.js';
 
-/** Running totals that no event carries. */
+/** Figures that no event carries. All but `waitingDials` only rise. */
 export interface Counters {
   races: number;
+  waitingDials: number;
   bytesRead: number;
   bytesWritten: number;
 }

@@ -40,7 +40,8 @@ export interface PoolSettings {
   drain: DrainLimit;
   socketsPerHost: number;
   waitingDials: number;
-  totals: { races: number };
+  /** Over all groups of the pool. */
+  totals: { races: number; waitingDials: number };
 }
 
 export interface OnDemandSettings extends PoolSettings {
@@ -87,7 +88,7 @@ function checkShared(
     socketsPerHost: checkInteger('limits.socketsPerHost', socketsPerHost, 1),
     waitingDials: checkInteger('limits.waitingDials', waitingDials, minWaitingDials),
     resources: createResources(limits),
-    totals: { races: 0 },
+    totals: { races: 0, waitingDials: 0 },
   };
 }
 

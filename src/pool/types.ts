@@ -66,6 +66,8 @@ export interface PoolEvents {
   state: { host: string; from: HostState; to: HostState; error?: TunnelError; retryInMs?: number };
   /** An attempt has ended. `phasesMs` has the phases that it completed. */
   attempt: { host: string; phasesMs: PhasesMs; error?: TunnelError };
+  /** A tunnel has opened or closed. `sockets` is how many it cut, commands included. An orderly close has no `error`. */
+  tunnel: { host: string; open: boolean; error?: TunnelError; sockets: number };
   /** With `resume`: a tunnel has lost its connection, for this `error`, or goes on. */
   pause: { host: string; paused: boolean; error?: TunnelError };
   /** A dial has ended. */

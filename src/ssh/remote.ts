@@ -4,6 +4,7 @@ import { currentContext } from '../core/context.js';
 import { boundedWait, type CallerLimits } from '../core/time/deadline.js';
 import { boundListener, type BoundListener, checkDial, drainOf } from '../core/dialer.js';
 import { TunnelError } from '../core/errors.js';
+import { traceDial } from '../core/tracing.js';
 import { connectError } from '../socket/socket-errors.js';
 import { AcceptedSockets } from './channels/accepted-sockets.js';
 import type { Channel } from './channels/channel.js';
@@ -36,13 +37,15 @@ function open<T>(
 
 async function dialOn(tunnel: SshTunnel, to: unknown, options: unknown): Promise<TunnelSocket> {
   const dial = checkDial(to, options);
-  try {
-    return await open(tunnel, dial.target, dial, (channel) =>
-      TunnelSocket.open(channel, dial.target, dial.allowHalfOpen),
-    );
-  } catch (error) {
-    throw connectError(error, dial.target, dial.signal);
-  }
+  return await traceDial(dial.target, async () => {
+    try {
+      return await open(tunnel, dial.target, dial, (channel) =>
+        TunnelSocket.open(channel, dial.target, dial.allowHalfOpen),
+      );
+    } catch (error) {
+      throw connectError(error, dial.target, dial.signal);
+    }
+  });
 }
 
 async function listenOn(tunnel: SshTunnel, at: unknown, onSocket: unknown): Promise<BoundListener> {

@@ -89,6 +89,8 @@ export class SshTunnel {
   readonly hostKeys: readonly HostKey[];
   /** A host may accept a login and then answer nothing, or only after PAM has held the session up for long. */
   hasAnswered = false;
+  /** How many sockets and commands its loss, or its drain, has cut. */
+  cutSockets = 0;
   /** Resolves at its first answer, or with false if it stops before that. */
   readonly answered: Promise<boolean>;
   /** The IP address that it has reached, if this process chose that. */
@@ -180,7 +182,10 @@ export class SshTunnel {
       const channel = new Channel(raw, lease, this.#context);
       this.#channels.add(channel);
       this.#openChannels++;
-      channel.onEnd(() => this.#openChannels--);
+      channel.onEnd((error) => {
+        this.#openChannels--;
+        if (error) this.cutSockets++;
+      });
       silence.moved();
       return channel;
     };

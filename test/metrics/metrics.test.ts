@@ -1,9 +1,13 @@
 import { Gauge, register, Registry } from 'prom-client';
 import t from 'tap';
-import { createPool } from 'tunnelpool';
+import { createOnDemandPool, createPool } from 'tunnelpool';
 import { registerMetrics } from 'tunnelpool/metrics';
 import { startBastion } from '../fixtures/bastion.js';
+import { startKeeperHost } from '../fixtures/keepers.js';
 import { freePort } from '../fixtures/listen.js';
+import { startRelay } from '../fixtures/relay.js';
+import { NEVER_MS, own, poolOf } from '../fixtures/scene.js';
+import { startStall } from '../fixtures/stalls.js';
 import { roundTrip, startEcho } from '../fixtures/targets.js';
 import { nextEvent, rejection, until } from '../fixtures/waits.js';
 
@@ -187,4 +191,94 @@ t.test('every outcome starts at 0, so that increase() sees a first failure', asy
   const after = await scrape(registry);
   t.equal(after['dials_total{outcome="target-unreachable"}'], 1);
   t.strictSame(Object.keys(after), Object.keys(before), 'and a failure adds no series');
+});
+
+t.test('counts a lost tunnel and its sockets, and those that a drain cuts', async (t) => {
+  const { pool, relay } = await own(t, startBastion({ hedgeMs: NEVER_MS }));
+  const { registry } = registered(t, pool);
+  const open = (count) =>
+    Promise.all(
+      Array.from({ length: count }, async () => (await pool.dial(echo.address)).on('error', () => {})),
+    );
+  t.has(await scrape(registry), { 'tunnels_lost_total{reason="lost"}': 0, sockets_cut_total: 0 });
+  await open(10);
+  relay.reset();
+  await nextEvent(pool, 'tunnel', { open: false });
+  await open(2);
+  await pool.close({ drainMs: 0 });
+  const samples = await scrape(registry);
+  t.has(samples, { 'tunnels_lost_total{reason="lost"}': 1, sockets_cut_total: 12 });
+  t.notOk('tunnels_lost_total{reason="closed"}' in samples);
+});
+
+t.test('counts the dials that wait, in either kind of pool', async (t) => {
+  const stuck = await own(t, startStall('silence'));
+  const pool = poolOf(t, one.sshd, { hosts: [stuck.address] });
+  const tenants = await own(t, createOnDemandPool({ ...one.sshd.options, allowAddress: () => true }));
+  const { registry } = registered(t, pool, tenants);
+  const stop = new AbortController();
+  const dialers = [pool, pool, tenants.host('a', stuck.address), tenants.host('b', stuck.address)];
+  const dials = dialers.map((dialer) => rejection(dialer.dial(echo.address, { signal: stop.signal })));
+  await until(async () => (await scrape(registry)).waiting_dials === 4);
+  stop.abort();
+  await Promise.all(dials);
+  t.equal((await scrape(registry)).waiting_dials, 0);
+});
+
+t.test('counts a resume', async (t) => {
+  const sshd = await own(t, startKeeperHost());
+  const relay = await own(t, startRelay(sshd));
+  const pool = poolOf(t, sshd, { hosts: [relay.address], resume: true });
+  const { registry } = registered(t, pool);
+  const socket = await pool.dial(echo.address);
+  relay.reset();
+  await roundTrip(socket);
+  await until(() => pool.status()[0].resumes > 0);
+  const [samples, [{ resumes }]] = await Promise.all([scrape(registry), pool.status()]);
+  t.has(samples, { resumes_total: resumes, sockets_cut_total: 0, 'tunnels_lost_total{reason="lost"}': 0 });
+});
+
+t.test('labels keep pools apart, and leave with their pool', async (t) => {
+  const registry = new Registry();
+  const undoOne = registerMetrics(one.pool, registry, { labels: { pool: 'one', zone: 'x' } });
+  t.teardown(registerMetrics(other.pool, registry, { labels: { zone: 'x', pool: 'other' } }));
+  await send(one, '123');
+  const samples = await scrape(registry);
+  t.has(samples, {
+    'bytes_total{pool="one",zone="x",direction="read"}': 3,
+    'bytes_total{pool="other",zone="x",direction="read"}': 0,
+    'dial_duration_seconds_count{pool="one",zone="x"}': 1,
+    'hosts{pool="other",zone="x",state="ready"}': 1,
+  });
+  undoOne();
+  t.strictSame(
+    Object.keys(await scrape(registry)).sort(),
+    Object.keys(samples)
+      .filter((name) => !name.includes('pool="one"'))
+      .sort(),
+  );
+  t.strictSame(
+    Object.keys(samples).filter((name) => !name.includes('zone="x"')),
+    [],
+  );
+  t.throws(() => registerMetrics(one.pool, registry), {
+    reason: 'config',
+    message: /same names.*pool, zone/,
+  });
+});
+
+t.test('bad labels are refused, and change nothing', async (t) => {
+  const registry = new Registry();
+  for (const labels of [
+    'a',
+    null,
+    ['a'],
+    { 'a-b': 'c' },
+    { __a: 'b' },
+    { state: 'a' },
+    { le: 'a' },
+    { a: 1 },
+  ])
+    t.throws(() => registerMetrics(one.pool, registry, { labels }), { reason: 'config', message: /labels/ });
+  t.strictSame(registry.getMetricsAsArray(), []);
 });

@@ -48,7 +48,7 @@ export class Dispatcher {
   constructor(hosts: HostSet, settings: PoolSettings) {
     this.#hosts = hosts;
     this.#settings = settings;
-    this.#queue = new DialQueue(hosts);
+    this.#queue = new DialQueue(hosts, settings.totals);
     this.#dialContext = { settings, outliers: new OutlierDetection(), changed: (dial) => this.#review(dial) };
   }
 

@@ -40,10 +40,12 @@ export class DialQueue {
   readonly #unrouted: Group = { key: '', dials: [], tried: [], counted: false, stranded: false };
   /** The groups that have a new chance, and the hosts that gave it. */
   readonly #woken = new Map<Group, Set<Host>>();
+  readonly #totals: { waitingDials: number };
   #counted = 0;
 
-  constructor(hosts: HostSet) {
+  constructor(hosts: HostSet, totals: { waitingDials: number }) {
     this.#hosts = hosts;
+    this.#totals = totals;
   }
 
   /** How many dials wait with no open anywhere. */
@@ -98,7 +100,7 @@ export class DialQueue {
     if (!group) return;
     this.#groupOf.delete(dial);
     group.dials.splice(placeOf(group.dials, dial), 1);
-    if (group.counted) this.#counted--;
+    if (group.counted) this.#count(-1);
     if (group.dials.length > 0) return;
     this.#groups.delete(group.key);
     this.#woken.delete(group);
@@ -146,6 +148,11 @@ export class DialQueue {
     this.remove(dial);
     this.#groupOf.set(dial, group);
     group.dials.splice(placeOf(group.dials, dial), 0, dial);
-    if (group.counted) this.#counted++;
+    if (group.counted) this.#count(1);
+  }
+
+  #count(change: number): void {
+    this.#counted += change;
+    this.#totals.waitingDials += change;
   }
 }

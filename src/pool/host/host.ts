@@ -538,6 +538,7 @@ export class Host implements NamedHost {
 
     const old = tunnels.unclosed;
     tunnels.add(tunnel);
+    this.#announce(tunnel);
     this.#move('ready');
     if (reconnects.length > 0) tunnels.dismiss(old);
     for (const call of reconnects) {
@@ -547,6 +548,16 @@ export class Host implements NamedHost {
     }
     this.#dropIfDistrusted(tunnel);
     return true;
+  }
+
+  #announce(tunnel: SshTunnel): void {
+    const { events } = this.#context;
+    events.emit('tunnel', { host: this.name, open: true, sockets: 0 });
+    void tunnel.closed.then(() => {
+      const { stopped: error, cutSockets: sockets } = tunnel;
+      const isOrderly = error?.reason === 'closed' && sockets === 0;
+      events.emit('tunnel', { host: this.name, open: false, ...(!isOrderly && { error }), sockets });
+    });
   }
 
   /** One carrier for each tunnel counts as one failure, as a replacement does. */
