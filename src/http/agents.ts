@@ -4,7 +4,7 @@ import type { Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { checkCall, openPlain, openSecure, targetOf } from './connection.js';
-import { checkKeptSockets } from './kept-sockets.js';
+import { checkKeptSockets, closeOnDrain } from './kept-sockets.js';
 
 /**
  * When a socket fails, Node ends a response that has no length as though it were whole, and tells only the
@@ -29,8 +29,10 @@ function connectBy<Agent extends http.Agent>(
 ): Agent {
   agent.createConnection = (request, created) => {
     try {
+      const socket = open(request);
+      closeOnDrain(agent, socket);
       // Node leaves `timeout` to net.connect, which is not called here.
-      return request.timeout ? open(request).setTimeout(request.timeout) : open(request);
+      return request.timeout ? socket.setTimeout(request.timeout) : socket;
     } catch (error) {
       // A request that waited for a free socket opens its own inside an event, where a throw would be uncaught.
       if (!created) throw error;

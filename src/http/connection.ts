@@ -13,6 +13,10 @@ import { TunnelSocket } from '../socket/tunnel-socket.js';
 
 const TLS_HANDSHAKE_MS = 10_000;
 
+/** What a plain socket has of a TunnelSocket, and TLS passes on. */
+export type Tunneled = Pick<TunnelSocket, 'draining' | 'confirmAlive' | 'adoptContext'>;
+export type HttpSocket = Socket & Tunneled;
+
 /** Destroys a socket whose dial failed or whose stream was cut, in the way that its HTTP client understands. */
 export type Fail = (socket: Socket, error: Error) => void;
 
@@ -60,6 +64,8 @@ export function openSecure(
   secure.ref = () => (lower.ref(), secure);
   secure.unref = () => (lower.unref(), secure);
   Object.defineProperty(secure, 'via', { get: () => lower.via });
+  Object.defineProperty(secure, 'draining', { get: () => lower.draining });
+  lower.on('draining', () => secure.emit('draining')).on('silent', () => secure.emit('silent'));
   Object.defineProperty(secure, 'confirmAlive', { value: () => lower.confirmAlive() });
   Object.defineProperty(secure, 'adoptContext', { value: () => lower.adoptContext() });
   // Clients such as got time each step by these events.

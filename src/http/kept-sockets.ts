@@ -1,11 +1,10 @@
-// Node's agent hands a request any socket that it has kept, although its tunnel may have died since.
+// Node's agent hands a request any socket that it has kept, although its tunnel may have died since, or be draining.
 import { isPromise } from 'node:util/types';
 import type http from 'node:http';
 import type { Duplex } from 'node:stream';
-import type { TunnelSocket } from '../socket/tunnel-socket.js';
+import type { HttpSocket, Tunneled } from './connection.js';
 
-/** A plain socket has both, and TLS passes them on. */
-type Kept = Duplex & Partial<Pick<TunnelSocket, 'confirmAlive' | 'adoptContext'>>;
+type Kept = Duplex & Partial<Tunneled>;
 
 /** Every request enters an agent here. Node's types leave it out. */
 interface Entrance {
@@ -19,12 +18,16 @@ function keptFor(agent: http.Agent, { host, port }: http.ClientRequestArgs): Kep
   );
 }
 
-/** Drops the sockets of silent tunnels. Gives a promise for each whose tunnel has to answer a ping first. */
+/** Left to itself, the agent would still offer a destroyed socket until that has emitted `close`. */
+function drop(socket: Duplex): void {
+  socket.destroy().emit('agentRemove');
+}
+
+/** Drops the sockets of silent and draining tunnels. Gives a promise for each whose tunnel has to answer a ping first. */
 function weed(sockets: Kept[]): Promise<unknown>[] {
   return sockets.flatMap((socket) => {
     const verdict = socket.confirmAlive?.() ?? true;
-    // Left to itself, the agent would still offer a destroyed socket until that has emitted `close`.
-    if (verdict === false) socket.destroy().emit('agentRemove');
+    if (verdict === false) drop(socket);
     return isPromise(verdict) ? verdict : [];
   });
 }
@@ -39,6 +42,15 @@ function afterPings(request: http.ClientRequest, pings: Promise<unknown>[], add:
   Promise.race([Promise.all(pings), destroyed])
     .then(() => (request.destroyed ? withoutSocket() : add()))
     .catch((error: unknown) => withoutSocket(undefined, error));
+}
+
+/** Once it is draining, closes a new socket of the agent's as soon as that has no request. */
+export function closeOnDrain(agent: http.Agent, socket: Kept): void {
+  socket.once('draining', () => {
+    if (Object.values(agent.freeSockets).some((kept) => kept?.includes(socket as HttpSocket))) drop(socket);
+  });
+  // This comes before the agent's own listener, which would hand it to a request that waits.
+  socket.on('free', () => socket.draining && socket.destroy());
 }
 
 /** Makes an agent reuse a socket only if its tunnel lives, and dial anew otherwise. */

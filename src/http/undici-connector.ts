@@ -5,7 +5,7 @@ import { checkInteger } from '../core/check.js';
 import { checkDialer, type Dialer } from '../core/dialer.js';
 import { asError, codeOf, restate, TunnelError } from '../core/errors.js';
 import { dropOldest } from '../core/weak-cache.js';
-import { checkCall, openPlain, openSecure, targetOf, type Fail } from './connection.js';
+import { checkCall, openPlain, openSecure, targetOf, type Fail, type HttpSocket } from './connection.js';
 
 /** As in undici. */
 const MAX_CACHED_SESSIONS = 100;
@@ -41,17 +41,29 @@ function failInUse(socket: Socket, error: Error): void {
   socket.prependOnceListener('close', () => Object.assign(copy, { code: 'ECONNRESET' })).destroy(copy);
 }
 
+/** undici tells a connector nothing of its requests, but it unrefs a socket for as long as that has none. */
+function closeOnDrain(socket: HttpSocket): void {
+  const [ref, unref] = [socket.ref.bind(socket), socket.unref.bind(socket)];
+  let idle = false;
+  const review = (): HttpSocket => (idle && socket.draining ? socket.destroy() : socket);
+  socket.ref = () => ((idle = false), ref());
+  socket.unref = () => ((idle = true), unref(), review());
+  socket.once('draining', review);
+}
+
+type TlsOptions = ConnectionOptions & { maxCachedSessions?: number | null };
+
 /**
- * For undici and fetch: `new Agent({ connect: undiciConnector(pool) })`.
- * To offer HTTP/2, pass `ALPNProtocols: ['h2', 'http/1.1']`.
- * It resumes the TLS sessions of the last `maxCachedSessions` targets: 100 by default, and none with 0.
+ * Returns while the dial is under way.
+ * @internal
  */
-export function undiciConnector(
-  dialer: Dialer,
-  tls?: ConnectionOptions & { maxCachedSessions?: number | null },
-): Connector {
-  checkDialer('dialer', dialer);
-  checkCall('undiciConnector', 'tls', tls);
+export type Open = (origin: Origin, fail: Fail) => HttpSocket;
+
+/**
+ * Opens the sockets that undici asks for, and keeps their TLS sessions.
+ * @internal
+ */
+export function originOpener(dialer: Dialer, tls: TlsOptions | undefined): Open {
   const given = tls?.maxCachedSessions ?? MAX_CACHED_SESSIONS;
   const limit = checkInteger('tls.maxCachedSessions', given, 0, Number.MAX_SAFE_INTEGER);
   /** The latest TLS session of each target, oldest first. */
@@ -83,10 +95,25 @@ export function undiciConnector(
     const key = JSON.stringify([to, host, servername]);
     return openSecure(dialer, to, fail, (socket) => startTls(key, { host, servername, socket }));
   };
+  return open as Open;
+}
+
+/**
+ * For an undici Agent of your own: `new Agent({ connect: undiciConnector(pool) })`. Prefer `createDispatcher`, in
+ * tunnelpool/undici. To offer HTTP/2, pass `ALPNProtocols: ['h2', 'http/1.1']`.
+ * It resumes the TLS sessions of the last `maxCachedSessions` targets: 100 by default, and none with 0.
+ */
+export function undiciConnector(
+  dialer: Dialer,
+  tls?: ConnectionOptions & { maxCachedSessions?: number | null },
+): Connector {
+  checkDialer('dialer', dialer);
+  checkCall('undiciConnector', 'tls', tls);
+  const open = originOpener(dialer, tls);
 
   return (origin, callback) => {
     let inUse = false;
-    let socket: Socket;
+    let socket: HttpSocket;
     try {
       socket = open(origin, (failed, error) => (inUse ? failInUse(failed, error) : failed.destroy(error)));
     } catch (error) {
@@ -98,6 +125,7 @@ export function undiciConnector(
     socket.on('error', ignore).once('error', onError);
     socket.once(origin.protocol === 'https:' ? 'secureConnect' : 'connect', () => {
       inUse = true;
+      closeOnDrain(socket);
       callback(null, socket.off('error', onError));
     });
   };

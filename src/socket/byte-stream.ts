@@ -1,5 +1,8 @@
 // What lies under a TunnelSocket: an SSH channel, or the stream of another dialer.
 
+/** What a socket is told of its tunnel: that it will be closed, or has stopped answering. The second may come again. */
+export type TunnelNews = 'draining' | 'silent';
+
 export interface ByteSink {
   /** Returns whether it wants more. If not, it calls `resume` once it does. */
   data(chunk: Buffer): boolean;
@@ -13,11 +16,13 @@ export interface ByteSink {
   failAfterEnd(error: Error): void;
   /** The stream is cut, or a write cannot be delivered. A pending write is never completed. */
   fail(error: Error): void;
+  news(news: TunnelNews): void;
 }
 
 export interface ByteStream {
   /** The name of the host that carries it. */
   readonly via: string | undefined;
+  readonly draining: boolean;
   attach(sink: ByteSink): void;
   /** One at a time. */
   write(chunk: Buffer, done: () => void): void;

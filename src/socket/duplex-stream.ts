@@ -7,7 +7,7 @@ const SLICE_BYTES = 64 * 1024;
 
 /** What a stream may have of a TunnelSocket. */
 type Extras = { via?: unknown; ref?(): unknown; unref?(): unknown; bytesAbove?: () => number } & Partial<
-  Pick<ByteStream, 'confirmAlive'>
+  Pick<ByteStream, 'confirmAlive' | 'draining'>
 >;
 
 /** The stream of any dialer, under a TunnelSocket. */
@@ -24,6 +24,10 @@ export class DuplexStream implements ByteStream {
     return typeof this.#stream.via === 'string' ? this.#stream.via : undefined;
   }
 
+  get draining(): boolean {
+    return this.#stream.draining === true;
+  }
+
   attach(sink: ByteSink): void {
     this.#sink = sink;
     const stream = this.#stream;
@@ -34,6 +38,7 @@ export class DuplexStream implements ByteStream {
     };
     stream.on('data', (chunk: Buffer) => sink.data(chunk) || stream.pause());
     stream.on('end', () => sink.eof()).on('error', closed);
+    stream.on('draining', () => sink.news('draining')).on('silent', () => sink.news('silent'));
     if (stream.readableEnded) sink.eof();
     if (stream.destroyed) closed();
     else stream.on('close', () => closed()).resume();

@@ -7,7 +7,7 @@ import { checkNumber, configError, MAX_TIMER_MS } from '../core/check.js';
 import { currentContext, NO_CONTEXT } from '../core/context.js';
 import { checkDialer, type Dialer, dialStream } from '../core/dialer.js';
 import { asError, TunnelError } from '../core/errors.js';
-import { type ByteStream, writeAll } from './byte-stream.js';
+import { type ByteStream, type TunnelNews, writeAll } from './byte-stream.js';
 import { DuplexStream } from './duplex-stream.js';
 import { connectError, droppedWriteError, streamError, writeAfterEofError } from './socket-errors.js';
 
@@ -79,6 +79,7 @@ export class TunnelSocket extends Duplex {
   #bufferedChunks = 0;
   #receivedEof = false;
   #hadError = false;
+  #toldOfDrain = false;
   /** Node's TLS or HTTP/2 runs on it. As on TCP, that then decides when the socket ends and closes. */
   #wrapped = false;
   /** Why the wrapper's writes fail, while what it has to read is whole. */
@@ -111,6 +112,11 @@ export class TunnelSocket extends Duplex {
   /** True before it is connected and, as on a `net.Socket`, once it is destroyed. */
   get pending(): boolean {
     return !('stream' in this.#state);
+  }
+
+  /** Its tunnel will be closed, so give it no new work, and close it when you can. The event `draining` says when. */
+  get draining(): boolean {
+    return this.#toldOfDrain || ('stream' in this.#state && this.#state.stream.draining);
   }
 
   get readyState(): SocketReadyState {
@@ -252,7 +258,7 @@ export class TunnelSocket extends Duplex {
    * @internal
    */
   confirmAlive(): boolean | Promise<boolean> {
-    return this.#state.name === 'open' && this.#state.stream.confirmAlive();
+    return this.#state.name === 'open' && !this.draining && this.#state.stream.confirmAlive();
   }
 
   /**
@@ -406,8 +412,17 @@ export class TunnelSocket extends Duplex {
         else this.once('end', () => this.#fail(error));
       },
       fail: (error) => this.#guard(() => this.#fail(error)),
+      news: (news) => this.#tell(news),
     });
+    if (stream.draining) this.#tell('draining');
     this.#pending?.start?.(stream);
+  }
+
+  /** A tick later, so that no listener runs while a pool is halfway through a change. */
+  #tell(news: TunnelNews): void {
+    if (this.#toldOfDrain) return;
+    this.#toldOfDrain = news === 'draining';
+    process.nextTick(() => this.destroyed || this.#guard(() => this.emit(news)));
   }
 
   #begin(bytes: number, callback: Callback, start: (stream: ByteStream) => void): void {

@@ -324,6 +324,7 @@ export class SshTunnel {
       awaitsReply: () => [...this.#channels].some((channel) => channel.open && channel.awaitsReply),
       changed: () => {
         if (this.underlay && this.#isToBlame) this.#testCarrier(this.underlay);
+        this.#tellIfSilent();
         watcher.changed();
       },
     });
@@ -448,7 +449,12 @@ export class SshTunnel {
       // Only bytes of the tunnel's own show the underlay that the pause is over.
       if (this.stopped) this.liveness.ping(ignore);
     }
+    this.#tellIfSilent();
     this.#watcher?.changed();
+  }
+
+  #tellIfSilent(): void {
+    if (this.silent) for (const channel of this.#channels) channel.tell('silent');
   }
 
   /** The host has reacted to something that we sent. */

@@ -1,1 +1,1 @@
-export {};
+export { createDispatcher } from './dispatcher.js';

@@ -1,6 +1,6 @@
 import { ignore } from '../../core/callback.js';
 import { hostError, type TunnelError } from '../../core/errors.js';
-import type { ByteStream, ByteSink } from '../../socket/byte-stream.js';
+import type { ByteStream, ByteSink, TunnelNews } from '../../socket/byte-stream.js';
 import type { RawChannel, SessionRequests } from '../connection.js';
 import { type BulkMeter } from '../flow/bulk-meter.js';
 import type { SendScheduler, Upload } from '../flow/send-scheduler.js';
@@ -60,6 +60,7 @@ const NO_SINK: ByteSink = {
   writtenBytes: () => 0,
   failAfterEnd: ignore,
   fail: ignore,
+  news: ignore,
 };
 
 /** One SSH channel, with flow control in both directions, and a cut that is told apart from an end. */
@@ -68,6 +69,7 @@ export class Channel implements ByteStream, Upload {
   lostBytes = false;
   /** Whether it has received nothing since its last write. */
   awaitsReply = false;
+  draining = false;
   readonly #raw: RawChannel;
   readonly #context: ChannelContext;
   readonly #window: ReceiveWindow;
@@ -163,6 +165,11 @@ export class Channel implements ByteStream, Upload {
 
   attach(sink: ByteSink): void {
     this.#sink = sink;
+  }
+
+  tell(news: TunnelNews): void {
+    this.draining ||= news === 'draining';
+    this.#sink.news(news);
   }
 
   /** Calls back when both sides have closed it. That may be long after our own close, and never if the tunnel is lost. */

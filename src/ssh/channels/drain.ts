@@ -10,7 +10,7 @@ const CONFIRM_MS = 500;
 /**
  * The last stretch of a tunnel's life, in three stages:
  *
- * 1. `ending`: its sockets and commands may end by themselves, for as long as the limit says.
+ * 1. `ending`: its sockets are told. They and its commands may end by themselves, for as long as the limit says.
  * 2. `confirming`: the rest are cut, and the host has a moment to confirm that it has passed on what they wrote.
  * 3. `delivering`: under a patient limit, it waits for written bytes while the host keeps taking them.
  */
@@ -29,6 +29,7 @@ export class Drain {
     this.#liveness = liveness;
     this.#error = error;
     this.#done = done;
+    for (const channel of this.#channels) channel.tell('draining');
   }
 
   /** How many sockets have lost written bytes. Ask once the tunnel has ended. */

@@ -1,0 +1,170 @@
+import { type buildConnector, Client } from 'undici';
+import { ignore } from '../core/callback.js';
+import { asError, TunnelError } from '../core/errors.js';
+import { formatMs } from '../core/text.js';
+import { afterRunTime } from '../core/time/clock.js';
+import type { HttpSocket } from '../http/connection.js';
+import type { Open, Origin } from '../http/undici-connector.js';
+import type { Attempt } from './exchange.js';
+
+export interface ConnectionSettings {
+  open: Open;
+  client: Client.Options;
+  /** 0 for none. */
+  connectTimeoutMs: number;
+  ttlMs: number;
+  /** Whether a plain socket speaks HTTP/2. */
+  h2c: boolean;
+}
+
+/** undici lets only these share a socket. It would hold any other until the socket is free, however long that takes. */
+function mayShare({ exchange: { options } }: Attempt): boolean {
+  return (options.method === 'GET' || options.method === 'HEAD') && !options.body && !options.upgrade;
+}
+
+/**
+ * One of undici's Clients, with its socket and the attempts on that. undici's own Pool does not say which request is on
+ * which socket, and cannot be told to leave one alone.
+ */
+export class Connection {
+  /** A `retired` one takes no more attempts, and closes after its last. */
+  state: 'open' | 'retired' | 'closed' = 'open';
+  readonly #settings: ConnectionSettings;
+  readonly #client: Client;
+  readonly #changed: () => void;
+  readonly #attempts = new Set<Attempt>();
+  readonly #createdAt = performance.now();
+  /** The Client may replace it, as when the target has closed it under a request that was not yet written. */
+  #socket: HttpSocket | undefined;
+  #connected = false;
+  /** The Client has no room beside the attempts that it has. */
+  #busy = false;
+  /** It waits for a ping, and the Client does not have it yet. */
+  #confirming: Attempt | undefined;
+
+  /** `changed` says that it may have room, or has left `open`. */
+  constructor(origin: string, settings: ConnectionSettings, changed: () => void) {
+    this.#settings = settings;
+    this.#changed = changed;
+    this.#client = new Client(origin, { ...settings.client, connect: (to, done) => this.#connect(to, done) });
+    this.#client.on('drain', () => {
+      this.#busy = false;
+      this.#reviewSoon();
+    });
+  }
+
+  hasRoomFor(attempt: Attempt): boolean {
+    if (this.state !== 'open' || this.#confirming) return false;
+    return this.#attempts.size === 0 || (this.#connected && !this.#busy && mayShare(attempt));
+  }
+
+  /** Calls `refused` if the socket that it has kept turns out to be unfit. */
+  send(attempt: Attempt, refused: () => void): void {
+    const expired = performance.now() - this.#createdAt > this.#settings.ttlMs;
+    const verdict = !this.#socket || (!expired && !this.#socket.destroyed && this.#socket.confirmAlive());
+    const proceed = (alive: boolean): void => {
+      if (!this.#attempts.has(attempt)) return this.#reviewSoon();
+      if (alive && this.state === 'open') return this.#dispatch(attempt);
+      this.#attempts.delete(attempt);
+      this.retire();
+      refused();
+    };
+    this.#attempts.add(attempt);
+    attempt.onOver = (upgraded) => {
+      this.#attempts.delete(attempt);
+      if (upgraded) {
+        this.#socket = undefined;
+        this.retire();
+      }
+      this.#reviewSoon();
+    };
+    if (typeof verdict === 'boolean') return proceed(verdict);
+    this.#confirming = attempt;
+    void verdict.then((alive) => {
+      this.#confirming = undefined;
+      proceed(alive);
+    });
+  }
+
+  retire(): void {
+    if (this.state === 'open') this.state = 'retired';
+    this.#reviewSoon();
+  }
+
+  destroy(error: Error): void {
+    this.#close((attempt) => attempt.fail(error));
+  }
+
+  #dispatch(attempt: Attempt): void {
+    const { context, options } = attempt.exchange;
+    this.#busy = !context.runInAsyncScope(() => {
+      this.#socket?.adoptContext();
+      return this.#client.dispatch(options, attempt);
+    });
+    if (!this.#busy) this.#reviewSoon();
+  }
+
+  /** Not at once, since undici is in the middle of its parser when a response ends. */
+  #reviewSoon(): void {
+    queueMicrotask(() => {
+      const isWanted = this.state === 'open' && this.#connected;
+      if (this.#attempts.size === 0 && !isWanted) this.#close(ignore);
+      this.#changed();
+    });
+  }
+
+  /** Its attempts end first, since undici would take a reset for the end of some responses, and send some requests again. */
+  #close(end: (attempt: Attempt) => void): void {
+    if (this.state === 'closed') return;
+    this.state = 'closed';
+    for (const attempt of [...this.#attempts]) end(attempt);
+    this.#client.destroy().catch(ignore);
+    this.#socket?.destroy();
+    this.#reviewSoon();
+  }
+
+  #connect(origin: Origin & { host?: string }, done: buildConnector.Callback): void {
+    const { open, connectTimeoutMs, h2c, client } = this.#settings;
+    const secure = origin.protocol === 'https:';
+    let dialed = false;
+    let socket: HttpSocket;
+    try {
+      socket = open({ socketPath: client.socketPath, ...origin }, (failed, error) => {
+        if (dialed) this.#close((attempt) => attempt.lose(error));
+        failed.destroy(error);
+      });
+    } catch (thrown) {
+      queueMicrotask(() => this.destroy(asError(thrown)));
+      return;
+    }
+    [this.#socket, this.#connected] = [socket, false];
+
+    const onError = (error: Error): void => this.destroy(error);
+    const onTimeout = (): void => {
+      const message = `could not connect to ${origin.host ?? origin.hostname} within ${formatMs(connectTimeoutMs)} (connectTimeout)`;
+      onError(new TunnelError('timeout', message, { phase: 'channel', code: 'UND_ERR_CONNECT_TIMEOUT' }));
+    };
+    const cancelTimeout = connectTimeoutMs > 0 ? afterRunTime(connectTimeoutMs, onTimeout) : ignore;
+    socket.on('error', ignore).once('error', onError);
+    socket.once('connect', () => (dialed = true));
+    socket.once(secure ? 'secureConnect' : 'connect', () => {
+      cancelTimeout();
+      this.#connected = true;
+      if (h2c && !secure) Object.assign(socket, { alpnProtocol: 'h2' });
+      done(null, socket.off('error', onError));
+    });
+    socket.on('draining', () => this.retire());
+    socket.on('silent', () => this.#onSilent());
+    socket.once('close', () => {
+      cancelTimeout();
+      if (this.#socket !== socket) return;
+      [this.#socket, this.#connected] = [undefined, false];
+      this.#reviewSoon();
+    });
+  }
+
+  #onSilent(): void {
+    this.retire();
+    for (const attempt of [...this.#attempts]) if (attempt !== this.#confirming) attempt.doubt();
+  }
+}

@@ -1,0 +1,135 @@
+// Keepalive and replacedMs are out of reach, so a request that stayed on a dead tunnel would hang.
+import { Readable } from 'node:stream';
+import t from 'tap';
+import { createDispatcher } from 'tunnelpool/undici';
+import { rejection, until, within } from '../fixtures/waits.js';
+import { PROTOCOLS, startDispatcherScene } from './scene.js';
+
+const { setUp, ca } = await startDispatcherScene(t);
+const LOST = { reason: 'lost', code: 'ECONNRESET', host: 'a' };
+const QUICK = { hedgeMs: 100 };
+
+for (const protocol of PROTOCOLS) {
+  t.test(`${protocol}: a reset replays GET, HEAD and OPTIONS, and nothing else`, async (t) => {
+    const { a, seen, text } = await setUp(t, protocol);
+    // undici sends no body with OPTIONS over HTTP/2.
+    const body = protocol === 'h2' ? null : 'x';
+    const safe = [{ method: 'GET' }, { method: 'HEAD' }, { method: 'OPTIONS', body }];
+    const unsafe = [
+      { method: 'POST', body: 'x', idempotent: true },
+      { method: 'PUT', body: 'x' },
+      { method: 'DELETE' },
+      { method: body ? 'OPTIONS' : 'PATCH', body: Readable.from(['x']) },
+    ];
+    const answers = Promise.all(safe.map((more) => text('/safe', more)));
+    const failures = Promise.all(unsafe.map((more) => rejection(text('/unsafe', more))));
+    await until(() => seen.length === 7);
+    a.reset();
+    t.match(await failures, Array(4).fill(LOST));
+    await until(() => seen.length === 10);
+    for (const { response } of seen.slice(7)) response.end('again');
+    t.strictSame(await answers, ['again', '', 'again']);
+    t.equal(await text(), 'hello');
+    t.equal(seen.filter(({ request }) => request.url === '/unsafe').length, 4);
+  });
+
+  t.test(`${protocol}: a response that has begun fails, and is not replayed`, async (t) => {
+    const { a, seen, request } = await setUp(t, protocol);
+    const begun = request('/part');
+    const { request: incoming, response } = await until(() => seen[0]);
+    // Only the end of the connection could end this body.
+    if (protocol === 'h2') response.write('part');
+    else incoming.socket.write('HTTP/1.1 200 OK\r\nConnection: close\r\n\r\npart');
+    const failure = rejection((await begun).body.text());
+    a.reset();
+    t.match(await failure, LOST);
+    t.equal(seen.length, 1);
+  });
+
+  t.test(`${protocol}: a GET leaves a dead host, even when it holds the only connection`, async (t) => {
+    const { a, text } = await setUp(t, protocol, { connections: 1 }, QUICK);
+    await text();
+    a.blackHole();
+    t.strictSame(await within(Promise.all([text(), text(), text()]), 'the replays'), Array(3).fill('hello'));
+  });
+}
+
+t.test('a POST on a silent tunnel waits, and is answered if that comes back', async (t) => {
+  const { a, pool, seen, text } = await setUp(t, 'http', {}, QUICK);
+  const posted = text('/post', { method: 'POST', body: 'x' });
+  const { response } = await until(() => seen[0]);
+  const accepted = a.connections.length;
+  a.blackHole();
+  const dialed = text();
+  await until(() => a.connections.length > accepted, 'the attempt to replace the silent tunnel');
+  await dialed;
+  response.end('once');
+  a.resume();
+  t.equal(await within(posted, 'the answer'), 'once');
+  t.equal(seen.filter(({ request }) => request.method === 'POST').length, 1);
+});
+
+t.test('a GET keeps its first attempt, in case the replay finds no tunnel', async (t) => {
+  const { a, pool, origin } = await setUp(t, 'http', {}, QUICK);
+  let dials = 0;
+  const dial = (...args) => (++dials === 1 ? pool.dial(...args) : Promise.reject(new Error('no tunnel')));
+  const dispatcher = createDispatcher({ dial: (...args) => dial(...args).finally(() => a.blackHole()) });
+  t.teardown(() => dispatcher.destroy());
+  const answered = dispatcher.request({ origin, path: '/', method: 'GET' });
+  await until(() => dials === 2);
+  a.resume();
+  t.equal(await (await answered).body.text(), 'hello');
+});
+
+t.test('a POST is not written to a quiet tunnel that was forgotten', async (t) => {
+  const { a, seen, text } = await setUp(t, 'https', {}, QUICK);
+  await text();
+  const now = performance.now.bind(performance);
+  t.capture(performance, 'now', () => now() + 60_000);
+  const before = seen.length;
+  a.forget();
+  t.equal(await within(text('/', { method: 'POST', body: Readable.from(['x']) }), 'the POST'), 'hello');
+  t.equal(seen.length - before, 1);
+});
+
+for (const [fault, poolOptions] of [['reset'], ['blackHole', QUICK]]) {
+  t.test(`a POST that meets a ${fault} during the TLS handshake moves, with its body`, async (t) => {
+    const { a, pool, seen, origin } = await setUp(t, 'https', {}, poolOptions);
+    let dials = 0;
+    const dial = (...args) => pool.dial(...args).finally(() => ++dials === 1 && a[fault]());
+    const dispatcher = createDispatcher({ dial }, { tls: { ca } });
+    t.teardown(() => dispatcher.destroy());
+    const answered = dispatcher.request({
+      origin,
+      path: '/up',
+      method: 'POST',
+      body: Readable.from(['body']),
+    });
+    const { request, response } = await until(() => seen[0]);
+    request.pipe(response);
+    t.equal(await (await answered).body.text(), 'body');
+  });
+}
+
+t.test('it replays twice at most, with the same headers, and not at all with `replay: false`', async (t) => {
+  for (const [replay, times] of [
+    [undefined, 3],
+    [false, 1],
+  ]) {
+    const { a, b, web, seen, text } = await setUp(t, 'http', { replay }, { backoff: { initialMs: 10 } });
+    web.server.on('request', () => [a, b].forEach((relay) => relay.reset()));
+    const error = await rejection(text('/cut', { headers: new Map([['x-id', '7']]).entries() }));
+    t.match(error, { reason: 'lost' });
+    t.strictSame(
+      seen.map(({ request }) => request.headers['x-id']),
+      Array(times).fill('7'),
+    );
+  }
+});
+
+t.test("a target's own hang-up is not replayed", async (t) => {
+  const { web, seen, text } = await setUp(t, 'http');
+  web.server.on('request', (request) => request.socket.destroy());
+  t.match(await rejection(text('/hang-up')), { code: 'UND_ERR_SOCKET' });
+  t.equal(seen.length, 1);
+});
