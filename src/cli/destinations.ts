@@ -79,6 +79,8 @@ export async function resolveDestinations(
   args: Arguments,
   ask: Ask | undefined,
   stop?: AbortSignal,
+  /** Answers are remembered by this function, so a caller that reads again keeps one. */
+  askPassphrase?: ResolveHostOptions['askPassphrase'],
 ): Promise<Destination[]> {
   setVerbosity(args.verbosity);
   const failed = new AbortController();
@@ -86,6 +88,7 @@ export async function resolveDestinations(
   // One askPassphrase for all, so that a key which several destinations share is asked about once.
   const shared: ResolveHostOptions = {
     ...(ask && prompts(ask, signal, args.background)),
+    ...(askPassphrase && { askPassphrase }),
     configFile: args.configFile,
     onWarning: (message) => report.warn(message),
     signal,
