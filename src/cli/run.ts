@@ -9,14 +9,15 @@ import type { Arguments } from './args/arguments.js';
 import { outlastsRefusal, writePidFile } from './autossh-environment.js';
 import { awaitFirstAttempts } from './background/first-attempts.js';
 import { explainStrayWords, resolveDestinations, type Destination } from './destinations.js';
-import { planForwards, type Running } from './forwards/forward-plan.js';
-import { openLocalForward } from './forwards/local-forward.js';
+import type { Running } from './forwards/forward-plan.js';
+import { OpenForwards } from './forwards/open-forwards.js';
 import { logPool } from './output/pool-log.js';
-import { RemoteForward } from './forwards/remote-forward.js';
 import { report } from './output/report.js';
 import { serveStatus } from './output/status-server.js';
 import type { Ask } from './output/terminal.js';
 import { ignoreSignal } from './program.js';
+import { prompts } from './prompts.js';
+import { Reloader } from './reload.js';
 
 /** Under -f, `detach` is called once the start has succeeded. */
 export async function run(args: Arguments, ask: Ask | undefined, detach?: () => void): Promise<number> {
@@ -28,27 +29,39 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
     // A second signal ends the wait. To exit instead would pass each cut connection as one that had ended.
     if (signal.aborted) return void drain(running, 0);
     stop.abort();
-    report.info(`${name}: open connections have ${formatMs(DEFAULT_DRAIN.ms)} to end`);
+    report.info(`${name}: open connections have ${formatMs(args.drainMs ?? DEFAULT_DRAIN.ms)} to end`);
   };
   const onHangUp = (name: NodeJS.Signals): void => {
     // On its way out, Node aborts if it cannot restore a terminal that has gone.
     process.once('exit', () => process.removeAllListeners(name).kill(process.pid, name));
     if (!signal.aborted) onSignal(name);
   };
+  const onReload = (name: NodeJS.Signals): void => {
+    if (signal.aborted) return ignoreSignal(name);
+    report.info(`${name}: reading the configuration and the keys again`);
+    reloader.request();
+  };
   process.on('SIGTERM', onSignal).on('SIGINT', onSignal);
   // Node undoes nohup, which shows only in that it takes stderr off the terminal.
-  process.on('SIGHUP', isatty(2) ? onHangUp : ignoreSignal);
+  process.on('SIGHUP', isatty(2) ? onHangUp : onReload);
 
   // The pool starts empty, so that a busy port is found before anything logs in.
   const pool = createPool({ hosts: [], tunnels: args.tunnels });
   const running: Running = { args, pool, signal, listeners: new Set(), mayGiveUp: !outlastsRefusal() };
+  pool.setMaxListeners(0);
+  const forwards = new OpenForwards(running);
+  const reloader = new Reloader(running);
   let status: BoundListener | undefined;
   let losses: string[];
   try {
-    const destinations = await resolveDestinations(args, ask, signal);
-    const remote = await openForwards(running, destinations);
-    const [first] = destinations;
-    if (args.status && first) status = await serveStatus(running, remote, args.status, first.settings);
+    const askPassphrase = ask && prompts(ask, signal, args.background).askPassphrase;
+    const read = (): Promise<Destination[]> => resolveDestinations(args, ask, signal, askPassphrase);
+    const destinations = await read();
+    const plan = forwards.plan(destinations);
+    if (plan.length === 0) report.warn('nothing is forwarded. Add -L, -R, -D or --http-connect');
+    for (const forward of plan) await forwards.add(forward);
+    const { remote } = forwards;
+    if (args.status) status = await serveStatus(running, forwards, args.status, destinations);
     connect(running, destinations);
     // Rejects if the command should give up, which may be after something else has thrown.
     const ended = Promise.race([stopped, Promise.all(remote.map((each) => each.open())).then(() => stopped)]);
@@ -59,11 +72,12 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
     writePidFile();
     detach?.();
     if (detach) running.mayGiveUp = false;
+    reloader.start({ destinations, forwards, read });
     await ended;
   } catch (error) {
     if (!signal.aborted) throw error;
   } finally {
-    const drainMs = signal.aborted ? undefined : 0;
+    const drainMs = signal.aborted ? args.drainMs : 0;
     stop.abort();
     losses = await drain(running, drainMs);
     for (const loss of losses) report.alert(loss);
@@ -71,15 +85,6 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
     await status?.close();
   }
   return losses.length > 0 ? 1 : 0;
-}
-
-/** Gives the remote forwards, which wait for their hosts. */
-async function openForwards(running: Running, destinations: Destination[]): Promise<RemoteForward[]> {
-  const plan = planForwards(running.args, destinations);
-  if (plan.length === 0) report.warn('nothing is forwarded. Add -L, -R, -D or --http-connect');
-  const remote = plan.filter(({ side }) => side === 'remote').map((each) => new RemoteForward(each, running));
-  for (const forward of plan) if (forward.side === 'local') await openLocalForward(forward, running);
-  return remote;
 }
 
 function connect({ pool, signal }: Running, destinations: Destination[]): void {
@@ -98,8 +103,10 @@ function connect({ pool, signal }: Running, destinations: Destination[]): void {
  * for each loss.
  */
 async function drain({ pool, listeners }: Running, drainMs?: number): Promise<string[]> {
+  const startedAt = performance.now();
   // Listeners first: a client that was just accepted still needs the pool to dial.
   const closed = await Promise.allSettled([...listeners].map((listener) => listener.close({ drainMs })));
-  closed.push(...(await Promise.allSettled([pool.close({ drainMs })])));
+  const leftMs = drainMs && Math.max(0, Math.round(drainMs - (performance.now() - startedAt)));
+  closed.push(...(await Promise.allSettled([pool.close({ drainMs: leftMs })])));
   return closed.flatMap((each) => (each.status === 'rejected' ? messageOf(each.reason) : []));
 }

@@ -91,9 +91,9 @@ export async function checkOwnHost(
   destination: string,
   host: Host,
   target: Endpoint | undefined,
+  signal: AbortSignal = new AbortController().signal,
 ): Promise<{ result: CheckResult; error?: TunnelError }> {
   const check = new Check(destination);
-  const { signal } = new AbortController();
   const context = { open: openTunnel, resources: createResources({}), hedgeMs: HEDGE_MS, signal };
   try {
     await check.run(hostSettings(host, checkDefaults({})), target, context);

@@ -56,7 +56,7 @@ t.test('returns once the forwards work, and the pid file names the process to ki
   t.equal(pid(), daemon, 'a second copy leaves the file alone');
 
   process.kill(daemon, 'SIGHUP');
-  await until(() => log().includes('SIGHUP: ignored'));
+  await until(() => log().includes('reload done\n'));
   t.equal(await echoThrough(port), 'hello');
   process.kill(daemon, 'SIGTERM');
   await until(() => !isRunning(daemon));
@@ -180,6 +180,11 @@ t.test('asks on the terminal, and then reconnects with the passphrase but cannot
   const [, daemon] = /as process (\d+)/.exec(stdout);
   const seen = ['cmdline', 'environ'].map((name) => readFileSync(`/proc/${daemon}/${name}`, 'utf8'));
   t.notOk([...seen, stdout, log()].some((text) => text.includes('sesame')));
+
+  process.kill(Number(daemon), 'SIGHUP');
+  await until(() => log().includes('reload done'));
+  t.match(log(), /locked: logged in anew/, 'a reload remembers the passphrase');
+  t.match(log(), /password: could not log in anew, and keeps its earlier login: .*cannot prompt/);
 
   await sshd.restart();
   await until(() => /password: backoff.*cannot prompt/.test(log()), 'a login that needs a prompt');

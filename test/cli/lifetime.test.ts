@@ -166,15 +166,13 @@ t.test('goes on when the reader of its log has gone', async (t) => {
   t.equal((await command.stop()).exitCode, 0);
 });
 
-t.test('outlives the signals that autossh outlives, and opens no debugger', async (t) => {
+t.test('outlives SIGUSR1 as autossh does, and opens no debugger', async (t) => {
   const port = await freePort();
   const env = { NODE_OPTIONS: '--inspect-port=0' };
   const command = tunnelpool(t, ['-F', config, '-L', `${port}:${echo.address}`, 'a'], env);
   await command.waitFor(/: ready/);
-  for (const signal of ['SIGUSR1', 'SIGHUP']) {
-    command.child.kill(signal);
-    await command.waitFor(new RegExp(`${signal}: ignored`));
-  }
+  command.child.kill('SIGUSR1');
+  await command.waitFor(/SIGUSR1: ignored/);
   t.equal(await echoThrough(port), 'hello');
   t.notMatch((await command.stop()).stderr, /Debugger/);
 });

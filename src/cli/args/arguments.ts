@@ -5,10 +5,16 @@ import { createPool } from '../../index.js';
 import { LACKING } from '../../ssh-config/keywords.js';
 import { parseBind, parseForward, parseTarget, portOf } from './forward-spec.js';
 import type { Bind, Forward, ForwardFlag } from './forward-spec.js';
-import type { Verbosity } from '../output/report.js';
+import { report, type Verbosity } from '../output/report.js';
 import { checkDestinationWords, splitSleep } from './remote-command.js';
 import { parseSshOption, quote, unquote, type SshOption } from './ssh-options.js';
 import { UsageError } from './usage-error.js';
+
+export interface Probe {
+  /** As the user wrote it. */
+  label: string;
+  target: Endpoint;
+}
 
 export interface Arguments {
   command: 'run' | 'check' | 'help' | 'version';
@@ -27,6 +33,8 @@ export interface Arguments {
   /** What has no effect, as the warning names it. */
   ignored: string[];
   status?: Bind;
+  probes: Probe[];
+  drainMs?: number;
   tunnels?: { min: number; max?: number };
   resume?: { forMs?: number };
   verbosity?: Verbosity;
@@ -115,11 +123,16 @@ const FLAGS: Record<string, Flag | undefined> = {
   '--insecure-open-proxy': { only: 'run', apply: (args) => (args.insecureOpenProxy = true) },
   '--replicas': { only: 'run', apply: (args) => (args.replicas = true) },
   '--status': ofRun((args, value, name) => (args.status = parseBind(name, value))),
+  '--probe': ofRun((args, value, name) =>
+    args.probes.push({ label: `${name} ${value}`, target: parseTarget(name, value) }),
+  ),
+  '--drain': ofRun((args, value, name) => (args.drainMs = parseSeconds(name, value, 0))),
+  '--log-format': { takesValue: true, apply: (_args, value) => setLogFormat(value) },
   '--tunnels': ofRun((args, value) => (args.tunnels = parseTunnels(value))),
   '--resume': { apply: (args) => (args.resume ??= {}) },
   '--resume-for': {
     takesValue: true,
-    apply: (args, value) => (args.resume = { forMs: parseResumeFor(value) }),
+    apply: (args, value, name) => (args.resume = { forMs: parseSeconds(name, value, 1) }),
   },
   '--json': { only: 'check', apply: (args) => (args.json = true) },
   '--target': {
@@ -129,10 +142,16 @@ const FLAGS: Record<string, Flag | undefined> = {
   },
 };
 
-function parseResumeFor(value: string): number {
+function parseSeconds(flag: string, value: string, least: number): number {
   const [seconds, most] = [Number(value), Math.floor(MAX_TIMER_MS / 1000)];
-  if (/^\d+$/.test(value) && seconds >= 1 && seconds <= most) return seconds * 1000;
-  throw new UsageError(`--resume-for ${value}: expected a number of seconds, from 1 to ${most}`);
+  if (/^\d+$/.test(value) && seconds >= least && seconds <= most) return seconds * 1000;
+  throw new UsageError(`${flag} ${value}: expected a number of seconds, from ${least} to ${most}`);
+}
+
+/** It applies at once, so that the errors of this very command line are in that format. */
+function setLogFormat(value: string): void {
+  if (value !== 'text' && value !== 'json') throw new UsageError(`--log-format ${value}: expected text or json`);
+  report.setFormat(value);
 }
 
 function parseTunnels(value: string): Arguments['tunnels'] {
@@ -191,6 +210,7 @@ export function parseArguments(argv: readonly string[]): Arguments {
     replicas: false,
     background: false,
     ignored: [],
+    probes: [],
     json: false,
   };
 
@@ -240,6 +260,9 @@ export function parseArguments(argv: readonly string[]): Arguments {
   noteProblem(() => checkDestinationWords(destinations));
   if (command === 'check' && args.forwards[0]) {
     problems.add(`${args.forwards[0].label} does not belong to tunnelpool check`);
+  }
+  if (args.probes[0] && !args.status && problems.size === 0) {
+    problems.add(`${args.probes[0].label} needs --status, which serves /readyz`);
   }
   if (problems.size > 0) throw new UsageError(...problems);
   if (destinations.length === 0) throw new UsageError('no destination is given. See tunnelpool --help');

@@ -37,6 +37,9 @@ Other:
   -f                          go to the background after the first attempt to log in
   -E file                     append the log to this file
   --status [addr:]port        serve /healthz, /readyz and /metrics
+  --probe host:port           /readyz also needs a connection to this target
+  --drain SECONDS             how long open connections have at a stop (5)
+  --log-format text|json      json: one object on each line of the log
   -q                          print only refusals, and the error that ends the command
   -v, -vv                     print every attempt and dial; add the debug log
   -h, --help, -V, --version
@@ -46,5 +49,6 @@ Environment:
   AUTOSSH_LOGFILE             the same as -E
   AUTOSSH_GATETIME=0          keep trying even if the first login or a -R is refused
 
+SIGHUP, unless stderr is a terminal, reads the keys and ssh's configuration again.
 Exits 0 after SIGTERM or a passed check, 1 on a failure, and 2 on wrong usage.
 `;

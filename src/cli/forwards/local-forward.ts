@@ -5,6 +5,7 @@ import type { BoundListener, Dialer, TunnelError } from '../../index.js';
 import { forwardLocal, serveHttpConnect, serveSocks5 } from '../../proxy/index.js';
 import { isOn } from '../../ssh-config/ssh-settings.js';
 import { formatPurpose } from '../args/forward-spec.js';
+import type { Destination } from '../destinations.js';
 import { report } from '../output/report.js';
 import { openListener } from './bind.js';
 import type { PlannedForward, Running } from './forward-plan.js';
@@ -14,7 +15,7 @@ import type { PlannedForward, Running } from './forward-plan.js';
  * place on each, so it needs --replicas, unless it is a destination's own address. Behind a proxy, that
  * proves nothing: each of several reverse tunnels on one jump host is at localhost.
  */
-function hostsFor({ label, destinations }: PlannedForward, target: Endpoint, replicas: boolean): string[] {
+export function hostsFor({ label, destinations }: { label: string; destinations: Destination[] }, target: Endpoint, replicas: boolean): string[] {
   const isOnePlace = replicas || destinations.length === 1 || !isHostLocal(target);
   const address = 'host' in target ? canonicalHost(target.host) : undefined;
   const fit = destinations.filter(
@@ -29,15 +30,17 @@ function hostsFor({ label, destinations }: PlannedForward, target: Endpoint, rep
 
 export async function openLocalForward(
   forward: PlannedForward,
-  { args, pool, listeners }: Running,
-): Promise<void> {
+  { args, pool, signal, listeners }: Running,
+): Promise<BoundListener> {
   const { replicas, insecureOpenProxy } = args;
   const { label, to, destinations } = forward;
   const [{ settings }] = destinations;
-  if (typeof to === 'object') hostsFor(forward, to, replicas);
   const dialer: Dialer = {
-    dial: (target, options) =>
-      pool.dial(target, { ...options, hosts: hostsFor(forward, target as Endpoint, replicas) }),
+    dial(asked, options) {
+      // A reload may have changed the target.
+      const target = typeof forward.to === 'object' ? forward.to : (asked as Endpoint);
+      return pool.dial(target, { ...options, hosts: hostsFor(forward, target, replicas) });
+    },
   };
   // The pool's events tell of every other failure.
   const onError = ({ reason, message }: TunnelError): void => {
@@ -50,5 +53,9 @@ export async function openLocalForward(
   };
   const isGateway = 'port' in forward.listen && isOn(settings, 'gatewayports');
   const at = isGateway ? { host: '*', ...forward.listen } : forward.listen;
-  listeners.add(await openListener(label, formatPurpose(forward), at, settings, listen));
+  const listener = await openListener(label, formatPurpose(forward), at, settings, listen);
+  if (signal.aborted) await listener.close({ drainMs: 0 });
+  signal.throwIfAborted();
+  listeners.add(listener);
+  return listener;
 }

@@ -1,8 +1,11 @@
+import { setMaxListeners } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { formatAddress, type Endpoint } from '../../core/address.js';
-import { TunnelError, type BoundListener } from '../../index.js';
+import { onAbort } from '../../core/abort.js';
+import { ignore } from '../../core/callback.js';
+import { TunnelError, type BoundListener, type PoolEvents } from '../../index.js';
 import { isLoopback } from '../../proxy/access.js';
-import { forwardRemote } from '../../proxy/index.js';
+import { listenRemotely } from '../../proxy/listener.js';
 import { isOn } from '../../ssh-config/ssh-settings.js';
 import { openProxyError } from './bind.js';
 import type { Destination } from '../destinations.js';
@@ -12,13 +15,13 @@ import { serveRemoteSocks } from './remote-socks.js';
 import { report } from '../output/report.js';
 
 const RETRY_MS = 2000;
+const CONNECT_MS = 10_000;
 
 /**
  * One -R, on each of its destinations. It asks each host until that has granted the address once. From then on
  * the pool renews the listener, and the log and /readyz follow the pool's `listener` event.
  */
 export class RemoteForward {
-  readonly label: string;
   readonly #forward: PlannedForward;
   readonly #running: Running;
   readonly #listen: Endpoint;
@@ -26,17 +29,26 @@ export class RemoteForward {
   readonly #refused = new Set<string>();
   /** By destination, who waits for the end of its next request. */
   readonly #awaited = new Map<string, () => void>();
+  readonly #listeners: BoundListener[] = [];
+  readonly #abandoned = new AbortController();
+  /** Aborts when it is abandoned, or the command stops. */
+  readonly #signal: AbortSignal;
   #wasGranted = false;
 
   constructor(forward: PlannedForward, running: Running) {
     const { listen, label, to } = forward;
-    this.label = label;
     this.#forward = forward;
     this.#running = running;
+    this.#signal = AbortSignal.any([running.signal, this.#abandoned.signal]);
+    setMaxListeners(0, this.#signal);
     const host = ('port' in listen ? listen.host : undefined) ?? 'localhost';
     this.#listen = 'path' in listen ? listen : { host: host === '*' ? '0.0.0.0' : host, port: listen.port };
     const isPrivate = host === 'localhost' || isLoopback(host);
     if (to === 'socks' && !isPrivate && !running.args.insecureOpenProxy) throw openProxyError(label);
+  }
+
+  get label(): string {
+    return this.#forward.label;
   }
 
   /** Whether some host listens for it now. */
@@ -46,7 +58,17 @@ export class RemoteForward {
 
   /** Resolves once every destination has granted it. Rejects at a stop, or for ExitOnForwardFailure while the command `mayGiveUp`. */
   async open(): Promise<void> {
-    await Promise.all(this.#forward.destinations.map((destination) => this.#openOn(destination)));
+    try {
+      await Promise.all(this.#forward.destinations.map((destination) => this.#openOn(destination)));
+    } catch (error) {
+      if (!this.#abandoned.signal.aborted) throw error;
+    }
+  }
+
+  /** Stops asking, and gives the listeners that the caller is to close. */
+  abandon(): BoundListener[] {
+    this.#abandoned.abort();
+    return this.#listeners;
   }
 
   /** Resolves once this destination has granted or refused it, or a request to it has failed. */
@@ -57,30 +79,39 @@ export class RemoteForward {
   }
 
   async #openOn(destination: Destination): Promise<void> {
-    const { pool, signal, listeners } = this.#running;
+    const { pool, listeners } = this.#running;
+    const signal = this.#signal;
     const listener = await this.#requestUntilGranted(destination);
     if (signal.aborted) await listener.close({ drainMs: 0 });
     signal.throwIfAborted();
     listeners.add(listener);
+    this.#listeners.push(listener);
     this.#noteGrant(destination, listener.address);
-    pool.on('listener', ({ address, error }) => {
+    const follow = ({ address, error }: PoolEvents['listener']): void => {
       // Two forwards may want one address on one host, so an equal address is not enough.
       if (address !== listener.address) return;
       if (error) this.#noteFailure(destination, error);
       else this.#noteGrant(destination, address);
-    });
+    };
+    pool.on('listener', follow);
+    onAbort(signal, () => pool.off('listener', follow));
   }
 
   async #requestUntilGranted(destination: Destination): Promise<BoundListener> {
-    const { to } = this.#forward;
-    const { args, pool, signal } = this.#running;
+    const forward = this.#forward;
+    const { args, pool } = this.#running;
+    const signal = this.#signal;
     const remote = pool.host(destination.name);
     for (;;) {
       try {
-        return await (typeof to === 'object'
-          ? forwardRemote(remote, { listen: this.#listen, to })
+        return await (typeof forward.to === 'object'
+          ? listenRemotely(remote, { at: this.#listen, connectMs: CONNECT_MS, onError: ignore }, (client) =>
+              // A reload may have changed the target.
+              client.connectTo(forward.to as Endpoint),
+            )
           : serveRemoteSocks(remote, this.#listen, destination, args.insecureOpenProxy));
       } catch (error) {
+        signal.throwIfAborted();
         if (!(error instanceof TunnelError) || error.reason === 'config') throw error;
         this.#noteFailure(destination, error);
         this.#awaited.get(destination.name)?.();
@@ -94,15 +125,16 @@ export class RemoteForward {
     this.#refused.delete(name);
     this.#wasGranted = true;
     this.#awaited.get(name)?.();
-    report.info(`${name}: listening on ${formatAddress(address)}: ${formatPurpose(this.#forward)}`);
+    report.info(`${name}: listening on ${formatAddress(address)}: ${formatPurpose(this.#forward)}`, { event: 'listener', host: name });
   }
 
   #noteFailure(destination: Destination, error: TunnelError): void {
     const { label, destinations } = this.#forward;
     const wasServing = this.#serving.delete(destination.name);
+    const fields = { event: 'listener', host: destination.name, error };
     // Any failure but a refusal is the tunnel's, which the pool reports and mends.
     if (error.reason !== 'target-prohibited') {
-      if (wasServing) report.detail(`${label} is down, and will be renewed: ${error.message}`);
+      if (wasServing) report.detail(`${label} is down, and will be renewed: ${error.message}`, fields);
       return;
     }
     const isNews = !this.#refused.has(destination.name);
@@ -115,6 +147,7 @@ export class RemoteForward {
     const firstLevel = this.#wasGranted ? 'info' : 'alert';
     report[isNews ? firstLevel : 'detail'](
       `${label} is refused, and will be asked for again: ${error.message}`,
+      fields,
     );
   }
 }

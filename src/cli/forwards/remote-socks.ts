@@ -24,17 +24,18 @@ function permits(list: string, to: Target): boolean {
 export function serveRemoteSocks(
   remote: ListeningHost,
   at: Endpoint,
-  { name, settings }: Destination,
+  destination: Destination,
   isOpen: boolean,
 ): Promise<BoundListener> {
-  const list = settings.get('permitremoteopen')?.[0] ?? 'any';
-  const access = { allows: allowing((to) => permits(list, to)) };
+  // A reload may change the list.
+  const list = (): string => destination.settings.get('permitremoteopen')?.[0] ?? 'any';
+  const access = { allows: allowing((to) => permits(list(), to)) };
   return listenRemotely(remote, { at, connectMs: CONNECT_MS, onError: ignore }, async (client) => {
     // With `GatewayPorts yes`, sshd listens on every interface, whatever it is asked for, and does not say so.
     if (isOpen || 'path' in at || isLoopback(client.socket.remoteAddress ?? ''))
       return serveClient(client, socks5, access);
     report.warn(
-      `${name}: the SOCKS5 proxy refuses clients from other machines. To serve them, add --insecure-open-proxy`,
+      `${destination.name}: the SOCKS5 proxy refuses clients from other machines. To serve them, add --insecure-open-proxy`,
     );
     client.socket.destroy();
   });

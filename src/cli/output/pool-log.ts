@@ -6,30 +6,34 @@ import { report } from './report.js';
 export function logPool(pool: TunnelPool): void {
   /** By host, the reasons that it has been refused for since it was last ready. */
   const refusals = new Map<string, string[]>();
-  pool.on('state', ({ host, to, error, retryInMs }) => {
+  pool.on('state', (event) => {
+    const { host, to, error, retryInMs } = event;
     const wait = retryInMs === undefined ? '' : `, next attempt in ${formatMs(retryInMs)}`;
     const cause = error && error.reason !== 'closed' ? `: ${error.withoutHostName}` : '';
     const known = refusals.get(host) ?? [];
     const isNewRefusal = to === 'backoff' && error?.retryable === false && !known.includes(error.reason);
     if (isNewRefusal) refusals.set(host, [...known, error.reason]);
     if (to === 'ready') refusals.delete(host);
-    report[isNewRefusal ? 'alert' : 'info'](`${host}: ${to}${wait}${cause}`);
+    report[isNewRefusal ? 'alert' : 'info'](`${host}: ${to}${wait}${cause}`, { event: 'state', ...event });
   });
   pool.on('attempt', ({ host, phasesMs, error }) => {
     // No change of state reports this failure.
     if (error && pool.status().some(({ name, state }) => name === host && state === 'ready')) {
-      report.info(`${host}: could not open another connection: ${error.withoutHostName}`);
+      report.info(`${host}: could not open another connection: ${error.withoutHostName}`, { event: 'attempt', host, error });
     }
     const phases = Object.entries(phasesMs).map(([phase, ms]) => `${phase} ${formatMs(ms)}`);
-    if (phases.length > 0) report.detail(`${host}: attempt took ${phases.join(', ')}`);
+    if (phases.length > 0) report.detail(`${host}: attempt took ${phases.join(', ')}`, { event: 'attempt', host, phasesMs });
   });
-  pool.on('pause', ({ host, error }) =>
-    report.info(error ? `${host}: paused: ${error.withoutHostName}` : `${host}: resumed`),
-  );
-  pool.on('dial', ({ target, host, ms, error }) => {
-    if (!error) report.detail(`${host ?? 'pool'}: dialled ${target} in ${formatMs(ms)}`);
-    else if (error instanceof TunnelError) report.info(`dial to ${target} failed: ${error.message}`);
+  pool.on('pause', (event) => {
+    const what = event.error ? `paused: ${event.error.withoutHostName}` : 'resumed';
+    report.info(`${event.host}: ${what}`, { event: 'pause', ...event });
+  });
+  pool.on('dial', (event) => {
+    const { target, host, ms, error } = event;
+    const fields = { event: 'dial', ...event };
+    if (!error) report.detail(`${host ?? 'pool'}: dialled ${target} in ${formatMs(ms)}`, fields);
+    else if (error instanceof TunnelError) report.info(`dial to ${target} failed: ${error.message}`, fields);
     // A signal's reason: nobody wants the socket any more.
-    else report.detail(`dial to ${target} was given up: ${error.message}`);
+    else report.detail(`dial to ${target} was given up: ${error.message}`, fields);
   });
 }

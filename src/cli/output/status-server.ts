@@ -4,11 +4,12 @@ import { codeOf, messageOf } from '../../core/errors.js';
 import { printable } from '../../core/text.js';
 import type { BoundListener, TunnelPool } from '../../index.js';
 import { bind, resolveListen } from '../../proxy/bind.js';
-import type { SshSettings } from '../../ssh-config/index.js';
 import type { Bind } from '../args/forward-spec.js';
+import type { Destination } from '../destinations.js';
 import { openListener } from '../forwards/bind.js';
 import type { Running } from '../forwards/forward-plan.js';
-import type { RemoteForward } from '../forwards/remote-forward.js';
+import type { OpenForwards } from '../forwards/open-forwards.js';
+import { prober } from './probe.js';
 import { report } from './report.js';
 
 type Answer = [status: number, body: string, type?: string];
@@ -31,7 +32,7 @@ async function metricsOf(pool: TunnelPool): Promise<() => Promise<Answer>> {
 }
 
 /** Gives nothing while the command can carry traffic. */
-function whyNotReady({ pool, signal }: Running, remote: RemoteForward[]): string | undefined {
+function whyNotReady({ pool, signal }: Running, { remote }: OpenForwards): string | undefined {
   if (signal.aborted) return 'shutting down';
   if (!pool.status().some(({ state }) => state === 'ready')) return 'no destination is connected';
   const unserved = remote.find(({ isServed }) => !isServed);
@@ -40,18 +41,22 @@ function whyNotReady({ pool, signal }: Running, remote: RemoteForward[]): string
 
 export async function serveStatus(
   running: Running,
-  remote: RemoteForward[],
+  forwards: OpenForwards,
   at: Bind,
-  settings: SshSettings,
+  destinations: Destination[],
 ): Promise<BoundListener> {
-  const { pool } = running;
+  const { args, pool } = running;
+  const settings = destinations[0]?.settings ?? new Map<string, string[]>();
+  const probes = args.probes.map((probe) => prober(probe, destinations, running));
   const metrics = await metricsOf(pool);
   const answer = async (method: string | undefined, path: string | undefined): Promise<Answer> => {
     if (method !== 'GET' && method !== 'HEAD') return [405, 'use GET\n'];
     if (path === '/healthz') return [200, 'ok\n'];
     if (path === '/metrics') return metrics();
     if (path !== '/readyz') return [404, 'try /healthz, /readyz or /metrics\n'];
-    const problem = whyNotReady(running, remote);
+    const failures = whyNotReady(running, forwards) ? [] : await Promise.all(probes.map((probe) => probe()));
+    // A stop or an outage may have begun meanwhile.
+    const problem = whyNotReady(running, forwards) ?? failures.find(Boolean);
     const lines = [problem ?? 'ok', ...pool.status().map(({ name, state }) => `${name}: ${state}`)];
     return [problem === undefined ? 200 : 503, `${lines.map(printable).join('\n')}\n`];
   };
