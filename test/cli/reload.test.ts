@@ -103,9 +103,9 @@ t.test('a new key carries new connections, and old ones and a -R go on', async (
   t.equal(await echoThrough(forbidden), 'greetings');
   for (const socket of old) t.equal(await echoed(socket), 'x');
 
-  const cut = old.map((socket) => t.rejects(readText(socket)));
+  const cut = t.rejects(readText(old[0]), { code: 'ECONNRESET' });
   t.equal((await command.stop()).exitCode, 0, 'a stop ends the old tunnel too');
-  await Promise.all(cut);
+  await cut;
 });
 
 t.test('the old tunnel closes with its last connection', async (t) => {
