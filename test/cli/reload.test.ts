@@ -219,7 +219,11 @@ for (const keyword of ['LocalForward', 'RemoteForward']) {
     await command.waitFor(/listening on/, 4);
     t.equal(await echoThrough(changed), 'greetings');
     t.equal(await echoThrough(added), 'hello');
-    await until(() => echoThrough(removed).then(undefined, ({ code }) => code).then((code) => code === 'ECONNREFUSED'));
+    await until(() =>
+      echoThrough(removed)
+        .then(undefined, ({ code }) => code)
+        .then((code) => code === 'ECONNREFUSED'),
+    );
     t.equal(await echoed(socket), 'x');
     socket.end();
     t.equal((await command.stop()).exitCode, 0);
@@ -228,7 +232,10 @@ for (const keyword of ['LocalForward', 'RemoteForward']) {
 
 t.test('a new forward that cannot open ends nothing', async (t) => {
   const command = await start(t, loginBlock('a', sshd));
-  const lines = [`LocalForward ${echo.port} ${echo.address}`, `RemoteForward /no/such/socket ${echo.address}`];
+  const lines = [
+    `LocalForward ${echo.port} ${echo.address}`,
+    `RemoteForward /no/such/socket ${echo.address}`,
+  ];
   command.edit(...loginBlock('a', sshd, 'ExitOnForwardFailure yes', ...lines));
   t.match(await command.reloadUnderLoad(), /LocalForward .*(EADDRINUSE|in use)[^]*with failures/);
   await command.waitFor(/RemoteForward .* is refused/);

@@ -150,7 +150,8 @@ function parseSeconds(flag: string, value: string, least: number): number {
 
 /** It applies at once, so that the errors of this very command line are in that format. */
 function setLogFormat(value: string): void {
-  if (value !== 'text' && value !== 'json') throw new UsageError(`--log-format ${value}: expected text or json`);
+  if (value !== 'text' && value !== 'json')
+    throw new UsageError(`--log-format ${value}: expected text or json`);
   report.setFormat(value);
 }
 
@@ -168,7 +169,7 @@ function parseTunnels(value: string): Arguments['tunnels'] {
 
 /** ssh would drop whatever follows a space, and so skip hops. */
 function checkJumps(value: string): string {
-  if (!/\s/.test(value)) return value;
+  if (!/\s/.test(value.trim())) return value.trim();
   throw new UsageError(`-J ${value}: expected host[,host]..., with no space`);
 }
 
@@ -236,7 +237,8 @@ export function parseArguments(argv: readonly string[]): Arguments {
   };
   const words: string[] = [];
   const addWord = (word: string): void => {
-    if (words.push(word) === 1) args.optionsBefore = args.options.length;
+    // A name that is pasted, or read from a file, often has white space around it.
+    if (words.push(word.trim()) === 1) args.optionsBefore = args.options.length;
   };
 
   for (let word = rest.shift(); word !== undefined; word = rest.shift()) {

@@ -41,7 +41,7 @@ function fieldsOf(label: string, spec: string): string[] {
 const isPath = (field: string | undefined): field is string => field?.includes('/') ?? false;
 
 export function portOf(label: string, field: string, min: number): number {
-  if (/^\d{1,5}$/.test(field) && Number(field) >= min && Number(field) <= 65535) return Number(field);
+  if (/^\d{1,5}$/.test(field.trim()) && Number(field) >= min && Number(field) <= 65535) return Number(field);
   throw new UsageError(`${label}: "${field}" is not a port from ${min} to 65535`);
 }
 
@@ -74,10 +74,10 @@ export function parseTarget(flag: string, spec: string): Endpoint {
   const fields = fieldsOf(label, spec);
   const [host, port, ...rest] = fields;
   if (isPath(host) && port === undefined) return { path: host };
-  if (!host || isPath(host) || port === undefined || rest.length > 0) {
+  if (!host || host.startsWith('/') || port === undefined || rest.length > 0) {
     throw wrongShape(label, 'host:port, or the path of a unix socket', fields);
   }
-  return { host: hostOf(label, host), port: portOf(label, port, 1) };
+  return { host: hostOf(label, host.trim()), port: portOf(label, port, 1) };
 }
 
 /** Catches at the start what would else fail at every dial. */
@@ -100,7 +100,9 @@ export function parseForward(flag: ForwardFlag, spec: string, label = `${flag} $
   const listen = bindOf(label, isSocks ? fields : fields.slice(0, toPath ? -1 : -2));
   if (!listen) throw wrongShape(label, SHAPES[flag], fields);
   if (isSocks) return { label, side, listen, to: 'socks' };
-  const to = toPath ? { path: last } : { host: hostOf(label, beforeLast), port: portOf(label, last, 1) };
+  const to = toPath
+    ? { path: last }
+    : { host: hostOf(label, beforeLast.trim()), port: portOf(label, last, 1) };
   return { label, side, listen, to };
 }
 

@@ -15,7 +15,11 @@ import type { PlannedForward, Running } from './forward-plan.js';
  * place on each, so it needs --replicas, unless it is a destination's own address. Behind a proxy, that
  * proves nothing: each of several reverse tunnels on one jump host is at localhost.
  */
-export function hostsFor({ label, destinations }: { label: string; destinations: Destination[] }, target: Endpoint, replicas: boolean): string[] {
+export function hostsFor(
+  { label, destinations }: { label: string; destinations: Destination[] },
+  target: Endpoint,
+  replicas: boolean,
+): string[] {
   const isOnePlace = replicas || destinations.length === 1 || !isHostLocal(target);
   const address = 'host' in target ? canonicalHost(target.host) : undefined;
   const fit = destinations.filter(

@@ -125,7 +125,10 @@ export class RemoteForward {
     this.#refused.delete(name);
     this.#wasGranted = true;
     this.#awaited.get(name)?.();
-    report.info(`${name}: listening on ${formatAddress(address)}: ${formatPurpose(this.#forward)}`, { event: 'listener', host: name });
+    report.info(`${name}: listening on ${formatAddress(address)}: ${formatPurpose(this.#forward)}`, {
+      event: 'listener',
+      host: name,
+    });
   }
 
   #noteFailure(destination: Destination, error: TunnelError): void {

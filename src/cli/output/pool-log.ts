@@ -19,10 +19,15 @@ export function logPool(pool: TunnelPool): void {
   pool.on('attempt', ({ host, phasesMs, error }) => {
     // No change of state reports this failure.
     if (error && pool.status().some(({ name, state }) => name === host && state === 'ready')) {
-      report.info(`${host}: could not open another connection: ${error.withoutHostName}`, { event: 'attempt', host, error });
+      report.info(`${host}: could not open another connection: ${error.withoutHostName}`, {
+        event: 'attempt',
+        host,
+        error,
+      });
     }
     const phases = Object.entries(phasesMs).map(([phase, ms]) => `${phase} ${formatMs(ms)}`);
-    if (phases.length > 0) report.detail(`${host}: attempt took ${phases.join(', ')}`, { event: 'attempt', host, phasesMs });
+    if (phases.length > 0)
+      report.detail(`${host}: attempt took ${phases.join(', ')}`, { event: 'attempt', host, phasesMs });
   });
   pool.on('pause', (event) => {
     const what = event.error ? `paused: ${event.error.withoutHostName}` : 'resumed';
