@@ -41,11 +41,12 @@ t.test('returns once the forwards work, and the pid file names the process to ki
   writeFileSync(env.AUTOSSH_PIDFILE, '99999999\nleft by a process that was killed\n');
   const { exitCode, stderr } = await tunnelpool(
     t,
-    ['-f', '-R', `0:${echo.address}`, ...args, 'node'],
+    // On localhost, sshd picks a port that is free on ::1, and may be another's on 127.0.0.1.
+    ['-f', '-R', `127.0.0.1:0:${echo.address}`, ...args, 'node'],
     env,
   ).ended();
   t.equal(exitCode, 0);
-  t.equal(await echoThrough(Number(/node: listening on localhost:(\d+)/.exec(stderr)[1])), 'hello');
+  t.equal(await echoThrough(Number(/node: listening on 127.0.0.1:(\d+)/.exec(stderr)[1])), 'hello');
   const daemon = pid();
   t.match(stderr, `as process ${daemon}\n`);
 

@@ -132,12 +132,12 @@ t.test('a renewed certificate is used', async (t) => {
 
 t.test('a new HostName and user take over, and an open connection outlasts a drain', async (t) => {
   const first = await own(t, startSshd({ flavour: 'openssh', host: '127.0.0.2' }));
-  const command = await start(t, loginBlock('a', first), ['-R', `0:${echo.address}`, 'a']);
+  const command = await start(t, loginBlock('a', first), ['-R', `127.0.0.1:0:${echo.address}`, 'a']);
   await command.waitFor(/a: listening on/);
   const socket = await openConnection(t, command.port);
   command.edit(...loginBlock('a', other));
   t.match(await command.reloadUnderLoad(), /reload done\n/);
-  const [, remote] = await command.waitFor(/a: listening on localhost:(\d+)/, 2);
+  const [, remote] = await command.waitFor(/a: listening on 127.0.0.1:(\d+)/, 2);
   await sleep(5500);
   t.equal(await echoed(socket), 'x');
   await first.stop();
