@@ -4,6 +4,10 @@
 import { configError } from '../../core/check.js';
 
 export interface Protocol {
+  /** Sends our version line. */
+  start(): void;
+  /** Reads the host's version line, and then sends our KEXINIT. */
+  parse(chunk: Buffer, start: number, end: number): void;
   /** Sends our KEXINIT, unless it has been sent. */
   rekey(): void;
   /** The host's version line, as the key exchange hashes it. */
@@ -70,6 +74,8 @@ type Parts = Record<string, 'function' | 'number' | 'string' | 'object' | 'field
 
 /** Paths from a client's `_protocol`. */
 export const PROTOCOL_PARTS: Parts = {
+  start: 'function',
+  parse: 'function',
   rekey: 'function',
   _remoteIdentRaw: 'field',
   '_offer.constructor': 'function',

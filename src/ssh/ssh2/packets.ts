@@ -2,12 +2,14 @@ import { Duplex } from 'node:stream';
 import ssh2 from 'ssh2';
 import { ignore } from '../../core/callback.js';
 import { copyOf } from '../../core/encoding.js';
+import { asError } from '../../core/errors.js';
 import { PACKET_BYTES, type Receipt } from '../messages.js';
 import { checkParts, type Decipher, DECIPHER_PARTS, type Protocol, protocolOf } from './contract.js';
 import { KeyExchange } from './kex/key-exchange.js';
 import { takingLargePackets } from './large-packets.js';
 import type { Algorithms } from './offer.js';
 import { HEADER_BYTES, PacketMaker } from './packet-maker.js';
+import { hasWebAssembly } from './webassembly.js';
 
 const NO_BYTES: Buffer = Buffer.alloc(0);
 /** ssh2 takes fewer forms of the line than ssh does, and changes its ways for some names. So it always sees this one. */
@@ -33,8 +35,8 @@ export class Packets {
   readonly keys: KeyExchange;
   readonly #events: PacketEvents;
   readonly #client = new ssh2.Client();
-  /** What ssh2 takes for its socket. */
-  readonly #sock = new Duplex({ read: ignore });
+  /** What ssh2 takes for its socket. It never connects, so ssh2 writes to it and leaves the start to us. */
+  readonly #sock = Object.assign(new Duplex({ read: ignore }), { connecting: true });
   readonly #protocol: Protocol;
   #maker: PacketMaker | undefined;
   /** What was sent during the key exchange that is under way. */
@@ -70,7 +72,14 @@ export class Packets {
       });
     this.#protocol = protocolOf(this.#client);
     this.keys = new KeyExchange(this.#protocol, algorithms, (payload) => this.#toSsh2(payload));
-    this.#sock.once('resume', () => events.started());
+    hasWebAssembly
+      .then((has) => {
+        if (this.#sock.destroyed) return;
+        if (!has) this.keys.leaveOutChaCha();
+        this.#protocol.start();
+        events.started();
+      })
+      .catch((error: unknown) => events.failed(asError(error)));
   }
 
   /** How many messages wait for the end of a rekey. */
@@ -90,7 +99,7 @@ export class Packets {
 
   /** Starts the first key exchange. Call it once the host's version line has come. */
   begin(serverVersion: string): void {
-    this.#sock.emit('data', PLAIN_VERSION);
+    this.#protocol.parse(PLAIN_VERSION, 0, PLAIN_VERSION.length);
     this.keys.noteVersion(serverVersion);
   }
 

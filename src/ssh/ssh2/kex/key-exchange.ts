@@ -15,6 +15,7 @@ import {
   type Protocol,
 } from '../contract.js';
 import { type Algorithms, MARKERS, ML_KEM } from '../offer.js';
+import { CHACHA, needsWebAssembly } from '../webassembly.js';
 import { DiffieHellman, fixedGroup, type Group, offeredGroup } from './diffie-hellman.js';
 import { MlKemX25519 } from './ml-kem.js';
 import { type Choice, nameForSsh2, negotiate } from './negotiation.js';
@@ -39,7 +40,8 @@ export class KeyExchange {
   /** From our KEXINIT to the host's NEWKEYS, no other message may be sent. */
   exchanging = true;
   readonly #protocol: Protocol;
-  readonly #algorithms: Algorithms;
+  #algorithms: Algorithms;
+  #lacksChaCha = false;
   readonly #toSsh2: (payload: Buffer) => unknown;
   #serverVersion = '';
   #exchange: Exchange | undefined;
@@ -51,19 +53,20 @@ export class KeyExchange {
     this.#protocol = protocol;
     this.#algorithms = algorithms;
     this.#toSsh2 = toSsh2;
-    const { kex, hostKey, cipher, mac } = algorithms;
-    const direction = { cipher, mac, compress: ['none'], lang: [] };
-    const KexInit = protocol._offer.constructor as new (lists: object) => Offer;
-    protocol._offer = new KexInit({
-      kex: [...kex, ...MARKERS],
-      serverHostKey: hostKey,
-      cs: direction,
-      sc: direction,
-    });
+    this.#offer();
     Object.defineProperty(protocol, '_kex', {
       get: () => this.#exchange,
       set: (exchange: Exchange) => (this.#exchange = this.#adapt(exchange)),
     });
+  }
+
+  /** For a process with no WebAssembly. Call it before the host's version line. */
+  leaveOutChaCha(): void {
+    const cipher = this.#algorithms.cipher.filter((name) => name !== CHACHA);
+    if (cipher.length === 0) throw needsWebAssembly('algorithms.cipher');
+    this.#algorithms = { ...this.#algorithms, cipher };
+    this.#lacksChaCha = true;
+    this.#offer();
   }
 
   /** The exchange hash covers the host's own line, which ssh2 has not seen. */
@@ -122,10 +125,18 @@ export class KeyExchange {
     this.exchanging = false;
   }
 
+  #offer(): void {
+    const { kex, hostKey, cipher, mac } = this.#algorithms;
+    const direction = { cipher, mac, compress: ['none'], lang: [] };
+    const KexInit = this.#protocol._offer.constructor as new (lists: object) => Offer;
+    const lists = { kex: [...kex, ...MARKERS], serverHostKey: hostKey, cs: direction, sc: direction };
+    this.#protocol._offer = new KexInit(lists);
+  }
+
   /** Gives the KEXINIT to show ssh2, and leaves it only our choice to pick. */
   #choose(hostKexinit: Buffer): Buffer {
     this.rekey();
-    const choice = (this.#choice = negotiate(this.#algorithms, hostKexinit));
+    const choice = (this.#choice = negotiate(this.#algorithms, hostKexinit, this.#lacksChaCha));
     const { kex, serverHostKey } = this.#protocol._offer.lists;
     kex.array = [nameForSsh2(choice.kex), ...MARKERS];
     serverHostKey.array = [nameForSsh2(choice.hostKey)];

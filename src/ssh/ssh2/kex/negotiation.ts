@@ -5,6 +5,7 @@ import { encode, Reader } from '../../../core/encoding.js';
 import { clip } from '../../../core/text.js';
 import { withoutCertificate } from '../../../trust/keys/certificate.js';
 import { type Algorithms, ML_KEM, SUPPORTED_ALGORITHMS } from '../offer.js';
+import { CHACHA, needsWebAssembly } from '../webassembly.js';
 
 /** The message's number and its cookie. */
 const HEAD_BYTES = 17;
@@ -42,7 +43,7 @@ function choose(ours: Algorithms, kind: keyof Algorithms, list = ''): string {
   );
 }
 
-export function negotiate(ours: Algorithms, kexinit: Buffer): Choice {
+export function negotiate(ours: Algorithms, kexinit: Buffer, lacksChaCha = false): Choice {
   const reader = new Reader(kexinit, "the host's list of algorithms");
   const [head, kexList, hostKeyList] = [reader.take(HEAD_BYTES), reader.text(), reader.text()];
   const others = Array.from({ length: OTHER_LISTS }, () => reader.text());
@@ -51,6 +52,9 @@ export function negotiate(ours: Algorithms, kexinit: Buffer): Choice {
   const [kex, hostKey] = [choose(ours, 'kex', kexList), choose(ours, 'hostKey', hostKeyList)];
   // ssh2 makes the same choice of these, and would name neither side's list if there is none.
   for (const direction of [0, 1]) {
+    const ciphers = others[direction]?.split(',') ?? [];
+    if (lacksChaCha && ciphers.includes(CHACHA) && !ours.cipher.some((name) => ciphers.includes(name)))
+      throw needsWebAssembly('the ciphers of both sides');
     const authenticates = /gcm|poly1305/.test(choose(ours, 'cipher', others[direction]));
     if (!authenticates) choose(ours, 'mac', others[2 + direction]);
   }
