@@ -26,6 +26,10 @@ function rulesOf(settings: SshSettings): LoginRules {
     unbound: valueOf(settings, 'pubkeyauthentication') === 'unbound',
     devices: valueOf(settings, 'kbdinteractivedevices'),
     keepsToMethod: true,
+    noKeyboardInteractive:
+      isOn(settings, 'batchmode') ||
+      !isOn(settings, 'kbdinteractiveauthentication', true) ||
+      !(valueOf(settings, 'preferredauthentications') ?? METHODS).includes('keyboard-interactive'),
   };
 }
 

@@ -20,6 +20,8 @@ type Offer = { rules?: LoginRules } & (
   | { method: 'publickey'; signer: Signer }
   /** A password that was refused by its own method, and may yet answer a prompt. */
   | { method: 'keyboard-interactive'; spare: () => string }
+  /** No credential: it passes only if the host asks nothing. */
+  | { method: 'keyboard-interactive'; isEmpty: true }
 );
 type Try = Exclude<Offer, { signers: unknown }>;
 
@@ -37,6 +39,8 @@ export class LoginExchange {
   /** What may count again once the host has taken a factor. */
   readonly #setAside: Try[] = [];
   readonly #hasPromptAnswerer: boolean;
+  /** Not against ssh's configuration, nor while the host waits for a new password. */
+  #mayConverse: boolean;
   readonly #tried: string[] = [];
   /** A host allows few tries, and one key may come from an agent, from a file and with each certificate. */
   readonly #judgedKeys = new Set<string | undefined>();
@@ -46,6 +50,10 @@ export class LoginExchange {
   #accepted: string[] | undefined;
   /** The host lists keyboard-interactive, and has refused it without a question. */
   #hasNoPrompts = false;
+  /** Keyboard-interactive has been tried since the host last took a factor. */
+  #hasConversed = false;
+  /** A password that the host has taken as a factor. It may want that once more, but a prompt never gets it. */
+  #takenPassword: Try | undefined;
   #askedCaller = false;
   #refusals = 0;
   #factors = 0;
@@ -58,6 +66,7 @@ export class LoginExchange {
     this.#untrusted = settings.untrusted;
     this.#pending = [...logins];
     this.#hasPromptAnswerer = logins.some(({ method }) => method === 'keyboard-interactive');
+    this.#mayConverse = !logins.some(({ rules }) => rules?.noKeyboardInteractive);
     const { onBanner, name: host } = settings;
     service.begin((text) => {
       this.#banners = `${this.#banners}\n${text}`.slice(-QUOTED_BANNER_LENGTH);
@@ -103,10 +112,16 @@ export class LoginExchange {
       }
       const index = this.#pending.findIndex((each) => this.#methodFor(each) !== undefined);
       const [offer] = index < 0 ? [] : this.#pending.splice(index, 1);
-      if (!offer) break;
+      if (!offer) {
+        const last = this.#lastResort();
+        if (!last) break;
+        this.#pending.push(last);
+        continue;
+      }
       if ('signers' in offer) {
         this.#pending.splice(index, 0, ...(await this.#listSigners(offer)));
       } else if ('signer' in offer ? !this.#judgedKeys.has(keyIdOf(offer)) : !this.#isFutile(offer)) {
+        this.#hasConversed ||= this.#methodFor(offer) === 'keyboard-interactive';
         const outcome = yield* this.#present(offer);
         if (outcome.reply?.type === 'success') return true;
         this.#record(offer, index, outcome);
@@ -120,8 +135,23 @@ export class LoginExchange {
     return false;
   }
 
+  /** What ssh would still try when no credential is left that the host takes.  */
+  #lastResort(): Try | undefined {
+    const accepted = this.#accepted ?? [];
+    // OpenSSH lists the method for PAM's password prompt, and counts a conversation that is broken off as a failure.
+    const isHopeful = this.#factors > 0 || accepted.length === 1 || !isOpenSsh(this.#service.serverVersion);
+    if (accepted.includes('keyboard-interactive') && isHopeful && this.#mayConverse && !this.#hasConversed) {
+      this.#hasConversed = true;
+      return { method: 'keyboard-interactive', isEmpty: true };
+    }
+    const password = accepted.includes('password') ? this.#takenPassword : undefined;
+    this.#takenPassword = undefined;
+    return password && { ...password, rules: { ...password.rules, keepsToMethod: true, isRetry: true } };
+  }
+
   #record(offer: Try, index: number, { label, reply, prompted }: Outcome): void {
     if (reply?.type !== 'failure') {
+      if (reply) this.#mayConverse = false;
       this.#tried.push(reply?.type === 'password-expired' ? `${label} (it has expired)` : label);
       return;
     }
@@ -140,23 +170,21 @@ export class LoginExchange {
     }
     this.#tried.push(label);
     if (prompted === false) this.#hasNoPrompts = true;
-    if ('signer' in offer) {
-      this.#judgedKeys.add(keyIdOf(offer));
-      this.#setAside.push(offer);
-    }
+    if ('signer' in offer) this.#judgedKeys.add(keyIdOf(offer));
+    if ('signer' in offer || ('answer' in offer && prompted === false)) this.#setAside.push(offer);
   }
 
-  /** As in ssh, a key that was refused may be the next factor, and so may the same method's next prompt. */
+  /** As in ssh, a key or a prompt that was refused too early may be the next factor, and so may the same method again. */
   #takeFactor(offer: Try, { methods }: LoginReply & { type: 'failure' }): void {
     if ('signer' in offer) this.#judgedKeys.add(keyIdOf(offer));
     if (++this.#factors >= MAX_FACTORS) return;
-    this.#hasNoPrompts = false;
+    this.#hasNoPrompts = this.#hasConversed = false;
+    if ('password' in offer && !offer.rules?.isRetry) this.#takenPassword = offer;
     this.#refusedAnswers.clear();
     if ('answer' in offer && methods.includes(offer.method)) this.#pending.push(offer);
-    if (!methods.includes('publickey')) return;
     for (const refused of this.#setAside.splice(0)) {
       this.#judgedKeys.delete(keyIdOf(refused));
-      this.#pending.push(refused);
+      (methods.includes(refused.method) ? this.#pending : this.#setAside).push(refused);
     }
   }
 
@@ -190,6 +218,7 @@ export class LoginExchange {
   async *#present(offer: Try): Exchange<Outcome> {
     // Without the await, Bun 1.3 hands the promise itself to `yield*`.
     if ('signer' in offer) return await this.#methods.key(offer.signer, offer.rules);
+    if ('isEmpty' in offer) return yield* this.#methods.withoutAnswers();
     if ('spare' in offer) return yield* this.#methods.passwordAtPrompt(offer.spare());
     return yield* 'answer' in offer ? this.#presentAnswers(offer) : this.#presentPassword(offer);
   }

@@ -69,6 +69,14 @@ export class LoginMethods {
     });
   }
 
+  /** For a round that asks nothing, as after a password on some controllers, or while a phone approves the login. */
+  withoutAnswers(): Exchange<Outcome> {
+    return this.converse('keyboard-interactive, for which auth has no answer', ([first]) => {
+      this.#announce(first?.name, first?.instructions);
+      return [];
+    });
+  }
+
   async key(signer: Signer, rules: LoginRules | undefined): Promise<Outcome> {
     const { label, keyType, publicBlob } = signer;
     const service = this.#service;

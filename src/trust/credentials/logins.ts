@@ -32,6 +32,8 @@ export interface LoginRules {
   devices?: string;
   /** The configuration chooses the methods, so a password must not turn to keyboard-interactive. */
   keepsToMethod?: boolean;
+  /** The configuration rules keyboard-interactive out, even a round that asks nothing. */
+  noKeyboardInteractive?: boolean;
   /** One of the further tries that NumberOfPasswordPrompts allows. */
   isRetry?: boolean;
   /** Asks a person to replace an expired password. An empty answer declines. */

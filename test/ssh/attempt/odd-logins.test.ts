@@ -175,6 +175,98 @@ t.test('a host that wants keyboard-interactive twice, or for ever', async (t) =>
   await t.rejects(logIn(wanting(Infinity), { auth }), { reason: 'auth' });
 });
 
+/** Each step judges one method. The host lists `methods`, or else only that of its next step. */
+const inSteps = (steps, { methods, version } = {}) => ({
+  version,
+  login(request, state) {
+    state.step ??= 0;
+    const listed = () => methods ?? [steps[state.step].method];
+    const verdict = (passed) => {
+      if (!passed) return request.reject(listed());
+      return ++state.step === steps.length ? request.accept() : request.reject(listed(), true);
+    };
+    const { method, judge } = steps[state.step];
+    return request.method === method ? judge(request, verdict) : verdict(false);
+  },
+});
+const STEPS = {
+  password: { method: 'password', judge: (request, verdict) => verdict(request.password === password) },
+  key: {
+    method: 'publickey',
+    judge: (request, verdict) =>
+      isKey(request, first) && !request.signature ? request.accept() : verdict(isKey(request, first)),
+  },
+  'no prompts': {
+    method: 'keyboard-interactive',
+    judge: (request, verdict) => request.prompt([], () => verdict(true)),
+  },
+  prompt: {
+    method: 'keyboard-interactive',
+    judge: (request, verdict) =>
+      request.prompt([{ prompt: 'Password: ', echo: false }], ([answer]) => verdict(answer === password)),
+  },
+};
+const stepsOf = (names, options?) =>
+  inSteps(
+    names.split(', ').map((name) => STEPS[name]),
+    options,
+  );
+
+t.test('logins in steps', async (t) => {
+  const [byKey, byPassword] = [{ privateKey: first.privateKey }, { password }];
+  const byPrompt = { keyboardInteractive: () => [password] };
+  const all = { methods: ['publickey', 'password', 'keyboard-interactive'] };
+  const openSsh = { version: 'SSH-2.0-OpenSSH_9.2\r\n' };
+  for (const [names, auth, options, ssh = true] of [
+    ['password, no prompts', byPassword],
+    // Where the host lists every method at each step, ssh has given prompts up by the time they are wanted.
+    ['password, no prompts', byPassword, all, false],
+    ['password, prompt', [byPrompt, byPassword], all, false],
+    ['password, no prompts, no prompts', byPassword],
+    ['key, no prompts', byKey, openSsh],
+    ['no prompts', byKey, openSsh],
+    ['no prompts', byKey, all],
+    ['no prompts, key', byKey],
+    ['prompt, no prompts', byPassword],
+    ['prompt, password', byPassword],
+    ['password, password', byPassword],
+    ['password, key, no prompts', [byKey, byPassword]],
+  ]) {
+    const name = `${names} ${JSON.stringify(options ?? {})}`;
+    t.same(await both(stepsOf(names, options)), { ssh, ours: true }, name);
+    await t.resolves(logIn(stepsOf(names, options), { auth }), name);
+  }
+});
+
+t.test('a round with no prompts keeps to the configuration, and needs nobody to ask', async (t) => {
+  const habit = stepsOf('key, no prompts');
+  for (const line of [
+    'KbdInteractiveAuthentication no',
+    'BatchMode yes',
+    'PreferredAuthentications publickey',
+  ])
+    t.match(await both(habit, line), bothRefuse(/wants more/), line);
+  await t.resolves(logInAsking(undefined));
+});
+
+t.test(
+  'a step that we cannot answer is named, and a wrong key starts no conversation with OpenSSH',
+  async (t) => {
+    await t.rejects(logIn(stepsOf('key, prompt'), { auth: { privateKey: first.privateKey } }), {
+      reason: 'auth',
+      message: /wants more\); keyboard-interactive, for which auth has no answer .*"Password:"/,
+    });
+    const heard = [];
+    const login = (request) => (
+      heard.push(request.method),
+      request.reject(['publickey', 'keyboard-interactive'])
+    );
+    const auth = { privateKey: first.privateKey };
+    await t.rejects(logIn({ login, version: 'SSH-2.0-OpenSSH_9.2\r\n' }, { auth }), { reason: 'auth' });
+    t.same(heard, ['none', 'publickey']);
+  },
+);
+
 t.test('NumberOfPasswordPrompts and KbdInteractiveDevices', async (t) => {
   for (const method of ['password', 'keyboard-interactive']) {
     const judge = (request, answer) => (answer === '3' ? request.accept() : request.reject([method]));
