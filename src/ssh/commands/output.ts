@@ -22,9 +22,11 @@ export class Output extends Readable {
   #wasRead = false;
   #wanted = false;
   #complete = false;
+  #lateError: Error | undefined;
 
   constructor(context: OutputContext) {
-    super();
+    // What is unread waits in `#unread`. A stream's own buffer would keep an object for each chunk, however small.
+    super({ highWaterMark: 1 });
     this.#context = context;
     // A stream that nobody uses must crash nothing. A reader that comes late finds the error in `errored`.
     this.on('error', ignore);
@@ -50,6 +52,18 @@ export class Output extends Readable {
   complete(): void {
     this.#complete = true;
     this.#deliver();
+  }
+
+  /** It fails once all that it has received is read. */
+  failWhenRead(error: Error): void {
+    this.#lateError = error;
+    this.#failIfRead(false);
+  }
+
+  override read(size?: number): unknown {
+    const chunk: unknown = super.read(size);
+    this.#failIfRead(chunk === null && Boolean(size));
+    return chunk;
   }
 
   /** Lets the host send more, though nobody reads. */
@@ -81,6 +95,12 @@ export class Output extends Readable {
     if (!this.#complete || this.#unread.length > 0 || this.destroyed) return;
     this.#complete = false;
     this.push(null);
+  }
+
+  /** `wantsMore` is for a reader that has asked for more bytes than are left. */
+  #failIfRead(wantsMore: boolean): void {
+    if (this.#lateError && this.#unread.length === 0 && (wantsMore || this.readableLength === 0))
+      this.destroy(this.#lateError);
   }
 
   #giveBackWindow(): void {

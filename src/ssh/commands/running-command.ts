@@ -40,6 +40,8 @@ export class RunningCommand {
   /** Set until `exited` is settled. */
   #reject: ((error: Error) => void) | undefined;
   #cancelStop: Cancel | undefined;
+  /** The host has ended it with no exit status, as some devices end every command. Its output may well be whole. */
+  #lacksStatus = false;
 
   constructor(channel: Channel, command: Command) {
     this.#channel = channel;
@@ -141,6 +143,7 @@ export class RunningCommand {
         this.#guard(() => this.#endStreams());
       } else {
         const message = 'the host closed the channel and gave no exit status, so the output may be cut';
+        this.#lacksStatus = true;
         reject(this.error('lost', message));
       }
     });
@@ -172,7 +175,13 @@ export class RunningCommand {
 
   #cutStreams(error: Error): void {
     // `spawn` may have resolved in this very tick, and its caller has yet to listen.
-    setImmediate(() => [this.stdin, this.stdout, this.stderr].forEach((stream) => stream.destroy(error)));
+    setImmediate(() => {
+      this.stdin.destroy(error);
+      for (const output of [this.stdout, this.stderr]) {
+        if (this.#lacksStatus) output.failWhenRead(error);
+        else output.destroy(error);
+      }
+    });
   }
 
   /** Nobody wants the rest of stdout. A local process would get SIGPIPE, which OpenSSH does not pass on. */
