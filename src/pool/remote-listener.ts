@@ -82,7 +82,7 @@ export class RemoteListener {
     onAbort(this.#life.signal, unlink);
     const cancelDeadline = afterRunTime(dialMs, () => this.#life.abort(this.#explainLate(wanted, dialMs)));
     try {
-      const address = await this.#listenFirst(wanted);
+      const address = await this.#listenFirst(wanted, typeof at === 'number' ? at : wanted);
       detached(() => Promise.all([this.#renew(address), this.#watchForRecovery()])).catch(ignore);
       return boundListener({ address: this.#shownAddress, close: (options) => this.#close(options) });
     } catch (error) {
@@ -93,10 +93,10 @@ export class RemoteListener {
     }
   }
 
-  async #listenFirst(at: Endpoint): Promise<Endpoint> {
+  async #listenFirst(shown: Endpoint, at: Endpoint | number): Promise<Endpoint> {
     const { waiters, hosts } = this.#context;
     const { signal } = this.#life;
-    const headline = `no tunnel to listen at ${formatAddress(at)}`;
+    const headline = `no tunnel to listen at ${formatAddress(shown)}`;
     for (;;) {
       const carrier = await waiters.until({ signal }, () => {
         const choice = pinnedRoute(hosts, this.#pin).choose();
@@ -164,7 +164,7 @@ export class RemoteListener {
     else log(`${error.message}. Asking again`);
   }
 
-  async #request({ host, tunnel }: Carrier, at: Endpoint): Promise<Endpoint> {
+  async #request({ host, tunnel }: Carrier, at: Endpoint | number): Promise<Endpoint> {
     const { signal } = this.#life;
     const onIncoming: OnIncoming = (accept, from) => {
       if (host.full) return;

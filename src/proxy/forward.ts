@@ -53,7 +53,8 @@ export async function forwardRemote<At extends Address | number>(
   }
   const { at, to, onError } = checkForward('forwardRemote', options);
   checkLocalPath('to', to);
-  return listenRemotely<At>(remote, { at, connectMs: LOCAL_CONNECT_MS, onError }, (client) =>
+  const asked = typeof options.listen === 'number' ? options.listen : at;
+  return listenRemotely<At>(remote, { at: asked, connectMs: LOCAL_CONNECT_MS, onError }, (client) =>
     client.connectTo(to),
   );
 }

@@ -38,7 +38,7 @@ const SOCKET_OPTIONS = {
 
 /** A tunnel, or `pool.host(name)`. */
 export interface ListeningHost {
-  listen(at: Address, onSocket: (socket: Duplex) => void): Promise<BoundListener>;
+  listen(at: Address | number, onSocket: (socket: Duplex) => void): Promise<BoundListener>;
 }
 
 export interface Client {
@@ -178,7 +178,7 @@ function directDialer(connectMs: number): Dialer {
 /** Its clients' targets are reached from this machine, each within `connectMs`. */
 export async function listenRemotely<At>(
   remote: ListeningHost,
-  { at, connectMs, onError }: { at: Endpoint; connectMs: number; onError: OnError },
+  { at, connectMs, onError }: { at: Endpoint | number; connectMs: number; onError: OnError },
   serve: Serve,
 ): Promise<BoundListener<BoundAddress<At>>> {
   const sockets = new OpenSockets(onError);

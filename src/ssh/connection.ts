@@ -75,7 +75,7 @@ export interface Connection {
   /** `windowBytes` is how much the host may send before the first `grant`. */
   open(request: ChannelRequest, windowBytes: number, answered: (result: RawChannel | Refusal) => void): void;
   /** Answers with the address that was bound, or with nothing if the host refused. */
-  listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void;
+  listen(at: Endpoint | number, answered: (bound: Endpoint | undefined) => void): void;
   unlisten(at: Endpoint, answered: () => void): void;
   /** Says goodbye if the connection still works. Resolves in a moment, with everything released. */
   end(): Promise<void>;

@@ -15,7 +15,7 @@ import {
   readSignal,
   type Receipt,
 } from './messages.js';
-import { maxCommandBytes } from './quirks.js';
+import { isOpenSsh, maxCommandBytes } from './quirks.js';
 
 /** A host may ask for packets of a single byte. The connection's `congested` is asked only between writes. */
 const PACKETS_PER_WRITE = 64;
@@ -27,6 +27,8 @@ export const MAX_UNCONFIRMED = 4096;
 export const MAX_UNANSWERED = 16_384;
 const MAX_ID = 2 ** 32 - 1;
 const STDERR = 1;
+/** sshd's DEBUG message before it refuses an address that PermitListen lacks. */
+const FORBIDDEN_TO_LISTEN = 'port forwarding refused';
 const REFUSED = { connectFailed: 2, unknownType: 3, noRoom: 4 };
 const PING = encodeMessage(MSG.GLOBAL_REQUEST, 'keepalive@openssh.com', true);
 
@@ -231,6 +233,8 @@ export class Mux {
   readonly #closing = new Set<MuxChannel>();
   /** The port that the host chose when it was asked for port 0, by address. OpenSSH 5 names it by 0 ever after. */
   readonly #chosenPorts = new Map<string, number>();
+  /** The host has said this of the request that it answers next. */
+  #saidForbidden = false;
   #incoming = 0;
   #lastId = -1;
   #mostOpen = 0;
@@ -248,7 +252,27 @@ export class Mux {
     if (this.#requests.length < MAX_UNANSWERED) this.#request(PING, replied, idle);
   }
 
-  listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void {
+  /**
+   * A bare port is on 127.0.0.1, or on `localhost` for a host that permits only that name, which is the one that ssh asks
+   * for. sshd is asked again only if it has said that its rules forbid the first: for a port in use it would bind ::1 alone.
+   */
+  listen(at: Endpoint | number, answered: (bound: Endpoint | undefined) => void): void {
+    if (typeof at !== 'number') {
+      this.#listen(at, answered);
+      return;
+    }
+    this.#listen({ host: '127.0.0.1', port: at }, (bound) => {
+      const mayBeForbidden = this.#saidForbidden || !isOpenSsh(this.#context.serverVersion());
+      if (bound || !mayBeForbidden) answered(bound);
+      else this.#listen({ host: 'localhost', port: at }, answered);
+    });
+  }
+
+  noteDebug(payload: Buffer): void {
+    this.#saidForbidden ||= payload.includes(FORBIDDEN_TO_LISTEN);
+  }
+
+  #listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void {
     this.#request(forwardMessage('', at), (fields) => {
       if (fields && 'port' in at && at.port === 0) {
         at = { host: at.host, port: fields.uint32() };
@@ -280,6 +304,7 @@ export class Mux {
       const request = this.#requests.shift();
       if (request && !request.idle) context.received();
       request?.answered(type === MSG.REQUEST_SUCCESS ? fields : undefined);
+      this.#saidForbidden = false;
       return;
     }
     if (type === MSG.CHANNEL_WINDOW_ADJUST) context.windowAdjusted();

@@ -51,7 +51,9 @@ async function dialOn(tunnel: SshTunnel, to: unknown, options: unknown): Promise
 async function listenOn(tunnel: SshTunnel, at: unknown, onSocket: unknown): Promise<BoundListener> {
   const address = parseListenAddress('the address', at);
   const sockets = new AcceptedSockets(onSocket);
-  const forward = await tunnel.forwards.request(address, (accept, from) => sockets.add(accept, from));
+  const forward = await tunnel.forwards.request(typeof at === 'number' ? at : address, (accept, from) =>
+    sockets.add(accept, from),
+  );
   return boundListener({
     address: forward.address,
     async close(options) {

@@ -146,8 +146,8 @@ export interface Remote extends Dialer {
   exec(command: string, options?: ExecOptions & { encoding?: 'utf8' }): Promise<ExecResult>;
   /** Starts a command in the user's shell on the host, and gives its streams. */
   spawn(command: string, options?: SpawnOptions): Promise<RemoteCommand>;
-  /** Has the host listen, like `ssh -R`. Port 0 takes a free one. */
-  listen(at: Address, onSocket: (socket: TunnelSocket) => void): Promise<BoundListener>;
+  /** Has the host listen, like `ssh -R`. A bare port binds loopback, and port 0 takes a free one. */
+  listen(at: Address | number, onSocket: (socket: TunnelSocket) => void): Promise<BoundListener>;
 }
 
 export type PhasesMs = Partial<Record<Phase, number>>;

@@ -45,6 +45,9 @@ interface Binding {
   grants: number;
 }
 
+const endpointOf = (at: Endpoint | number): Endpoint =>
+  typeof at === 'number' ? { host: '127.0.0.1', port: at } : at;
+
 /** The addresses at which a tunnel's host listens for us. */
 export class RemoteForwards {
   readonly #context: RemoteForwardsContext;
@@ -81,11 +84,12 @@ export class RemoteForwards {
     this.#bindings.get(formatAddress(at))?.listeners.at(-1)?.onIncoming(adopt, from);
   }
 
-  request(at: Endpoint, onIncoming: OnIncoming, signal?: AbortSignal): Promise<Forward> {
+  /** `at` may be a bare port, for loopback under any name that the host permits. */
+  request(at: Endpoint | number, onIncoming: OnIncoming, signal?: AbortSignal): Promise<Forward> {
     const { settings, silence } = this.#context;
     const error = (reason: 'timeout' | 'target-prohibited', message: string): TunnelError =>
       hostError(settings, reason, message, { phase: 'channel' });
-    const address = formatAddress(at);
+    const address = formatAddress(endpointOf(at));
 
     return boundedWait({
       signal,
@@ -113,13 +117,13 @@ export class RemoteForwards {
   }
 
   /** A grant that `answered` does not route is given back. */
-  #listen(at: Endpoint, answered: (granted: Binding | undefined) => void): void {
-    const asked = this.#bindingOf(at);
+  #listen(at: Endpoint | number, answered: (granted: Binding | undefined) => void): void {
+    const asked = this.#bindingOf(endpointOf(at));
     asked.unanswered++;
     this.#lastAnswer = new Promise((resolve) =>
       this.#context.connection.listen(at, (bound) => {
         asked.unanswered--;
-        // The two differ for port 0.
+        // The two differ for port 0, and may for a bare port.
         const granted = bound && this.#bindingOf(bound);
         if (granted) granted.grants++;
         answered(granted);

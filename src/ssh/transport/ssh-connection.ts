@@ -155,7 +155,7 @@ export class SshConnection implements Connection {
     this.#writer.hurry();
   }
 
-  listen(at: Endpoint, answered: (bound: Endpoint | undefined) => void): void {
+  listen(at: Endpoint | number, answered: (bound: Endpoint | undefined) => void): void {
     if (this.#events) this.#mux.listen(at, answered);
   }
 
@@ -234,6 +234,7 @@ export class SshConnection implements Connection {
       this.#mux.unimplemented(fields.uint32());
     } else if (type === MSG.DEBUG) {
       this.#writer.acknowledge();
+      this.#mux.noteDebug(payload);
     } else if (type === MSG.DISCONNECT) {
       fields.uint32();
       const description = readOptionalText(fields);
