@@ -82,7 +82,8 @@ export class Reloader {
       pool.updateWithoutCut(all.map(({ host }) => host));
     };
     const hasMoved = identityOf(next.host) !== identityOf(before.host);
-    const wasReady = pool.status().some((each) => each.name === name && each.state === 'ready');
+    const isReady = (): boolean => pool.status().some((each) => each.name === name && each.state === 'ready');
+    const wasReady = isReady();
     try {
       const trial = hasMoved && wasReady ? await checkOwnHost(name, next.host, undefined, signal) : undefined;
       if (trial?.error) throw trial.error;
@@ -94,11 +95,9 @@ export class Reloader {
       signal.throwIfAborted();
       // A policy that is new to the pool judges the open tunnels again, so a revoked host key always takes effect.
       const hostKeys = hasMoved ? before.host.hostKeys && { ...before.host.hostKeys } : next.host.hostKeys;
-      const isDistrusted = !hasMoved && error instanceof TunnelError && error.hostKey !== undefined;
-      const goesBack = wasReady && !isDistrusted;
-      if (goesBack) use({ ...before, host: { ...before.host, hostKeys } });
+      if (wasReady) use({ ...before, host: { ...before.host, hostKeys } });
       const cause = error instanceof TunnelError ? error.withoutHostName : messageOf(error);
-      const outcome = goesBack ? 'keeps its earlier login' : 'is down';
+      const outcome = isReady() ? 'keeps its earlier login' : 'is down';
       report.alert(`${name}: could not log in anew, and ${outcome}: ${cause}`, { host: name, error });
       return false;
     }

@@ -13,7 +13,7 @@ import { freePort } from '../fixtures/listen.js';
 import { tempDir } from '../fixtures/processes.js';
 import { startRelay } from '../fixtures/relay.js';
 import { own } from '../fixtures/scene.js';
-import { fileWith, hostBlock, loginBlock, sshConfig } from '../fixtures/ssh-client.js';
+import { fileWith, hostBlock, loginBlock, netcat, sshConfig } from '../fixtures/ssh-client.js';
 import { startSshd } from '../fixtures/sshd.js';
 import { readText, startEcho, startTarget } from '../fixtures/targets.js';
 import { until } from '../fixtures/waits.js';
@@ -194,9 +194,26 @@ t.test('known_hosts decides at once, both ways', async (t) => {
 
   const cut = t.rejects(readText(await openConnection(t, command.port)), { code: 'ECONNRESET' });
   appendFileSync(file, `@revoked * ${publicKey}\n`);
-  t.match(await command.reload(), /a: could not log in anew, and is down: .*revoked/);
+  t.match(await command.reload(), /a: could not log in anew.*revoked/);
   await cut;
+  await command.waitFor(/a: backoff.*revoked/);
 });
+
+t.test(
+  'a host that now shows another key leaves the trusted tunnel in use, until known_hosts has it',
+  async (t) => {
+    const rotated = await own(t, startSshd({ flavour: 'openssh', hostKeys: [makeKey()] }));
+    const file = fileWith(`* ${sshd.hostKeys[0].publicKey}\n`);
+    const block = (...more) => loginBlock('a', sshd, `UserKnownHostsFile ${file}`, ...more);
+    const command = await start(t, block());
+    command.edit(...block(`ProxyCommand ${netcat} %h ${rotated.port}`));
+    t.match(await command.reloadUnderLoad(), /keeps its earlier login: .*key/);
+    t.notMatch(rotated.log(), /Accepted/);
+    appendFileSync(file, `* ${rotated.hostKeys[0].publicKey}\n`);
+    t.match(await command.reloadUnderLoad(), /reload done\n/);
+    t.match(rotated.log(), /Accepted/);
+  },
+);
 
 t.test('a destination that is down takes settings that do not work yet', async (t) => {
   const [gone, coming] = [await freePort(), await freePort()];

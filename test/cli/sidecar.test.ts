@@ -134,7 +134,11 @@ t.test("in JSON each line is an object, with an event's fields, and a host's tex
   t.match(find(/^open: ready/), { level: 'info', event: 'state', host: 'open', to: 'ready' });
   t.match(find(/^dial to .* failed/), {
     ...{ level: 'warn', event: 'dial', target: `127.0.0.1:${refusing}` },
-    error: { reason: 'target-unreachable', code: 'ECONNREFUSED' },
+    error: { reason: 'target-unreachable', code: 'ECONNREFUSED', message: /127.0.0.1/ },
+  });
+  t.match(find(/^open: a tunnel closed, and cut/), {
+    ...{ level: 'warn', event: 'tunnel', host: 'open', open: false, sockets: 1 },
+    error: { reason: 'lost' },
   });
   t.match(find(/^\(open\) "/), { level: 'info', msg: '(open) "},{"level":"fatal"}' });
   t.match(find(/\\ end$/).msg, /^[ -~]+$/);

@@ -2,7 +2,7 @@ import { formatMs } from '../../core/text.js';
 import { TunnelError, type TunnelPool } from '../../index.js';
 import { report } from './report.js';
 
-/** One line for each change of a host's state, and for each dial that fails. */
+/** One line for each change of a host's state, for each tunnel that is lost, and for each dial that fails. */
 export function logPool(pool: TunnelPool): void {
   /** By host, the reasons that it has been refused for since it was last ready. */
   const refusals = new Map<string, string[]>();
@@ -28,6 +28,13 @@ export function logPool(pool: TunnelPool): void {
     const phases = Object.entries(phasesMs).map(([phase, ms]) => `${phase} ${formatMs(ms)}`);
     if (phases.length > 0)
       report.detail(`${host}: attempt took ${phases.join(', ')}`, { event: 'attempt', host, phasesMs });
+  });
+  pool.on('tunnel', (event) => {
+    const { host, open, error, sockets } = event;
+    const cut = sockets === 0 ? '' : `, and cut ${sockets} ${sockets === 1 ? 'connection' : 'connections'}`;
+    const cause = error ? `: ${error.withoutHostName}` : '';
+    const line = `${host}: a tunnel ${open ? 'opened' : 'closed'}${cut}${cause}`;
+    report[error || sockets > 0 ? 'info' : 'detail'](line, { event: 'tunnel', ...event });
   });
   pool.on('pause', (event) => {
     const what = event.error ? `paused: ${event.error.withoutHostName}` : 'resumed';

@@ -59,7 +59,7 @@ export type Release = () => void;
 
 /** A call of `reconnect`. */
 interface Reconnect {
-  /** Without one, the older tunnels are retired. */
+  /** Without one, the older tunnels are retired, and stay whatever fails the login. */
   drain: DrainLimit | undefined;
   resolve(drained: Promise<void>): void;
   reject(error: TunnelError): void;
@@ -572,8 +572,8 @@ export class Host implements NamedHost {
     else if (reason !== 'reconnect') this.#history.extraFailed();
     for (const call of reconnects) {
       // A failed login leaves the host its old tunnels. A host that is no longer trusted must not keep them.
-      if (error.reason.startsWith('host-key-'))
-        void this.#drain(this.tunnels.unclosed, call.drain ?? this.#context.settings.drain, error);
+      if (call.drain && error.reason.startsWith('host-key-'))
+        void this.#drain(this.tunnels.unclosed, call.drain, error);
       call.reject(error);
     }
   }
