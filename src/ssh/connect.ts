@@ -40,7 +40,7 @@ function ping(tunnel: SshTunnel): Promise<number> {
       }),
     start(resolve, reject) {
       const unwatch = tunnel.onStop(reject);
-      tunnel.liveness.ping(resolve);
+      tunnel.liveness.sendPing(resolve);
       return unwatch;
     },
   });

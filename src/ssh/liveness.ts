@@ -1,4 +1,5 @@
 import { MAX_TIMER_MS } from '../core/check.js';
+import { detached } from '../core/context.js';
 import { afterRunTime, afterWallTime, type Cancel } from '../core/time/clock.js';
 import type { Connection } from './connection.js';
 
@@ -15,6 +16,8 @@ const SURELY_FAR_MS = 150;
 
 export interface LivenessOptions {
   keepalive: { intervalMs: number; timeoutMs: number };
+  /** Whether it may send any. Default: true. */
+  pings?: boolean;
   /** An upper bound of the round trip, to go by until the first ping is back. */
   firstGuessMs: number;
   /** Asked once when keepalive's time is up: for how much longer something else may explain the silence. */
@@ -43,6 +46,7 @@ export class Liveness {
   #awaitingReplySince = 0;
   #previousRttMs = 0;
   #replies = 0;
+  #hasAnswered = false;
   #lastHeardAt = performance.now();
   #cancelKeepalive: Cancel | undefined;
   #awaitingByte = false;
@@ -72,6 +76,19 @@ export class Liveness {
     return this.#replies >= (plain ? 1 : QUIET_SAMPLES) ? this.baseRttMs : undefined;
   }
 
+  /**
+   * It sends no pings, and so takes the tunnel to be alive: they are off, or the host has answered a later request and
+   * never a ping. Some devices ignore them. A reply that comes after all ends this.
+   */
+  get pingless(): boolean {
+    return this.#options.pings === false || (this.#hasAnswered && this.#replies === 0);
+  }
+
+  /** The host has answered something that was sent after the first ping. */
+  answered(): void {
+    this.#hasAnswered = true;
+  }
+
   heard(): void {
     this.#lastHeardAt = performance.now();
     if (!this.#awaitingByte) return;
@@ -81,12 +98,19 @@ export class Liveness {
 
   /** Takes the first samples of the round trip, one after another, and only one if the host is near. */
   measure(samples = QUIET_SAMPLES): void {
-    this.ping(() => {
+    if (this.pingless) return;
+    this.sendPing(() => {
       if (samples > 1 && this.baseRttMs > NEAR_MS) this.measure(samples - 1);
     });
   }
 
+  /** While it is `pingless`, the time of a round trip stands in for the reply. */
   ping(replied?: (rttMs: number) => void, idle = false): void {
+    if (!this.pingless) this.sendPing(replied, idle);
+    else if (replied) detached(() => setTimeout(replied, this.baseRttMs, this.baseRttMs).unref());
+  }
+
+  sendPing(replied?: (rttMs: number) => void, idle = false): void {
     if (this.#pingsInFlight >= MAX_PINGS_IN_FLIGHT) return;
     const sentAt = performance.now();
     const trafficBefore = this.trafficBytes;
@@ -127,8 +151,8 @@ export class Liveness {
     const { intervalMs, timeoutMs } = this.#options.keepalive;
     // Tunnels that are due at about the same time ping in one turn. Waking up costs more than a ping does.
     const gridMs = intervalMs / GRID_STEPS;
-    const dueAt = this.#lastHeardAt + intervalMs;
     const now = performance.now();
+    const dueAt = (this.pingless ? now : this.#lastHeardAt) + intervalMs;
     if (dueAt > now) {
       const waitMs = Math.min(MAX_TIMER_MS, Math.ceil(Math.ceil(dueAt / gridMs) * gridMs - now));
       this.#cancelKeepalive = afterWallTime(waitMs, () => this.#keepAlive());

@@ -117,8 +117,12 @@ export interface Defaults {
   algorithms: Algorithms;
   deadlines: typeof DEADLINES;
   keepalive: typeof KEEPALIVE;
+  /** False for `keepalive: false`. The times of `keepalive` then only bound other waits. */
+  pings: boolean;
   rekey: { bytes: number | undefined; afterMs: number | undefined };
   resume?: typeof RESUME;
+  /** Its own options say `resume: false`, which a stranger's entry cannot undo. */
+  refusesResume?: boolean;
   hostNoDelay: boolean;
   onBanner?: (text: string, context: { host: string }) => unknown;
 }
@@ -169,6 +173,13 @@ function checkResume(value: unknown, base: Defaults['resume']): Defaults['resume
   return checkDurations('resume', value, base ?? RESUME);
 }
 
+function checkKeepalive(value: unknown, base: Defaults): Pick<Defaults, 'keepalive' | 'pings'> {
+  if (value === undefined || value === false)
+    return { keepalive: base.keepalive, pings: value ?? base.pings };
+  if (typeof value !== 'object') throw wrongValue('keepalive', 'false or an object', value);
+  return { keepalive: checkDurations('keepalive', value, base.keepalive), pings: true };
+}
+
 /** Checks an `auth` option with the keyring of `base`. */
 export function loginsOf(base: Defaults, given: unknown): Pick<Defaults, 'logins' | 'unlockKeys'> {
   return base.keyring.source(base.untrusted ? refuseEmptyPassword(given) : given);
@@ -192,9 +203,10 @@ function override(base: Defaults, given: GivenOptions): Defaults {
     addressRules: addressRulesOf(base, given.allowAddress),
     algorithms: checkAlgorithms(given.algorithms, base.algorithms),
     deadlines: checkDurations('deadlines', given.deadlines, base.deadlines),
-    keepalive: checkDurations('keepalive', given.keepalive, base.keepalive),
+    ...checkKeepalive(given.keepalive, base),
     rekey: checkRekey(given.rekey, base.rekey),
     resume: checkResume(given.resume, base.resume),
+    refusesResume: given.resume === false,
     hostNoDelay: optional('hostNoDelay', given.hostNoDelay, checkBoolean) ?? base.hostNoDelay,
     onBanner: optional('onBanner', given.onBanner, checkFunction) ?? base.onBanner,
   };
@@ -216,6 +228,7 @@ export function checkDefaults(given: GivenOptions, entries: 'trusted' | 'untrust
     algorithms: DEFAULT_ALGORITHMS,
     deadlines: DEADLINES,
     keepalive: KEEPALIVE,
+    pings: true,
     rekey: { bytes: undefined, afterMs: undefined },
     hostNoDelay: false,
   };
@@ -329,6 +342,8 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
       'resume',
       "belongs on the final host, whose sockets then outlive a jump host's loss too",
     );
+  if (own.resume && !own.pings)
+    throw optionError('resume', 'needs keepalive, whose pings tell when a connection has to be replaced');
   if (bounds) checkWithinLimits({ ...own, hostname }, { ...bounds, resume: bounds.resume ?? RESUME });
   const username = own.username ?? processUser();
   const address = formatAddress({ host: hostname, port: own.port });
@@ -402,14 +417,15 @@ export function hostKeyContextOf(
   };
 }
 
+/** For how long keepalive lets a tunnel be without a byte. */
+export function silenceLimitOf({ keepalive }: Pick<HostSettings, 'keepalive'>): number {
+  return Math.min(keepalive.intervalMs + keepalive.timeoutMs, MAX_TIMER_MS);
+}
+
 /** A rekey may wait in silence behind an upload on a slow link, or through a pause, so it gets as long as those do. */
-export function rekeyLimitsOf({
-  rekey,
-  deadlines,
-  keepalive,
-  resume,
-}: HostSettings): Defaults['rekey'] & { deadlineMs: number } {
-  const silenceMs = Math.min(keepalive.intervalMs + keepalive.timeoutMs + (resume?.forMs ?? 0), MAX_TIMER_MS);
+export function rekeyLimitsOf(settings: HostSettings): Defaults['rekey'] & { deadlineMs: number } {
+  const { rekey, deadlines, resume } = settings;
+  const silenceMs = Math.min(silenceLimitOf(settings) + (resume?.forMs ?? 0), MAX_TIMER_MS);
   return { ...rekey, deadlineMs: Math.max(deadlines.handshakeMs, silenceMs) };
 }
 

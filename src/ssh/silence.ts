@@ -129,7 +129,7 @@ export class SilenceDetector {
   }
 
   wrote(): void {
-    if (this.#unfollowedWriteAt !== undefined) return;
+    if (this.#unfollowedWriteAt !== undefined || this.#liveness.pingless) return;
     this.#unfollowedWriteAt = performance.now();
     this.#unconfirmedWriteAt ??= this.#unfollowedWriteAt;
     this.#schedule();
@@ -138,7 +138,7 @@ export class SilenceDetector {
   /** A socket has opened, or has sent or received bytes. */
   moved(): void {
     this.#lullSteps = 0;
-    if (this.#options) this.#cancelLull ??= this.#awaitLull(this.#options);
+    if (this.#options && !this.#liveness.pingless) this.#cancelLull ??= this.#awaitLull(this.#options);
   }
 
   heard(bytes: number): void {
@@ -161,9 +161,9 @@ export class SilenceDetector {
 
   /** Whether the tunnel can be trusted with a request. One that has been quiet must answer a ping first. */
   confirm(): boolean | Promise<boolean> {
-    const { lastHeardAt, baseRttMs } = this.#liveness;
+    const { lastHeardAt, baseRttMs, pingless } = this.#liveness;
     const quiet = performance.now() - lastHeardAt > Math.max(QUIET_MS, QUIET_ROUND_TRIPS * baseRttMs);
-    return !this.#options || this.silent || !quiet ? !this.silent : this.test();
+    return !this.#options || this.silent || !quiet || pingless ? !this.silent : this.test();
   }
 
   /** Pings now, and gives whether the tunnel is alive. */
@@ -192,7 +192,7 @@ export class SilenceDetector {
       Math.max(oldest?.since ?? Infinity, this.#testEndedAt),
       this.#unfollowedWriteAt ?? Infinity,
       // An upload that is held up writes nothing more.
-      this.#uploads.unconfirmedBytes > 0 ? this.#liveness.lastHeardAt : Infinity,
+      this.#uploads.unconfirmedBytes > 0 && !this.#liveness.pingless ? this.#liveness.lastHeardAt : Infinity,
     );
     if (since === Infinity) return;
     const leftMs = since + this.#hedgeMs(options) - performance.now();
@@ -231,6 +231,7 @@ export class SilenceDetector {
     const replacedMs = Math.max(options.replacedMs, behindUpload ? options.timeoutMs : 0);
     detached(() => {
       this.#liveness.ping((rttMs) => {
+        if (this.#liveness.pingless) this.answered();
         this.#reportSlow(slowSince);
         replied?.(rttMs);
       });

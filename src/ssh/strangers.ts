@@ -10,8 +10,10 @@ interface Limits {
   algorithms: Algorithms;
   deadlines: Numbers;
   keepalive: Numbers;
+  pings: boolean;
   rekey: Numbers;
   resume?: Numbers;
+  refusesResume?: boolean;
 }
 
 /** Below these, one host's pings or key exchanges would keep the process busy. A pool may set its own lower. */
@@ -52,6 +54,11 @@ export function refuseAgent(auth: unknown): unknown {
 export function checkWithinLimits(host: Limits & { hostname: string }, pool: Limits): void {
   if (host.hostname.includes('%'))
     throw optionError('host', 'has a zone, which names an interface of this machine');
+
+  if (host.resume && pool.refusesResume)
+    throw optionError('resume', "is off in the pool's own options, so one host may not turn it on");
+  if (!host.pings && pool.pings)
+    throw optionError('keepalive', "is on in the pool's own options, so one host may not turn it off");
 
   // Where the pool leaves one of a group unset, this takes its place.
   const fallbacks = {

@@ -1,6 +1,5 @@
 import type { Duplex } from 'node:stream';
 import { ignore } from '../core/callback.js';
-import { MAX_TIMER_MS } from '../core/check.js';
 import { afterRunTime, type Cancel } from '../core/time/clock.js';
 import type { DrainLimit } from '../core/dialer.js';
 import { hostError, restate, type TunnelError } from '../core/errors.js';
@@ -20,13 +19,18 @@ import { SessionQueue } from './channels/session-queue.js';
 import { WindowNudge } from './flow/host-delay.js';
 import { isOpenSshBefore10 } from './quirks.js';
 import { SendScheduler } from './flow/send-scheduler.js';
-import type { HostSettings } from './settings.js';
+import { type HostSettings, silenceLimitOf } from './settings.js';
 import type { PoolResources } from './resources.js';
 import { SilenceDetector } from './silence.js';
 import type { Tunnel } from './types.js';
 import { WindowTuner } from './flow/window-tuner.js';
 
 const log = logger('ssh');
+
+/** How long the first ping may go unanswered before the host is asked in another way. */
+const KNOCK_MS = 5000;
+/** No socket can be at this path. A host refuses it, if only because it does not know this kind of channel. */
+const NOWHERE = { path: '/' };
 
 type State =
   | { name: 'open' }
@@ -109,7 +113,7 @@ export class SshTunnel {
   readonly #channels = new Set<Channel>();
   /** The closed sockets whose last bytes are on their way. */
   readonly #delivering = new Set<Channel>();
-  readonly #cancelFirstAnswer: Cancel;
+  #cancelFirstAnswer: Cancel;
   #resolveAnswered!: (answered: boolean) => void;
   readonly #onStop = new Set<(error: TunnelError) => void>();
   /** `#channels` also has those that we have closed, until the host confirms it. */
@@ -138,15 +142,20 @@ export class SshTunnel {
     this.info = info;
     this.closed = new Promise((resolve) => (this.#resolveClosed = resolve));
     this.answered = new Promise((resolve) => (this.#resolveAnswered = resolve));
-    const silenceMs = Math.min(settings.keepalive.intervalMs + settings.keepalive.timeoutMs, MAX_TIMER_MS);
+    const silenceMs = silenceLimitOf(settings);
     const firstAnswerMs = Math.max(settings.deadlines.dialMs, silenceMs);
-    this.#cancelFirstAnswer = afterRunTime(firstAnswerMs, () =>
-      this.giveUp(`the host accepted the login, and then answered nothing for ${formatMs(firstAnswerMs)}`),
-    );
-    const lookups = (this.#lookups = new NameLookups(resources.answeredNames, settings.keepalive));
+    const knockMs = Math.min(KNOCK_MS, settings.keepalive.timeoutMs);
+    this.#cancelFirstAnswer = afterRunTime(knockMs, () => {
+      this.#knock();
+      this.#cancelFirstAnswer = afterRunTime(firstAnswerMs - knockMs, () =>
+        this.giveUp(`the host accepted the login, and then answered nothing for ${formatMs(firstAnswerMs)}`),
+      );
+    });
+    const lookups = (this.#lookups = new NameLookups(resources.answeredNames, silenceMs));
 
     const liveness = (this.liveness = new Liveness(connection, {
       keepalive: settings.keepalive,
+      pings: settings.pings,
       // Each of these takes a round trip at least.
       firstGuessMs: Math.min(info.phasesMs.handshake ?? 0, info.phasesMs.auth ?? 0),
       replied: () => {
@@ -243,6 +252,7 @@ export class SshTunnel {
     });
     underlay?.watch(() => this.#onPauseChange());
     liveness.measure();
+    if (!settings.pings) this.#onAnswer();
   }
 
   /** Why it takes no new work, if it does not. */
@@ -457,10 +467,19 @@ export class SshTunnel {
     if (this.silent) for (const channel of this.#channels) channel.tell('silent');
   }
 
+  /** Tells a host that ignores pings from one that answers nothing. */
+  #knock(): void {
+    this.#connection.open(NOWHERE, 0, (result) => {
+      if (!('code' in result)) result.close();
+      this.#onAnswer();
+    });
+  }
+
   /** The host has reacted to something that we sent. */
   #onAnswer(): void {
     if (!this.hasAnswered) {
       this.hasAnswered = true;
+      this.liveness.answered();
       this.#cancelFirstAnswer();
       this.#resolveAnswered(true);
     }

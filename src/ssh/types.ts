@@ -64,13 +64,18 @@ export interface TunnelOptions {
     /** In a pool, how long a dial or a command waits while no host can take it. Default: until its deadline. */
     waitMs?: number;
   };
-  /** A ping follows `intervalMs` of silence (15 s). The tunnel is lost after `timeoutMs` more (10 s). */
-  keepalive?: {
-    intervalMs?: number;
-    timeoutMs?: number;
-    /** In a pool, how long after its ping a silent tunnel is lost, once another answers. Default: `timeoutMs`. */
-    replacedMs?: number;
-  };
+  /**
+   * A ping follows `intervalMs` of silence (15 s). The tunnel is lost after `timeoutMs` more (10 s). With `false` no ping
+   * is sent, so only TCP notices a dead link. A host that ignores every ping is treated so by itself.
+   */
+  keepalive?:
+    | false
+    | {
+        intervalMs?: number;
+        timeoutMs?: number;
+        /** In a pool, how long after its ping a silent tunnel is lost, once another answers. Default: `timeoutMs`. */
+        replacedMs?: number;
+      };
   /** When to change the keys, if the host has not done so. */
   rekey?: {
     /** In either direction. Default, and at most: the cipher's safe limit, 64 GiB for AES and 1 GiB for any other. */

@@ -214,7 +214,8 @@ export class TunnelSet {
     this.#events.changed();
     if (!tunnel.overdue) return;
     for (const other of this.members)
-      if (other !== tunnel) this.#loseIfAnswered(tunnel, (replied) => other.testPing(replied));
+      if (other !== tunnel && !other.liveness.pingless)
+        this.#loseIfAnswered(tunnel, (replied) => other.testPing(replied));
     // Until its first answer, a host may only be slow to start a session. No other host can tell.
     if (tunnel.hasAnswered && !member.cancelInquiry) this.#askWitnesses(member);
   }
@@ -225,7 +226,8 @@ export class TunnelSet {
     member.cancelInquiry = undefined;
     if (!tunnel.overdue) return;
     const witness = this.#events.witness();
-    if (witness) this.#loseIfAnswered(tunnel, (replied) => witness.liveness.ping(replied));
+    if (witness && !witness.liveness.pingless)
+      this.#loseIfAnswered(tunnel, (replied) => witness.liveness.ping(replied));
     member.cancelInquiry = backgroundTimer(WITNESS_MS, () => this.#askWitnesses(member));
   }
 

@@ -16,9 +16,9 @@ export class NameLookups {
   readonly #limitMs: number;
   readonly #unanswered = new Set<{ name: string; sentAt: number }>();
 
-  constructor(answered: AnsweredNames, keepalive: { intervalMs: number; timeoutMs: number }) {
+  constructor(answered: AnsweredNames, silenceLimitMs: number) {
     this.#answered = answered;
-    this.#limitMs = Math.min(LOOKUP_MS, keepalive.intervalMs + keepalive.timeoutMs);
+    this.#limitMs = Math.min(LOOKUP_MS, silenceLimitMs);
   }
 
   /** For how much longer a lookup may explain the tunnel's silence. One that another tunnel has got through explains none. */

@@ -24,6 +24,7 @@ class MemoryConnection {
   /** Whether the world ever harmed it. */
   faulted = false;
   pings = 0;
+  ignoresPings = false;
   channels = new Set();
   /** The hosts that it was asked to reach. */
   targets = new Set();
@@ -56,10 +57,11 @@ class MemoryConnection {
 
   ping(replied) {
     this.pings++;
-    this.#send(replied);
+    if (!this.ignoresPings) this.#send(replied);
   }
 
-  open({ host, port }, _windowBytes, answered) {
+  open({ host, port, path }, _windowBytes, answered) {
+    if (path) return this.#send(() => answered({ code: 3, description: 'unknown kind' }));
     this.targets.add(host);
     const sickness = this.sickness();
     if (host === HANGING_NAME) this.hold(LOOKUP_MS);

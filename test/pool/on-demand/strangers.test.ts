@@ -196,6 +196,7 @@ t.test("data may tighten the pool's limits, and loosen none", async (t) => {
     ['keepalive.replacedMs', { keepalive: { replacedMs: NEVER_MS } }],
     ['keepalive.intervalMs', { keepalive: { intervalMs: NEVER_MS } }],
     ['keepalive.intervalMs', { keepalive: { intervalMs: 1 } }],
+    ['keepalive', { keepalive: false }],
     ['rekey.afterMs', { rekey: { afterMs: 3_600_001 } }],
     ['rekey.afterMs', { rekey: { afterMs: 1 } }],
     ['rekey.bytes', { rekey: { bytes: 16 } }],
@@ -220,6 +221,12 @@ t.test("data may tighten the pool's limits, and loosen none", async (t) => {
     algorithms: { hostKey: ['ssh-ed25519'] },
     jump: [sshd.address],
   });
+});
+
+t.test('data cannot turn resume on in a pool that has turned it off', async (t) => {
+  const pool = poolFor(t, { allowAddress, resume: false });
+  for (const resume of [true, {}, { forMs: 5000 }]) await refuses(t, pool, { resume }, 'resume');
+  await serves(t, pool, { resume: false });
 });
 
 t.test("a host needs a user name, and never gets the process's", async (t) => {
