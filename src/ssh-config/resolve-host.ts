@@ -83,7 +83,7 @@ async function resolveHop(
     port,
     username: optional(`the User of ${name}`, settings.get('user')?.[0], checkUsername),
     hostKeys: await hostKeysOf(name, settings),
-    ...timesOf(settings),
+    ...timesOf(settings, options),
     ...rekeyOf(settings),
     ...(familyOf(settings) !== 0 && { [ADDRESS_FAMILY]: familyOf(settings) }),
     ...(await algorithmsOf(name, settings, readDefaults, context.onWarning)),
@@ -103,7 +103,7 @@ function addressOf(name: string, settings: SshSettings): { host: string; port: n
   };
 }
 
-function timesOf(settings: SshSettings): Pick<HostOptions, 'deadlines' | 'keepalive'> {
+function timesOf(settings: SshSettings, options: string[]): Pick<HostOptions, 'deadlines' | 'keepalive'> {
   const msOf = (keyword: string): number =>
     Math.min(Number(valueOf(settings, keyword) ?? 0) * 1000, MAX_TIMER_MS);
   const connectMs = msOf('connecttimeout');
@@ -111,7 +111,10 @@ function timesOf(settings: SshSettings): Pick<HostOptions, 'deadlines' | 'keepal
   const count = Math.max(1, Number(valueOf(settings, 'serveralivecountmax') ?? 3));
   // Debian's ssh sets this interval by itself under BatchMode. It would leave a dead tunnel up for 20 minutes.
   const isUnchosen = intervalMs === 300_000 && isOn(settings, 'batchmode');
+  // ssh -G prints 0 for its default too, so only a 0 among the options is known to be chosen.
+  const isOff = intervalMs === 0 && options.some((option) => /^\s*ServerAliveInterval\b/i.test(option));
   return {
+    ...(isOff && { keepalive: false }),
     ...(connectMs > 0 && { deadlines: { connectMs, versionMs: connectMs, handshakeMs: connectMs } }),
     ...(intervalMs > 0 &&
       !isUnchosen && { keepalive: { intervalMs, timeoutMs: Math.min(intervalMs * count, MAX_TIMER_MS) } }),

@@ -70,6 +70,7 @@ t.test('maps ConnectTimeout and ServerAlive*', async (t) => {
     keepalive: { intervalMs: 30_000, timeoutMs: 60_000 },
   });
   t.same(await timesOf('BatchMode=yes'), { deadlines: undefined, keepalive: undefined }, 'our defaults stay');
+  t.equal((await timesOf('serveraliveinterval 0')).keepalive, false);
 });
 
 t.test('expands tokens and variables in paths, which may hold spaces', async (t) => {
