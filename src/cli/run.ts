@@ -37,7 +37,10 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
     if (!signal.aborted) onSignal(name);
   };
   const onReload = (name: NodeJS.Signals): void => {
-    if (signal.aborted) return ignoreSignal(name);
+    if (signal.aborted) {
+      ignoreSignal(name);
+      return;
+    }
     report.info(`${name}: reading the configuration and the keys again`);
     reloader.request();
   };

@@ -1,5 +1,5 @@
 // The arguments of -L, -R and -D, read as ssh reads them.
-import { checkHostname, formatAddress, type Endpoint } from '../../core/address.js';
+import { checkHostname, checkTargetHost, formatAddress, type Endpoint } from '../../core/address.js';
 import { UsageError } from './usage-error.js';
 
 /** With no host the default applies, and `*` is every interface. */
@@ -77,13 +77,13 @@ export function parseTarget(flag: string, spec: string): Endpoint {
   if (!host || host.startsWith('/') || port === undefined || rest.length > 0) {
     throw wrongShape(label, 'host:port, or the path of a unix socket', fields);
   }
-  return { host: hostOf(label, host.trim()), port: portOf(label, port, 1) };
+  return { host: hostOf(label, host, checkTargetHost), port: portOf(label, port, 1) };
 }
 
 /** Catches at the start what would else fail at every dial. */
-function hostOf(label: string, field: string): string {
+function hostOf(label: string, field: string, check = checkHostname): string {
   try {
-    return checkHostname(label, field);
+    return check(label, field.trim());
   } catch {
     throw new UsageError(`${label}: "${field}" is not a host name or an IP address`);
   }
@@ -100,9 +100,11 @@ export function parseForward(flag: ForwardFlag, spec: string, label = `${flag} $
   const listen = bindOf(label, isSocks ? fields : fields.slice(0, toPath ? -1 : -2));
   if (!listen) throw wrongShape(label, SHAPES[flag], fields);
   if (isSocks) return { label, side, listen, to: 'socks' };
+  // Only the SSH host interprets the target of a -L. That of a -R is looked up here.
+  const check = side === 'local' ? checkTargetHost : checkHostname;
   const to = toPath
     ? { path: last }
-    : { host: hostOf(label, beforeLast.trim()), port: portOf(label, last, 1) };
+    : { host: hostOf(label, beforeLast, check), port: portOf(label, last, 1) };
   return { label, side, listen, to };
 }
 
