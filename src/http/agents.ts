@@ -1,8 +1,9 @@
-import http from 'node:http';
+import type http from 'node:http';
 import https from 'node:https';
 import type { Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
 import { checkDialer, type Dialer } from '../core/dialer.js';
+import { nodeHttp } from '../core/node-http.js';
 import { checkCall, openPlain, openSecure, targetOf } from './connection.js';
 import { checkKeptSockets, closeOnDrain } from './kept-sockets.js';
 
@@ -47,7 +48,7 @@ function connectBy<Agent extends http.Agent>(
 export function httpAgent(dialer: Dialer, options?: http.AgentOptions): http.Agent {
   checkDialer('dialer', dialer);
   checkCall('httpAgent', 'the options of httpAgent', options);
-  return connectBy(new http.Agent(agentOptions(options)), (request) =>
+  return connectBy(new (nodeHttp().Agent)(agentOptions(options)), (request) =>
     openPlain(dialer, targetOf(request), fail),
   );
 }

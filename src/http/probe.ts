@@ -1,9 +1,10 @@
-import http from 'node:http';
+import type http from 'node:http';
 import https from 'node:https';
 import type { ConnectionOptions } from 'node:tls';
 import { configError, wrongValue } from '../core/check.js';
 import type { Probe } from '../core/dialer.js';
 import { codeOf, TunnelError } from '../core/errors.js';
+import { nodeHttp } from '../core/node-http.js';
 import { clip } from '../core/text.js';
 import { httpAgent, httpsAgent } from './agents.js';
 import { checkCall } from './connection.js';
@@ -38,7 +39,7 @@ export function httpProbe(url: string | URL, tls?: ConnectionOptions): Probe {
     // A connection that is kept would not show that the host can still open one.
     const agent = (secure ? httpsAgent : httpAgent)(dialer, { ...tls, keepAlive: false });
     const response = await new Promise<http.IncomingMessage>((resolve, reject) => {
-      (secure ? https : http)
+      (secure ? https : nodeHttp())
         .get(target, { agent, signal }, resolve)
         .on('upgrade', resolve)
         .on('error', (error) => reject(signal.aborted ? (signal.reason as unknown) : explain(error)));

@@ -8,6 +8,7 @@ import { ignore } from '../core/callback.js';
 import { checkObject, MAX_TIMER_MS } from '../core/check.js';
 import { TunnelError } from '../core/errors.js';
 import { KEEPER_COMMAND } from '../resume/keeper-command.js';
+import { hasWebAssembly } from '../ssh/transport/algorithms.js';
 import type { HostOptions } from '../ssh/types.js';
 import { pinnedHostKeys } from '../trust/host-keys/pinned-host-keys.js';
 import { Forwards } from './forwards.js';
@@ -149,6 +150,11 @@ class Server {
 
 /** Starts an SSH server in this process, on loopback, for tests of how a program handles a failing host. It runs no commands. */
 export async function startTestHost(options?: TestHostOptions): Promise<TestHost> {
+  if (!(await hasWebAssembly))
+    throw new TunnelError(
+      'config',
+      'startTestHost needs WebAssembly. Run Node without --jitless and ulimit -v',
+    );
   const { targets } = checkObject('the options of startTestHost', options, ['targets']);
   const server = new Server(parseTargets(targets));
   await server.start();

@@ -1,4 +1,5 @@
-import { createServer, type RequestListener } from 'node:http';
+import type { RequestListener } from 'node:http';
+import { nodeHttp } from '../../core/node-http.js';
 import { boundListener } from '../../core/dialer.js';
 import { codeOf, messageOf } from '../../core/errors.js';
 import { printable } from '../../core/text.js';
@@ -71,7 +72,10 @@ export async function serveStatus(
       });
   };
   return openListener('--status', 'status', at, settings, async (listen) => {
-    const { address, servers, stop } = await bind(() => createServer(handler), await resolveListen(listen));
+    const { address, servers, stop } = await bind(
+      () => nodeHttp().createServer(handler),
+      await resolveListen(listen),
+    );
     const close = (): Promise<void> => {
       stop();
       for (const server of servers) server.closeAllConnections();

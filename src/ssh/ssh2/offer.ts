@@ -5,6 +5,9 @@ import { ignore } from '../../core/callback.js';
 import { certificateType } from '../../trust/keys/certificate.js';
 import { protocolOf } from './contract.js';
 
+// Whoever loads ssh2 must load this too.
+export { hasWebAssembly } from './webassembly.js';
+
 export const ML_KEM = 'mlkem768x25519-sha256';
 
 export type Algorithms = Record<'kex' | 'hostKey' | 'cipher' | 'mac', string[]>;

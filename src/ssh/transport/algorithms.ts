@@ -5,6 +5,7 @@ import { keyTypeOf } from '../../trust/keys/public-key.js';
 import { type Algorithms, DEFAULT_ALGORITHMS, SUPPORTED_ALGORITHMS } from '../ssh2/offer.js';
 
 export { type Algorithms, DEFAULT_ALGORITHMS };
+export { hasWebAssembly } from '../ssh2/offer.js';
 
 const KINDS = ['kex', 'hostKey', 'cipher', 'mac'] as const;
 

@@ -1,9 +1,13 @@
 // ssh2 has ChaCha20's Poly1305 in WebAssembly, which it starts as it loads.
+import { execFile } from 'node:child_process';
+import { join } from 'node:path';
+import { promisify } from 'node:util';
 import t from 'tap';
-import { makeKey } from '../fixtures/keys.js';
-import { own } from '../fixtures/scene.js';
-import { runScript } from '../fixtures/script.js';
-import { startSshd } from '../fixtures/sshd.js';
+import { makeKey } from '../../fixtures/keys.js';
+import { own } from '../../fixtures/scene.js';
+import { runScript } from '../../fixtures/script.js';
+import { loginBlock, sshConfig } from '../../fixtures/ssh-client.js';
+import { startSshd } from '../../fixtures/sshd.js';
 
 const CHACHA = 'chacha20-poly1305@openssh.com';
 const key = makeKey({ passphrase: 'open sesame' });
@@ -55,3 +59,23 @@ for (const [name, runtime] of Object.entries(RUNTIMES)) {
     },
   );
 }
+
+// tunnelpool/undici is left out: undici's own parser is WebAssembly.
+t.test('each entry point, and the command, loads alone under --jitless', async (t) => {
+  const run = async (...args) =>
+    (
+      await promisify(execFile)(process.execPath, ['--jitless', ...args], {
+        cwd: join(import.meta.dirname, '../../..'),
+      })
+    ).stdout;
+  const load = (name, then = "'loaded'") =>
+    run(
+      '--input-type=module',
+      '-e',
+      `const entry = await import('tunnelpool/${name}'); console.log(${then})`,
+    );
+  for (const name of ['http', 'proxy', 'ssh-config']) t.equal(await load(name), 'loaded\n', name);
+  t.match(await load('testing', 'await entry.startTestHost().catch(String)'), /needs WebAssembly/);
+  const config = sshConfig(...loginBlock('node', sshd));
+  t.match(await run('dist/cli/main.js', 'check', '-F', config, 'node'), /^node +ok/m);
+});
