@@ -152,17 +152,19 @@ t.test('a reader that stalls holds up its writer, and no other socket', async (t
   ]);
 });
 
-t.test(
-  'an upload that has ended arrives whole, though the pool closes before the target reads',
-  async (t) => {
-    const { pool } = await scene(t);
-    const { near, far } = await pair(t, pool);
-    await pipeline(seededStream(3 * MiB), near);
-    near.destroy();
-    await pool.close();
-    t.strictSame(await within(digestOf(far), 'the upload'), seededDigest(3 * MiB));
-  },
-);
+t.test('a finished upload arrives whole, though the pool closes first', async (t) => {
+  // A unix socket's buffer is small, so the host holds most of it.
+  const target = await own(
+    t,
+    startTarget(() => {}, { path: join(tempDir(), 'slow') }),
+  );
+  const { pool } = await scene(t, {}, { targets: { 'slow:1': target.address } });
+  const [[far], near] = await Promise.all([once(target.server, 'connection'), pool.dial('slow:1')]);
+  await pipeline(seededStream(MiB), near);
+  near.destroy();
+  await pool.close();
+  t.strictSame(await within(digestOf(far), 'the upload'), seededDigest(MiB));
+});
 
 t.test('a close by one side reaches the other', async (t) => {
   const { pool } = await scene(t);
