@@ -1,0 +1,63 @@
+// Runs the code of docs/gateway.md as it stands on the page.
+import { join } from 'node:path';
+import t from 'tap';
+import { knownHosts } from 'tunnelpool';
+import { startDns } from '../fixtures/dns.js';
+import { testGateway } from '../fixtures/gateways.js';
+import { freePort, listen } from '../fixtures/listen.js';
+import { saveBlocks } from '../fixtures/pages.js';
+import { startRelay } from '../fixtures/relay.js';
+import { NEVER_MS, own, poolOf, statesOf } from '../fixtures/scene.js';
+import { fileWith } from '../fixtures/ssh-client.js';
+import { startSshd } from '../fixtures/sshd.js';
+import { roundTrip, startEcho } from '../fixtures/targets.js';
+import { until, within } from '../fixtures/waits.js';
+
+const folder = saveBlocks(t, 'docs/gateway.md');
+const { createGateway } = await import(join(folder, 'gateway.js'));
+const { follow } = await import(join(folder, 'follow.js'));
+const sshd = await own(t, startSshd());
+const logged = [];
+console.error = (line) => logged.push(line);
+
+testGateway(t, sshd, async (t, { bastions, upstream, timeoutMs, waitMs }) => {
+  const pool = poolOf(t, sshd, { hosts: bastions, deadlines: { waitMs } });
+  const { address } = await own(t, listen(createGateway(pool, new URL(upstream), timeoutMs)));
+  return { url: `http://${address}` };
+});
+
+t.test("a pool follows a name's addresses", async (t) => {
+  const [echo, port] = [await own(t, startEcho()), await freePort('127.0.0.2')];
+  const [a, b] = ['127.0.0.2', '127.0.0.3'];
+  const [first, second] = await Promise.all([a, b].map((host) => own(t, startRelay(sshd, { host, port }))));
+  const names = { 'bastions.test': [a] };
+  await own(t, startDns(names));
+  const hostKeys = knownHosts({
+    files: [fileWith(`[bastions.test]:${port} ${sshd.hostKeys[0].publicKey}\n`)],
+  });
+  const pool = poolOf(t, sshd, { hosts: [], hostKeys, drainMs: NEVER_MS });
+  const stop = new AbortController();
+  t.teardown(() => stop.abort());
+  const following = follow(pool, { host: 'bastions.test', port }, stop.signal, 20);
+  const has = (states) => until(() => JSON.stringify(statesOf(pool)) === JSON.stringify(states));
+  const dial = (name) => pool.host(name).dial(echo.address);
+
+  await has({ [a]: 'ready' });
+  const kept = await dial(a);
+  names['bastions.test'] = [b, a, a];
+  await until(() => statesOf(pool)[b] === 'ready');
+  t.ok(second.connections.length > 0, 'each host connects to its own address');
+
+  delete names['bastions.test'];
+  await until(() => logged.some((error) => error.code === 'ENOTFOUND'));
+  t.strictSame(statesOf(pool), { [a]: 'ready', [b]: 'ready' }, 'a failed lookup removes nothing');
+
+  names['bastions.test'] = [b];
+  await until(() => statesOf(pool)[a] === 'draining');
+  t.equal(await roundTrip(kept), 'hello', 'a socket has outlived the updates, and finishes in the drain');
+  await has({ [b]: 'ready' });
+  await within(first.connections[0].clientClosed, 'the old tunnel to close');
+  t.equal(await roundTrip(await dial(b)), 'hello');
+  stop.abort();
+  await t.resolves(within(following, 'the loop to end'));
+});
