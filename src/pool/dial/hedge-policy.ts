@@ -19,7 +19,8 @@ export interface TryFacts {
 /** What else matters once a host has refused it. */
 export interface RefusalFacts {
   tries: readonly (TryFacts & {
-    ejection: EjectionState;
+    /** The host has failed this target where another reached it, and has not reached it since. */
+    knownSick: boolean;
     /** The host sits on this open, and has answered no other either. */
     unresponsive: boolean;
     /** Its tunnel was full, and it is opening another. */
@@ -46,14 +47,16 @@ type Preference = (ejection: EjectionState, load: number) => boolean;
 
 const anyHost: Preference = () => true;
 const notEjected: Preference = (ejection) => ejection === 'clean' || ejection === 'suspect';
+const timedOut: Preference = (ejection) => ejection === 'timed-out';
 const clean: Preference = (ejection) => ejection === 'clean';
 const cleanAndInUse: Preference = (ejection, load) => ejection === 'clean' && load > 0;
 
 /** Which hosts to look for, in turn. Sick hosts are the least loaded, so the fewer tries are left, the more one must show. */
 export function preferencesAfter(failed: number): Preference[] {
   if (triedEnough(failed)) return [];
-  if (failed === 0) return [notEjected, anyHost];
-  return [...(triedEnough(failed + 1) ? [cleanAndInUse] : []), clean, notEjected, anyHost];
+  // Or hosts that refuse at once would take every try, and one that was slow once would never get another.
+  if (triedEnough(failed + 1)) return [cleanAndInUse, clean, timedOut, notEjected, anyHost];
+  return [...(failed > 0 ? [clean] : []), notEjected, timedOut, anyHost];
 }
 
 /** For a dial that was refused, and that no other tunnel can take now. After `wait-briefly` it is asked again. */
@@ -66,11 +69,12 @@ export function afterRefusal({
   // A host that sits on an open may have a slow target.
   if (tries.some((each) => each.makingRoom || (each.open === 'live' && !(targetDown && each.unresponsive))))
     return 'wait';
+  // The word of hosts that are known to fail this target says nothing of it, so any other host is worth waiting for.
+  const isDoubtful = tries.every(({ failure, knownSick }) => failure === 'none' || knownSick);
   const onSilentTunnel = tries.some(({ open, failure }) => open !== 'none' && failure === 'none');
-  if (!graceOver && (onSilentTunnel || untried.includes('soon'))) return 'wait-briefly';
-  // A host that is down is awaited only if those that refused are known to fail this target.
-  const knownSick = tries.every(({ failure, ejection }) => failure === 'none' || ejection === 'ejected');
-  return untried.some((host) => (knownSick ? host !== 'hopeless' : host === 'busy'))
-    ? 'wait-briefly'
-    : 'give-up';
+  const isWorthIt =
+    untried.includes('busy') ||
+    ((onSilentTunnel || untried.includes('soon')) && (isDoubtful || !graceOver)) ||
+    (untried.includes('down') && isDoubtful);
+  return isWorthIt ? 'wait-briefly' : 'give-up';
 }

@@ -176,7 +176,7 @@ export class HedgedDial {
     const step = afterRefusal({
       tries: this.#tries.map((record) => ({
         ...factsOf(record),
-        ejection: this.#ejectionOf(record.host),
+        knownSick: !!this.#target && this.#context.outliers.isKnownSick(this.#target, record.host),
         unresponsive: [...record.opens.keys()].every((tunnel) => isUnresponsive(tunnel, record)),
         makingRoom: record.failedOn?.full === true && record.host.attempt !== undefined,
       })),

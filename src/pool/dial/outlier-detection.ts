@@ -39,6 +39,12 @@ export class OutlierDetection {
     return overMs < MAX_EJECTION_MS ? 'suspect' : 'clean';
   }
 
+  /** Whether it was ejected lately, and has not reached the target since. While the others are down, nothing renews that. */
+  isKnownSick(target: Endpoint, host: Host): boolean {
+    const { ms = 0, until = 0 } = this.#find(target)?.ejections.get(host) ?? {};
+    return ms > 0 && performance.now() - until < MAX_EJECTION_MS;
+  }
+
   /** The target itself may be to blame, but the next dial should not spend all its tries on the same hosts. */
   suspect(target: Endpoint, host: Host): void {
     if (this.stateOf(target, host) === 'clean')

@@ -1,7 +1,7 @@
 import t from 'tap';
 import { afterRefusal, wantsAnother } from '../../../dist/pool/dial/hedge-policy.js';
 
-const pending = { open: 'live', failure: 'none', ejection: 'clean' };
+const pending = { open: 'live', failure: 'none', knownSick: false };
 const silent = { ...pending, open: 'silent' };
 const stalled = { ...pending, failure: 'stalled' };
 const refused = { ...pending, open: 'none', failure: 'refused' };
@@ -26,7 +26,7 @@ const TABLE = {
   ],
   'a full host opens a tunnel': [{ tries: [{ ...refused, makingRoom: true }] }, 'wait'],
   'the refusal is from a sick host': [
-    { tries: [{ ...refused, ejection: 'ejected' }], untried: ['down'] },
+    { tries: [{ ...refused, knownSick: true }], untried: ['down'] },
     'wait-briefly',
   ],
 };
