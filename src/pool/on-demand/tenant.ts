@@ -1,6 +1,7 @@
 import { onAbort } from '../../core/abort.js';
 import { type BoundListener, boundListener, type DrainLimit, ENDLESS_DRAIN } from '../../core/dialer.js';
 import { hostError, TunnelError } from '../../core/errors.js';
+import type { HostKey } from '../../core/host-key.js';
 import { formatMs } from '../../core/text.js';
 import type { Cancel } from '../../core/time/clock.js';
 import type { CallerLimits } from '../../core/time/deadline.js';
@@ -81,6 +82,23 @@ class Login implements Demand {
     // The loss of a silent tunnel does not undo the refusal of its replacement.
     if (!cause.retryable) this.lastingFailure = cause;
     if (isRefusedLogin(cause)) this.#context.refused(this.settings, cause);
+  }
+
+  /** A policy has failed the login. If it was another call's, and this call's accepts the key, it tries the same again. */
+  async idToRetry(
+    key: HostKey,
+    settings: HostSettings,
+    endsAt: number,
+    signal?: AbortSignal,
+  ): Promise<string | undefined> {
+    if (this.host?.tried === settings) return undefined;
+    const leftMs = Math.ceil(endsAt - performance.now()) + 1;
+    return (await acceptsKey(key, settings, leftMs, signal)) ? this.id : undefined;
+  }
+
+  /** A call's policy has refused a tunnel that others may be using. It gets one login of its own, which may meet a new key. */
+  idWithout({ fingerprint }: HostKey): string | undefined {
+    return this.id.includes(fingerprint) ? undefined : `${this.id} not ${fingerprint}`;
   }
 }
 
@@ -188,22 +206,18 @@ export class Tenant {
           return await work({ id: login.id, name: this.id, settings }, login, leftMs);
         } catch (thrown) {
           if (!(thrown instanceof TunnelError) || signal?.aborted) throw thrown;
-          const hasNoHost = thrown.reason === 'no-host';
+          const loginFailed = thrown.reason === 'no-host';
           const waitedMs = Math.min(deadlineMs, settings.deadlines.waitMs ?? Infinity);
-          const error = hasNoHost ? this.#explainNoHost(login, earlierError, waitedMs) : thrown;
-          const { hostKey } = error;
-          if (!hostKey || performance.now() >= endsAt) throw error;
-          // Either the login has failed by a policy, which may be another call's, and this call tries it again.
-          // Or this call's policy has refused a tunnel that others may be using. A login of its own may meet a new key.
-          const goesOn = hasNoHost
-            ? login.host?.tried !== settings &&
-              (await acceptsKey(hostKey, settings, Math.ceil(endsAt - performance.now()) + 1, signal))
-            : !login.id.includes(hostKey.fingerprint);
+          const error = loginFailed ? this.#explainNoHost(login, earlierError, waitedMs) : thrown;
+          if (!error.hostKey || performance.now() >= endsAt) throw error;
+          const nextId = loginFailed
+            ? await login.idToRetry(error.hostKey, settings, endsAt, signal)
+            : login.idWithout(error.hostKey);
           signal?.throwIfAborted();
           this.#group.closing.throwIfAborted();
-          if (!goesOn) throw error;
+          if (!nextId) throw error;
           const before = login;
-          login = this.#enter(hasNoHost ? login.id : `${login.id} not ${hostKey.fingerprint}`, user);
+          login = this.#enter(nextId, user);
           if (login !== before) this.#leave(before, user);
         }
       }

@@ -1,5 +1,4 @@
-import { detached } from '../../core/context.js';
-import { afterWallTime, type Cancel } from '../../core/time/clock.js';
+import { backgroundTimer, type Cancel } from '../../core/time/clock.js';
 import type { SendScheduler } from '../flow/send-scheduler.js';
 
 /** sshd reports what it has passed on in steps of 96 KiB, so this much may seem to be left when nothing is. */
@@ -93,15 +92,13 @@ export class Delivery {
   watch(check: () => void): void {
     if (this.#cancelCheck || this.givenUp) return;
     const [wasOnLink, arrivedBytes] = [this.onLink, this.#arrivedBytes];
-    this.#cancelCheck = detached(() =>
-      afterWallTime(CHECK_MS, () => {
-        // To wait behind other sockets' bytes, on a link that moves, is no stall.
-        this.#stillMs = wasOnLink && this.#arrivedBytes > arrivedBytes ? 0 : this.#stillMs + CHECK_MS;
-        this.#cancelCheck = undefined;
-        this.watch(check);
-        check();
-      }),
-    );
+    this.#cancelCheck = backgroundTimer(CHECK_MS, () => {
+      // To wait behind other sockets' bytes, on a link that moves, is no stall.
+      this.#stillMs = wasOnLink && this.#arrivedBytes > arrivedBytes ? 0 : this.#stillMs + CHECK_MS;
+      this.#cancelCheck = undefined;
+      this.watch(check);
+      check();
+    });
   }
 
   stop(): void {

@@ -1,7 +1,7 @@
 // When we start a rekey (RFC 4253, section 9), and how long any rekey may take.
 import { detached } from '../../core/context.js';
 import { formatMs } from '../../core/text.js';
-import { afterRunTime, afterWallTime, type Cancel } from '../../core/time/clock.js';
+import { afterRunTime, backgroundTimer, type Cancel } from '../../core/time/clock.js';
 
 const GIB = 2 ** 30;
 /** 16 kbit/s. A link that moves data more slowly is not working off a queue. */
@@ -93,7 +93,7 @@ export class RekeySchedule {
     const { afterMs } = this.#limits;
     this.#state = 'keyed';
     this.#cancelTimer?.();
-    if (afterMs) this.#cancelTimer = detached(() => afterWallTime(afterMs, () => this.#startSoon()));
+    if (afterMs) this.#cancelTimer = backgroundTimer(afterMs, () => this.#startSoon());
   }
 
   /** Bytes are counted from within ssh2's cipher, which must not be entered again from there. */
