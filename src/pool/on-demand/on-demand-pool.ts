@@ -58,7 +58,9 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
     super();
     const events = new Events(this);
     this.#settings = settings;
-    this.#checks = new TenantChecks(settings, open);
+    this.#checks = new TenantChecks(settings, open, (login) =>
+      this.#forgetRefusals((each) => each.endsWith(login)),
+    );
     this.#idle = new ExpiringMap(settings.idleMs, (tenant) => this.#dismissIdle(tenant));
     this.#context = {
       settings,
@@ -108,7 +110,7 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
     checkString('id', id);
     const drain = drainOf(options, this.#settings.drain);
     const prefix = JSON.stringify(id);
-    for (const each of this.#refusals.keys()) if (each.startsWith(prefix)) this.#refusals.delete(each);
+    this.#forgetRefusals((each) => each.startsWith(prefix));
     const tenants = this.#all().filter((tenant) => tenant.id === id);
     await settleAll(tenants.map((tenant) => this.#dismiss(tenant, drain, 'it was evicted')));
   }
@@ -136,6 +138,10 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
+  }
+
+  #forgetRefusals(matches: (refusalKey: string) => boolean): void {
+    for (const each of this.#refusals.keys()) if (matches(each)) this.#refusals.delete(each);
   }
 
   #all(): Tenant[] {

@@ -35,13 +35,15 @@ const LATE = new Error('the check is late');
 export class TenantChecks {
   readonly #settings: OnDemandSettings;
   readonly #open: OpenTunnel;
+  readonly #loggedIn: (login: string) => void;
   readonly #places: HostSemaphore;
   /** When each login that a host has just refused may be sent again. */
   readonly #holds = new ExpiringMap<string, number>(AFTER_REFUSAL_MS);
   readonly #closing = new AbortController();
   readonly #running = new Set<Promise<unknown>>();
 
-  constructor(settings: OnDemandSettings, open: OpenTunnel) {
+  constructor(settings: OnDemandSettings, open: OpenTunnel, loggedIn: (login: string) => void) {
+    this.#loggedIn = loggedIn;
     this.#settings = settings;
     this.#open = open;
     this.#places = new HostSemaphore(settings.maxHosts);
@@ -142,7 +144,10 @@ export class TenantChecks {
         phase,
       });
     } finally {
-      if (check.result.fingerprint) this.#holds.delete(login);
+      if (check.result.fingerprint) {
+        this.#holds.delete(login);
+        this.#loggedIn(login);
+      }
       for (const cleanUp of cleanUps) cleanUp();
     }
   }

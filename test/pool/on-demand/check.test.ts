@@ -154,6 +154,16 @@ t.test('it disturbs no tenant, even in a full pool', async (t) => {
   t.strictSame([states, pool.status().map(({ name }) => name)], [[], ['acme']]);
 });
 
+t.test("once a check has logged in, a tenant's calls no longer fail by an earlier refusal", async (t) => {
+  const pool = poolFor(t);
+  const { privateKey, publicKey } = await generateKeyPair();
+  const host = { ...bastion, auth: { privateKey } };
+  await t.rejects(pool.host('acme', host).dial(echo.address), { reason: 'auth' });
+  sshd.authorize(publicKey);
+  t.has(await pool.check(host), { ok: true });
+  t.equal(await roundTrip(await pool.host('acme', host).dial(echo.address)), 'hello');
+});
+
 t.test('at most maxHosts run at once, and limits.waitingDials wait', async (t) => {
   const pool = poolFor(t, { maxHosts: 1, limits: { waitingDials: 1 }, deadlines: { versionMs: NEVER_MS } });
   const silent = await own(t, startStall('silence'));
