@@ -1,27 +1,22 @@
 // Stands in for the customers: a real sshd for each, and one real PostgreSQL with a database and a user for each.
 import { randomUUID } from 'node:crypto';
-import { writeFileSync } from 'node:fs';
-import { join } from 'node:path';
 import pg from 'pg';
 import { startPostgres } from '../../../test/fixtures/databases.js';
-import { type Key, makeKey } from '../../../test/fixtures/keys.js';
+import { makeKey } from '../../../test/fixtures/keys.js';
 import { type Sshd, startSshd } from '../../../test/fixtures/sshd.js';
 import type { Settings } from '../service/settings.js';
 
 export interface Customer {
   /** The form, filled in correctly. */
   settings: Settings;
-  key: Key;
   bastion: Sshd;
-  /** From now on the bastion takes these keys, and no other. */
-  authorize(...keys: Key[]): void;
-  /** Puts a bastion with a new host key at the same address. It takes the first key only. */
+  /** Puts a bastion with a new host key at the same address. */
   rebuildBastion(): Promise<void>;
 }
 
 export interface Customers {
-  /** `config` has lines of sshd_config. */
-  add(name: string, config?: string[]): Promise<Customer>;
+  /** Its bastion takes `publicKey`. `config` has lines of sshd_config. */
+  add(name: string, publicKey: string, config?: string[]): Promise<Customer>;
   /** A connection as PostgreSQL's superuser, through no bastion. */
   admin: pg.Client;
   close(): Promise<void>;
@@ -35,39 +30,31 @@ export async function startCustomers(): Promise<Customers> {
   await admin.connect();
   const customers: Customer[] = [];
 
-  async function add(name: string, config: string[] = []): Promise<Customer> {
-    const [key, databasePassword, id] = [makeKey(), randomUUID(), pg.escapeIdentifier(name)];
+  async function add(name: string, publicKey: string, config: string[] = []): Promise<Customer> {
+    const [databasePassword, id] = [randomUUID(), pg.escapeIdentifier(name)];
     await admin.query(`create user ${id} password ${pg.escapeLiteral(databasePassword)}`);
     await admin.query(`create database ${id} owner ${id}`);
     await admin.query(`revoke connect on database ${id} from public`);
     const start = (at?: number): Promise<Sshd> =>
-      startSshd({ port: at, config, username: 'tunnel', hostKeys: [makeKey()] });
+      startSshd({ port: at, config, username: 'tunnel', hostKeys: [makeKey()], authorizedKeys: [publicKey] });
     const bastion = await start();
     const customer: Customer = {
-      key,
       bastion,
       settings: {
         bastionHost: bastion.host,
         bastionPort: bastion.port,
         bastionUser: bastion.username,
-        privateKey: key.privateKey,
         databaseHost: host,
         databasePort: port,
         databaseName: name,
         databaseUser: name,
         databasePassword,
       },
-      authorize(...keys) {
-        const lines = keys.map(({ publicKey }) => `${publicKey}\n`);
-        writeFileSync(join(customer.bastion.dir, '.ssh/authorized_keys'), lines.join(''));
-      },
       async rebuildBastion() {
         await customer.bastion.stop();
         customer.bastion = await start(bastion.port);
-        customer.authorize(key);
       },
     };
-    customer.authorize(key);
     customers.push(customer);
     return customer;
   }

@@ -7,15 +7,13 @@ export interface Settings {
   bastionHost: string;
   bastionPort: number;
   bastionUser: string;
-  privateKey: string;
-  passphrase?: string;
   /** As the bastion sees it. */
   databaseHost: string;
   databasePort: number;
   databaseName: string;
   databaseUser: string;
   databasePassword: string;
-  /** The bastion's key. A form sends it only to accept the `newHostKey` of an answer. */
+  /** The bastion's key. A form sends it to accept the `newHostKey` of an answer. */
   hostKey?: Pin;
 }
 
@@ -25,7 +23,6 @@ const PORTS = ['bastionPort', 'databasePort'] as const;
 const TEXTS = [
   'bastionHost',
   'bastionUser',
-  'privateKey',
   'databaseHost',
   'databaseName',
   'databaseUser',

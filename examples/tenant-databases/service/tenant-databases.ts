@@ -1,25 +1,30 @@
-import { randomUUID } from 'node:crypto';
 import pg from 'pg';
 import {
   createOnDemandPool,
   createSocket,
-  type HostKeyPolicy,
+  generateKeyPair,
+  type HostOptions,
   type OnDemandPool,
   type OnDemandPoolOptions,
   pinnedHostKeys,
-  type PoolEvents,
-  type TunnelSocket,
+  publicKeyOf,
+  type Remote,
 } from 'tunnelpool';
-import { explain, type Problem, problem } from './explain.js';
+import { explainCheck, explainThrown, type Problem } from './explain.js';
 import { missingFields, type Pin, type Settings } from './settings.js';
 
-export type Saved = Settings & { hostKey: Pin };
-export type Answer = { ok: true; hostKey: Pin } | Problem;
+export interface Tenant {
+  privateKey: string;
+  settings?: Settings;
+}
+
+/** Show `newHostKey`, and send it back as `hostKey` if the customer accepts it. */
+export type Answer = { ok: true } | (Problem & { newHostKey?: Pin });
 
 /** A `Map` fits. A real store encrypts what it holds. */
 export interface Store {
-  get(tenant: string): Saved | undefined | Promise<Saved | undefined>;
-  set(tenant: string, settings: Saved): unknown;
+  get(id: string): Tenant | undefined | Promise<Tenant | undefined>;
+  set(id: string, tenant: Tenant): unknown;
 }
 
 const DIAL_MS = 15_000;
@@ -34,76 +39,70 @@ export class TenantDatabases {
     this.#pool = createOnDemandPool({ allowAddress, deadlines: { dialMs: DIAL_MS } });
   }
 
-  /** Its errors are for your log. Only what `test` and `save` answer is fit for a customer. */
-  async query(tenant: string, sql: string, values?: unknown[]): Promise<pg.QueryResultRow[]> {
-    const saved = await this.#store.get(tenant);
-    if (!saved) throw new Error(`tenant ${JSON.stringify(tenant)} has no saved settings`);
-    const socket = this.#socket(`tenant:${tenant}`, saved, pinnedHostKeys([saved.hostKey]));
-    return runQuery(socket, saved, sql, values);
+  /** Call it once, when the customer signs up. */
+  async add(id: string): Promise<void> {
+    const { privateKey } = await generateKeyPair({ comment: 'tenant-databases' });
+    await this.#store.set(id, { privateKey });
   }
 
-  /** Tries the settings once. It saves nothing, and leaves the tenant's own tunnel alone. */
-  async test(tenant: string, settings: Settings): Promise<Answer> {
-    const missing = missingFields(settings);
-    if (missing.length > 0) return problem(missing, 'Fill this in. A port is a number from 1 to 65535.');
-    let hostKey = settings.hostKey ?? (await this.#store.get(tenant))?.hostKey;
-    const trustOnFirstUse: HostKeyPolicy = {
-      verify({ type, fingerprint }) {
-        hostKey ??= { type, fingerprint };
-        return hostKey.fingerprint === fingerprint;
-      },
-    };
+  /** The line that the customer adds to the bastion's authorized_keys. */
+  async publicKey(id: string): Promise<string> {
+    return publicKeyOf((await this.#get(id)).privateKey);
+  }
 
-    // A key of its own gives the test a fresh login, which it can close without harm to the tenant's queries.
-    const key = `test:${randomUUID()}`;
-    let socket: TunnelSocket | undefined;
-    // The pool would retry a bastion that is down until the dial's deadline, while the customer waits.
-    const stopAtFailure = ({ host, error }: PoolEvents['attempt']): void => {
-      if (host === key && error) socket?.destroy(error);
-    };
-    this.#pool.on('attempt', stopAtFailure);
+  /** Tests the settings, and saves them if they pass. */
+  async save(id: string, form: Settings): Promise<Answer> {
+    const fields = missingFields(form);
+    if (fields.length > 0) return { ok: false, fields, message: 'Fill this in. A port is from 1 to 65535' };
+    const { privateKey, settings: earlier } = await this.#get(id);
+    const settings = { ...form, hostKey: form.hostKey ?? earlier?.hostKey };
     try {
-      socket = this.#socket(
-        key,
-        settings,
-        hostKey === undefined ? trustOnFirstUse : pinnedHostKeys([hostKey]),
-      );
-      await runQuery(socket, settings, 'select 1');
-      // No query runs before a host key has been trusted.
-      return { ok: true, hostKey: hostKey as Pin };
+      const host = hostOf(settings, privateKey);
+      const target = { host: settings.databaseHost, port: settings.databasePort };
+      const { error, hostKey } = await this.#pool.check(host, { target });
+      if (hostKey && error?.reason.startsWith('host-key-')) {
+        const newHostKey = { type: hostKey.type, fingerprint: hostKey.fingerprint };
+        return { ...explainCheck(error), fields: ['hostKey'], newHostKey };
+      }
+      if (error) return explainCheck(error);
+      await runQuery(this.#pool.host(id, host), settings, 'select 1');
     } catch (error) {
-      return explain(error);
-    } finally {
-      this.#pool.off('attempt', stopAtFailure);
-      // It rejects if the bastion has stalled in the middle of the query, which the answer says already.
-      await this.#pool.evict(key, { drainMs: 0 }).catch(() => {});
+      return explainThrown(error);
     }
+    await this.#store.set(id, { privateKey, settings });
+    return { ok: true };
   }
 
-  /** Saves the settings if they pass the test. With a new private key or host key, this is the whole rotation. */
-  async save(tenant: string, settings: Settings): Promise<Answer> {
-    const answer = await this.test(tenant, settings);
-    if (answer.ok) await this.#store.set(tenant, { ...settings, hostKey: answer.hostKey });
-    return answer;
+  async query(id: string, sql: string, values?: unknown[]): Promise<pg.QueryResultRow[]> {
+    const { privateKey, settings } = await this.#get(id);
+    if (!settings) throw new Error(`tenant ${JSON.stringify(id)} has no saved settings`);
+    return runQuery(this.#pool.host(id, hostOf(settings, privateKey)), settings, sql, values);
   }
 
   close(): Promise<void> {
     return this.#pool.close();
   }
 
-  #socket(key: string, settings: Settings, hostKeys: HostKeyPolicy): TunnelSocket {
-    const { bastionHost: host, bastionPort: port, bastionUser: username, privateKey, passphrase } = settings;
-    const auth = { privateKey, passphrase };
-    return createSocket(this.#pool.host(key, { host, port, username, auth, hostKeys }));
+  async #get(id: string): Promise<Tenant> {
+    const tenant = await this.#store.get(id);
+    if (!tenant) throw new Error(`there is no tenant ${JSON.stringify(id)}`);
+    return tenant;
   }
 }
 
+function hostOf(settings: Settings, privateKey: string): HostOptions {
+  const { bastionHost: host, bastionPort: port, bastionUser: username, hostKey } = settings;
+  const hostKeys = hostKey === undefined ? undefined : pinnedHostKeys([hostKey]);
+  return { host, port, username, auth: { privateKey }, hostKeys };
+}
+
 async function runQuery(
-  socket: TunnelSocket,
+  bastion: Remote,
   settings: Settings,
   sql: string,
   values?: unknown[],
 ): Promise<pg.QueryResultRow[]> {
+  const socket = createSocket(bastion);
   const client = new pg.Client({
     stream: () => socket,
     host: settings.databaseHost,
