@@ -6,6 +6,7 @@ import { checkDialer, type Dialer } from '../core/dialer.js';
 import { asError, codeOf, restate, TunnelError } from '../core/errors.js';
 import { dropOldest } from '../core/weak-cache.js';
 import { checkCall, openPlain, openSecure, targetOf, type Fail, type HttpSocket } from './connection.js';
+import { forUndici } from './http2-frames.js';
 
 /** As in undici. */
 const MAX_CACHED_SESSIONS = 100;
@@ -125,8 +126,9 @@ export function undiciConnector(
     socket.on('error', ignore).once('error', onError);
     socket.once(origin.protocol === 'https:' ? 'secureConnect' : 'connect', () => {
       inUse = true;
-      closeOnDrain(socket);
-      callback(null, socket.off('error', onError));
+      const given = forUndici(socket.off('error', onError));
+      closeOnDrain(given);
+      callback(null, given);
     });
   };
 }

@@ -1,9 +1,10 @@
-import { type buildConnector, Client } from 'undici';
+import { type buildConnector, Client, errors } from 'undici';
 import { ignore } from '../core/callback.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
 import { afterRunTime } from '../core/time/clock.js';
 import type { HttpSocket } from '../http/connection.js';
+import { forUndici } from '../http/http2-frames.js';
 import type { Open, Origin } from '../http/undici-connector.js';
 import type { Attempt } from './exchange.js';
 
@@ -36,7 +37,8 @@ export class Connection {
   readonly #createdAt = performance.now();
   /** The Client may replace it, as when the target has closed it under a request that was not yet written. */
   #socket: HttpSocket | undefined;
-  #connected = false;
+  /** What the Client has of it, once it is connected. */
+  #given: HttpSocket | undefined;
   /** The Client has no room beside the attempts that it has. */
   #busy = false;
   /** It waits for a ping, and the Client does not have it yet. */
@@ -55,7 +57,7 @@ export class Connection {
 
   hasRoomFor(attempt: Attempt): boolean {
     if (this.state !== 'open' || this.#confirming) return false;
-    return this.#attempts.size === 0 || (this.#connected && !this.#busy && mayShare(attempt));
+    return this.#attempts.size === 0 || (!!this.#given && !this.#busy && mayShare(attempt));
   }
 
   /** Calls `refused` if the socket that it has kept turns out to be unfit. */
@@ -73,7 +75,7 @@ export class Connection {
     attempt.onOver = (upgraded) => {
       this.#attempts.delete(attempt);
       if (upgraded) {
-        this.#socket = undefined;
+        this.#socket = this.#given = undefined;
         this.retire();
       }
       this.#reviewSoon();
@@ -107,7 +109,7 @@ export class Connection {
   /** Not at once, since undici is in the middle of its parser when a response ends. */
   #reviewSoon(): void {
     queueMicrotask(() => {
-      const isWanted = this.state === 'open' && this.#connected;
+      const isWanted = this.state === 'open' && this.#given;
       if (this.#attempts.size === 0 && !isWanted) this.#close(ignore);
       this.#changed();
     });
@@ -118,12 +120,15 @@ export class Connection {
     if (this.state === 'closed') return;
     this.state = 'closed';
     for (const attempt of [...this.#attempts]) end(attempt);
-    this.#client.destroy().catch(ignore);
+    this.#given?.destroy(new errors.ClientDestroyedError());
     this.#socket?.destroy();
+    // undici fails an assertion if it is destroyed before it has seen an HTTP/2 socket with requests close.
+    setImmediate(() => void this.#client.destroy().catch(ignore));
     this.#reviewSoon();
   }
 
   #connect(origin: Origin & { host?: string }, done: buildConnector.Callback): void {
+    if (this.state === 'closed') return;
     const { open, connectTimeoutMs, h2c, client } = this.#settings;
     const secure = origin.protocol === 'https:';
     let dialed = false;
@@ -137,7 +142,7 @@ export class Connection {
       queueMicrotask(() => this.destroy(asError(thrown)));
       return;
     }
-    [this.#socket, this.#connected] = [socket, false];
+    [this.#socket, this.#given] = [socket, undefined];
 
     const onError = (error: Error): void => this.destroy(error);
     const onTimeout = (): void => {
@@ -149,16 +154,16 @@ export class Connection {
     socket.once('connect', () => (dialed = true));
     socket.once(secure ? 'secureConnect' : 'connect', () => {
       cancelTimeout();
-      this.#connected = true;
       if (h2c && !secure) Object.assign(socket, { alpnProtocol: 'h2' });
-      done(null, socket.off('error', onError));
+      this.#given = forUndici(socket.off('error', onError));
+      done(null, this.#given);
     });
     socket.on('draining', () => this.retire());
     socket.on('silent', () => this.#onSilent());
     socket.once('close', () => {
       cancelTimeout();
       if (this.#socket !== socket) return;
-      [this.#socket, this.#connected] = [undefined, false];
+      this.#socket = this.#given = undefined;
       this.#reviewSoon();
     });
   }

@@ -23,6 +23,7 @@ const PROGRAM = `
   import https from 'node:https';
   import { text } from 'node:stream/consumers';
   import { httpAgent, httpProbe, httpsAgent } from 'tunnelpool/http';
+  import { createDispatcher } from 'tunnelpool/undici';
 
   // As proposed for a later Node: an agent takes the environment's proxy, unless its proxyEnv is given.
   if (input.byDefault) {
@@ -45,6 +46,9 @@ const PROGRAM = `
   ];
   for (const url of [input.plain, input.secure])
     await httpProbe(url, options)({ dialer, signal: new AbortController().signal });
+  const dispatcher = createDispatcher(dialer, { tls: options, ...input.options });
+  for (const url of [input.plain, input.secure]) answers.push(await (await fetch(url, { dispatcher })).text());
+  await dispatcher.close();
   const nodesOwn = input.options || input.byDefault ? new http.Agent(input.options) : undefined;
   console.log(JSON.stringify({ answers, dials, nodesOwn: await get(http, input.plain, nodesOwn) }));
   await tunnel.close();`;
@@ -65,11 +69,13 @@ for (const [name, [input, env]] of Object.entries(settings)) {
     const { code, stdout, stderr } = await script.ended();
 
     t.equal(code, 0, stderr);
-    t.same(JSON.parse(stdout), { answers: ['hello', 'hello'], dials: 4, nodesOwn: 'the proxy' });
+    t.same(JSON.parse(stdout), { answers: Array(4).fill('hello'), dials: 6, nodesOwn: 'the proxy' });
     t.equal(proxy.accepted - proxiedBefore, 1, "only Node's own agent came to the proxy");
     t.same(
-      requests.flat().map(({ url, headers }) => [url, Object.keys(headers)]),
-      Array(4).fill(['/a', ['host', 'connection']]),
+      requests
+        .flat()
+        .map(({ url, headers }) => [url, Object.keys(headers).filter((name) => name.startsWith('proxy'))]),
+      Array(6).fill(['/a', []]),
     );
   });
 }

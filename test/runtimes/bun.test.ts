@@ -37,10 +37,13 @@ async function onBun(body) {
   return JSON.parse(stdout);
 }
 
-t.test('every function of tunnelpool/http refuses, and names what works', needs.bun, async (t) => {
-  const errors = await onBun(`
+t.test(
+  'every function of tunnelpool/http and /undici refuses, and names what works',
+  needs.bun,
+  async (t) => {
+    const errors = await onBun(`
     const errors = {};
-    for (const [name, make] of Object.entries(await import('tunnelpool/http'))) {
+    for (const [name, make] of Object.entries({ ...(await import('tunnelpool/http')), ...(await import('tunnelpool/undici')) })) {
       try {
         errors[name] = typeof make(name === 'httpProbe' ? 'http://' + input.web : pool);
       } catch ({ reason, message }) {
@@ -48,14 +51,15 @@ t.test('every function of tunnelpool/http refuses, and names what works', needs.
       }
     }
     return errors;`);
-  t.ok(errors.undiciConnector);
-  for (const [name, error] of Object.entries(errors))
-    t.match(
-      error,
-      { reason: 'config', message: new RegExp(`^${name} cannot work on Bun.*forwardLocal`) },
-      name,
-    );
-});
+    t.ok(errors.undiciConnector && errors.createDispatcher);
+    for (const [name, error] of Object.entries(errors))
+      t.match(
+        error,
+        { reason: 'config', message: new RegExp(`^${name} cannot work on Bun.*forwardLocal`) },
+        name,
+      );
+  },
+);
 
 t.test("the refusal is still needed: Bun's clients ignore an agent and a connector", needs.bun, async (t) => {
   const outcome = await onBun(`

@@ -5,8 +5,9 @@ import { PassThrough, Readable } from 'node:stream';
 import proxy from '@fastify/http-proxy';
 import fastify from 'fastify';
 import t from 'tap';
+import { undiciConnector } from 'tunnelpool/http';
 import { createDispatcher } from 'tunnelpool/undici';
-import { fetch as undiciFetch, interceptors, WebSocket } from 'undici';
+import { Agent, fetch as undiciFetch, interceptors, WebSocket } from 'undici';
 import { WebSocketServer } from 'ws';
 import { freePort, listen } from '../fixtures/listen.js';
 import { own } from '../fixtures/scene.js';
@@ -91,6 +92,23 @@ t.test('HTTP/2 runs GETs side by side on one socket, with or without TLS', async
   const dispatcher = createDispatcher(pool, { useH2c: true });
   t.teardown(() => dispatcher.destroy());
   t.equal(await (await fetch(`http://${plain.address}`, { dispatcher })).text(), '2.0');
+});
+
+t.test('HTTP/2: a body that arrives in one packet with its headers is not lost', async (t) => {
+  const { a, pool, web, origin, dispatcher } = await setUp(t, 'h2');
+  const connect = undiciConnector(pool, { ca, ALPNProtocols: ['h2'] });
+  const agent = new Agent({ connect, allowH2: true });
+  t.teardown(() => agent.destroy());
+  a.link.delayMs = 20;
+  web.server.on('request', ({ url }, response) => url === '/' || response.addTrailers({ sum: '5' }));
+  web.server.on('request', ({ url }, response) => url === '/' || response.end('hello'));
+  for (const each of [dispatcher, agent]) {
+    const answers = [
+      await each.request({ origin, path: '/', method: 'PUT', body: Readable.from(['x']) }),
+      await each.request({ origin, path: '/trailers', method: 'GET' }),
+    ];
+    t.strictSame(await Promise.all(answers.map(({ body }) => body.text())), ['hello', 'hello']);
+  }
 });
 
 t.test("Fastify's proxy gets its answer through a reset", async (t) => {

@@ -32,6 +32,10 @@ const dispatcher = (allowH2) =>
 const connector = byUndici(
   (pool, connections) => new Agent({ connect: undiciConnector(pool, { ca }), connections }),
 );
+const h2Connector = byUndici(
+  (pool, connections) =>
+    new Agent({ connect: undiciConnector(pool, { ca, ALPNProtocols: ['h2'] }), allowH2: true, connections }),
+);
 
 for (const [name, protocol, makeClient] of [
   ['httpAgent', 'http', byAgent(http, httpAgent)],
@@ -40,6 +44,7 @@ for (const [name, protocol, makeClient] of [
   ['the dispatcher', 'h2', dispatcher(true)],
   ['undiciConnector', 'http', connector],
   ['undiciConnector', 'https', connector],
+  ['undiciConnector', 'h2', h2Connector],
 ]) {
   t.test(`${name}, ${protocol}: update and reconnect fail no request under load`, async (t) => {
     const { b, pool, web, origin } = await setUp(t, protocol, {}, { drainMs: NEVER_MS });
