@@ -1,20 +1,20 @@
 // From the command line to hosts.
 import { existsSync } from 'node:fs';
 import { isIP } from 'node:net';
-import { homedir } from 'node:os';
 import { join } from 'node:path';
 import createDebug from 'debug';
-import { codeOf } from '../core/errors.js';
 import type { HostOptions, TunnelPool } from '../index.js';
-import { resolveHost, type ResolveHostOptions, sshSettings, type SshSettings } from '../ssh-config/index.js';
-import { isOn } from '../ssh-config/ssh-settings.js';
+import { type ResolveHostOptions, sshSettings, type SshSettings } from '../ssh-config/index.js';
+import { resolveHostIn } from '../ssh-config/resolve-host.js';
+import { isOn, whyNoSsh } from '../ssh-config/ssh-settings.js';
+import { homeFolder } from '../trust/ssh-folder.js';
 import { optionsFor, type Arguments } from './args/arguments.js';
 import { flagSettings, optionsForJumps } from './args/flag-settings.js';
 import { checkNoCommand } from './args/remote-command.js';
 import { ignoredVariables } from './autossh-environment.js';
 import { report, type Verbosity } from './output/report.js';
-import type { Ask } from './output/terminal.js';
-import { bannerPrinter, prompts } from './prompts.js';
+import { type Ask, terminal } from './output/terminal.js';
+import { bannerPrinter, prompts, whyNoPrompt } from './prompts.js';
 import { UsageError } from './args/usage-error.js';
 
 /** A person may have to follow a link in the banner, or approve the login on a phone. */
@@ -27,29 +27,29 @@ export interface Destination {
   settings: SshSettings;
 }
 
-function noteUnreadConfiguration(configFile: string | undefined): void {
+function noteUnreadConfiguration(configFile: string | undefined, why: string): void {
   if (configFile === 'none' || configFile === '/dev/null') return;
-  if (configFile !== undefined) throw new UsageError(`-F ${configFile} needs ssh, which is not on the PATH`);
-  const own = join(homedir(), '.ssh', 'config');
-  if (existsSync(own)) report.warn(`${own} is not read, because ssh is not on the PATH`);
+  if (configFile !== undefined) throw new UsageError(`-F ${configFile} needs ssh, and ${why}`);
+  const own = join(homeFolder(), '.ssh', 'config');
+  if (existsSync(own)) report.warn(`${own} is not read, because ${why}`);
 }
 
 async function resolve(name: string, args: Arguments, shared: ResolveHostOptions): Promise<Destination> {
   const options = optionsFor(args, name);
   let own: SshSettings | undefined;
-  const host = await resolveHost(name, {
+  const sharesTerminal = terminal() !== undefined;
+  const host = await resolveHostIn({ sharesTerminal, whyNoPrompt: whyNoPrompt() }, name, {
     ...shared,
     options,
     // The destination is read first, and its jump hosts after it.
     async readSettings(destination, given) {
       const settings = await sshSettings(destination, given).catch((error: unknown) => {
-        const isSshMissing = codeOf((error as Error).cause) === 'ENOENT';
-        if (!isSshMissing) throw error;
-        noteUnreadConfiguration(given.configFile);
-        return flagSettings(destination, [
-          ...(given.options ?? []),
-          ...(own ? optionsForJumps(options) : []),
-        ]);
+        const why = whyNoSsh(error);
+        if (why === undefined) throw error;
+        noteUnreadConfiguration(given.configFile, why);
+        // The question for ssh's own defaults has no options, and gains none.
+        if (!given.options) return flagSettings(destination, []);
+        return flagSettings(destination, [...given.options, ...(own ? optionsForJumps(options) : [])]);
       });
       if (!own && !args.verbosity) setVerbosity(verbosityOf(settings));
       own ??= settings;
@@ -59,6 +59,10 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
   const settings = own ?? new Map<string, string[]>();
   if (shared.askPrompt && !isOn(settings, 'batchmode'))
     host.deadlines = { ...host.deadlines, authMs: ATTENDED_LOGIN_MS };
+  // A ProxyCommand may be asking on the terminal, where we cannot see it.
+  const first = (host.jump?.[0] as HostOptions | undefined) ?? host;
+  if (sharesTerminal && first.via && !isOn(settings, 'batchmode'))
+    first.deadlines = { versionMs: ATTENDED_LOGIN_MS, ...first.deadlines };
   return { name, host: { ...host, resume: args.resume, onBanner: bannerPrinter(settings) }, settings };
 }
 
@@ -87,7 +91,7 @@ export async function resolveDestinations(
   const signal = AbortSignal.any([failed.signal, ...(stop ? [stop] : [])]);
   // One askPassphrase for all, so that a key which several destinations share is asked about once.
   const shared: ResolveHostOptions = {
-    ...(ask && prompts(ask, signal, args.background)),
+    ...prompts(ask, signal, args.background),
     ...(askPassphrase && { askPassphrase }),
     configFile: args.configFile,
     onWarning: (message) => report.warn(message),

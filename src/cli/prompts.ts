@@ -1,6 +1,10 @@
 // What a person sees of a login: banners, and the questions for passphrases, passwords and codes.
 import { statSync } from 'node:fs';
+import { messageOf } from '../core/errors.js';
+import type { HostOptions } from '../index.js';
 import type { ResolveHostOptions, SshSettings } from '../ssh-config/index.js';
+import { SSH_WORDING } from '../ssh-config/options.js';
+import { askpassProgram, runAskpass } from './askpass.js';
 import { report } from './output/report.js';
 import type { Ask } from './output/terminal.js';
 
@@ -14,11 +18,15 @@ function linesFrom(host: string, ...texts: (string | undefined)[]): string[] {
     .map((line) => `(${host}) ${line.replaceAll('\t', '    ')}`);
 }
 
-/** Shows a destination's banners, and does not repeat them at each reconnect. As in ssh, LogLevel ERROR hushes them. */
-export function bannerPrinter(settings: SshSettings): (text: string, context: { host: string }) => void {
+/**
+ * Shows a destination's banners, and does not repeat them at each reconnect. As in ssh, LogLevel ERROR hushes them, and
+ * nothing hushes a ProxyCommand.
+ */
+export function bannerPrinter(settings: SshSettings): HostOptions['onBanner'] {
   const isHushed = settings.get('loglevel')?.[0]?.toLowerCase() === 'error';
   let shown: string[] = [];
-  return (text, { host }) => {
+  return (text, { host, fromCommand }) => {
+    if (fromCommand) return linesFrom(host, text).forEach((line) => report.relay(line, { host }));
     const id = `${host}\n${text}`;
     if (isHushed || shown.includes(id)) return;
     shown = [id, ...shown].slice(0, REMEMBERED_BANNERS);
@@ -26,12 +34,39 @@ export function bannerPrinter(settings: SshSettings): (text: string, context: { 
   };
 }
 
+type Prompts = Pick<ResolveHostOptions, 'askPassphrase' | 'askPrompt'>;
+
+/** `ask` is the terminal, if there is one. */
+export function prompts(ask: Ask | undefined, signal: AbortSignal, goesToBackground: boolean): Prompts {
+  const program = askpassProgram(ask !== undefined);
+  if (program !== undefined) return askpassPrompts(program, signal);
+  return ask ? terminalPrompts(ask, signal, goesToBackground) : {};
+}
+
+export function whyNoPrompt(): string {
+  return process.env.SSH_ASKPASS
+    ? 'there is no terminal, and SSH_ASKPASS is not asked. Set SSH_ASKPASS_REQUIRE=force'
+    : 'there is no terminal to ask on. Name a program in SSH_ASKPASS, and set SSH_ASKPASS_REQUIRE=force';
+}
+
+function askpassPrompts(program: string, signal: AbortSignal): Prompts {
+  return {
+    askPassphrase: (file) =>
+      runAskpass(program, `Enter passphrase for key '${file}': `, signal).catch((error: unknown) => {
+        signal.throwIfAborted();
+        report.warn(messageOf(error));
+        return '';
+      }),
+    askPrompt(question: Parameters<NonNullable<Prompts['askPrompt']>>[0] & { [SSH_WORDING]?: string }) {
+      const { host, name, instructions, signal: attempt } = question;
+      for (const line of linesFrom(host, name, instructions)) report.info(line);
+      return runAskpass(program, question[SSH_WORDING] ?? '', attempt);
+    },
+  };
+}
+
 /** A question comes a second time only after a wrong answer, and then says so. */
-export function prompts(
-  ask: Ask,
-  signal: AbortSignal,
-  goesToBackground: boolean,
-): Pick<ResolveHostOptions, 'askPassphrase' | 'askPrompt'> {
+function terminalPrompts(ask: Ask, signal: AbortSignal, goesToBackground: boolean): Prompts {
   const askedKeys = new Set<string>();
   const lastPrompts = new WeakMap<AbortSignal, string>();
   return {

@@ -57,7 +57,7 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
   let status: BoundListener | undefined;
   let losses: string[];
   try {
-    const askPassphrase = ask && prompts(ask, signal, args.background).askPassphrase;
+    const { askPassphrase } = prompts(ask, signal, args.background);
     const read = (): Promise<Destination[]> => resolveDestinations(args, ask, signal, askPassphrase);
     const destinations = await read();
     const plan = forwards.plan(destinations);

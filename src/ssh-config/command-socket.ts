@@ -1,83 +1,63 @@
-import { spawn, type ChildProcessWithoutNullStreams as Child } from 'node:child_process';
-import { once } from 'node:events';
 import { Duplex } from 'node:stream';
+import { stripVTControlCharacters } from 'node:util';
 import { ignore } from '../core/callback.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
+import type { CommandStream } from '../ssh/attempt/phases.js';
+import { type CommandProcess, type Launch, startCommand } from './command-process.js';
 
 /** The end of stderr is kept: that is where a program says why it stops. */
 const MAX_STDERR_LENGTH = 1000;
-/** From the end of stdout to the exit status, and from SIGTERM to SIGKILL. */
+/** From the end of stdout to the exit status. */
 const GRACE_MS = 500;
-const HAS_GROUPS = process.platform !== 'win32';
+/** Text with no line feed is passed on after this pause, since it may be a prompt, or at this length. */
+const LINE_MS = 200;
+const MAX_LINE_LENGTH = 16 * 1024;
 
-const running = new Set<Child>();
-
-/** Reaches a pipeline's every member, where `child.kill` would reach only the shell. False if none is left. */
-function signalGroup(child: Child, signal: NodeJS.Signals | 0): boolean {
-  if (!HAS_GROUPS || child.pid === undefined) return child.kill(signal);
-  try {
-    return process.kill(-child.pid, signal);
-  } catch {
-    return false;
-  }
-}
-
-function killAll(): void {
-  for (const child of running) signalGroup(child, 'SIGKILL');
-}
-
-function end(child: Child): void {
-  const forget = (): void => {
-    clearTimeout(timer);
-    if (running.delete(child) && running.size === 0) process.off('exit', killAll);
-  };
-  const timer = setTimeout(() => {
-    signalGroup(child, 'SIGKILL');
-    forget();
-  }, GRACE_MS).unref();
-  for (const stream of [child.stdin, child.stdout, child.stderr]) stream.destroy();
-  if (!signalGroup(child, 'SIGTERM')) forget();
-  child.once('exit', () => {
-    if (!signalGroup(child, 0)) forget();
-  });
+export interface CommandOptions extends Launch {
+  /** The user has said how long a connection may take, so a sign-in link gains no time. */
+  hasTimeout?: boolean;
 }
 
 /** A command's stdin and stdout as one stream, which fails if the command does. */
-export class CommandSocket extends Duplex {
-  readonly #child: Child;
+export class CommandSocket extends Duplex implements CommandStream {
+  onText: ((text: string) => void) | undefined;
+  showedLink = false;
+  readonly #command: CommandProcess;
+  readonly #hasTimeout: boolean;
   #stderr = '';
+  #unfinishedLine = '';
+  #lineTimer: NodeJS.Timeout | undefined;
   #hasSpoken = false;
   /** A failure waits here until the reader has had every byte before it. */
   #failure: TunnelError | undefined;
 
-  static async start(command: string, shell: string | true, allowHalfOpen: boolean): Promise<CommandSocket> {
+  static async start(
+    command: string,
+    options: CommandOptions,
+    allowHalfOpen: boolean,
+  ): Promise<CommandSocket> {
     try {
-      const child = spawn(command, { shell, detached: HAS_GROUPS, windowsHide: true });
-      await once(child, 'spawn');
-      return new CommandSocket(child, allowHalfOpen);
+      return new CommandSocket(await startCommand(command, options), options, allowHalfOpen);
     } catch (cause) {
       const message = `the proxy command did not start: ${messageOf(cause)}`;
       throw new TunnelError('unreachable', message, { phase: 'connect', code: codeOf(cause), cause });
     }
   }
 
-  private constructor(child: Child, allowHalfOpen: boolean) {
+  private constructor(command: CommandProcess, options: CommandOptions, allowHalfOpen: boolean) {
     super({ allowHalfOpen });
-    this.#child = child;
-    if (running.size === 0) process.on('exit', killAll);
-    running.add(child);
-    child.on('error', (error) => this.destroy(error));
-    child.stdin.on('error', ignore);
-    child.stderr.on('error', ignore);
-    child.stderr.setEncoding('utf8').on('data', (text: string) => {
-      this.#stderr = (this.#stderr + text).slice(-MAX_STDERR_LENGTH);
-    });
-    child.stdout.on('error', () => this.#afterExit(() => this.#fail('dropped its connection')));
-    child.stdout.on('data', (chunk: Buffer) => {
+    this.#command = command;
+    this.#hasTimeout = options.hasTimeout ?? false;
+    command.child.on('error', (error) => this.destroy(error));
+    command.stdin.on('error', ignore);
+    command.stderr.on('error', ignore);
+    command.stderr.setEncoding('utf8').on('data', (text: string) => this.#hear(text));
+    command.stdout.on('error', () => this.#afterExit(() => this.#fail('dropped its connection')));
+    command.stdout.on('data', (chunk: Buffer) => {
       this.#hasSpoken = true;
-      if (!this.push(chunk)) child.stdout.pause();
+      if (!this.push(chunk)) command.stdout.pause();
     });
-    child.stdout.on('end', () => this.#afterExit(() => this.#endReading()));
+    command.stdout.on('end', () => this.#afterExit(() => this.#endReading()));
   }
 
   /** What the command has written to stderr, for the error of an attempt that gives up on it. */
@@ -89,32 +69,48 @@ export class CommandSocket extends Duplex {
     return this.#stderr.trim().replace(/\s*\n/g, '; ') || undefined;
   }
 
+  #hear(text: string): void {
+    this.#stderr = (this.#stderr + text).slice(-MAX_STDERR_LENGTH);
+    if (!this.onText || this.destroyed) return;
+    clearTimeout(this.#lineTimer);
+    const all = (this.#unfinishedLine += text);
+    this.#passOn(all.length > MAX_LINE_LENGTH ? all.length : all.lastIndexOf('\n') + 1);
+    if (this.#unfinishedLine) this.#lineTimer = setTimeout(() => this.#passOn(Infinity), LINE_MS);
+  }
+
+  #passOn(length: number): void {
+    const text = stripVTControlCharacters(this.#unfinishedLine.slice(0, length));
+    this.#unfinishedLine = this.#unfinishedLine.slice(length);
+    this.showedLink ||= !this.#hasTimeout && /https?:\/\//.test(text);
+    if (text.trim()) this.onText?.(text);
+  }
+
   /** A pipe closes a moment before the exit status and the last of stderr arrive. */
   #afterExit(callback: () => void): void {
-    const child = this.#child;
+    const { child, stderr } = this.#command;
     const finish = (): void => {
       clearTimeout(timer);
       child.off('exit', check);
-      child.stderr.off('close', check);
+      stderr.off('close', check);
       if (!this.destroyed) callback();
     };
     const check = (): void => {
-      if ((child.exitCode ?? child.signalCode) !== null && child.stderr.closed) finish();
+      if ((child.exitCode ?? child.signalCode) !== null && stderr.closed) finish();
     };
     const timer = setTimeout(finish, GRACE_MS);
     child.on('exit', check);
-    child.stderr.on('close', check);
+    stderr.on('close', check);
     check();
   }
 
   #endReading(): void {
-    const { exitCode, signalCode } = this.#child;
+    const { exitCode, signalCode } = this.#command.child;
     if (exitCode || signalCode || (!this.#hasSpoken && this.diagnostics)) this.#fail('closed its output');
     else this.push(null);
   }
 
   #fail(ifStillRunning: string): void {
-    const { exitCode, signalCode } = this.#child;
+    const { exitCode, signalCode } = this.#command.child;
     let outcome = ifStillRunning;
     if (signalCode !== null) outcome = `was killed by ${signalCode}`;
     if (exitCode !== null) outcome = `exited with status ${exitCode}`;
@@ -131,11 +127,11 @@ export class CommandSocket extends Duplex {
   }
 
   override _read(): void {
-    this.#child.stdout.resume();
+    this.#command.stdout.resume();
   }
 
   override _write(chunk: Buffer, _encoding: string, callback: (error?: Error | null) => void): void {
-    this.#child.stdin.write(chunk, (error) => {
+    this.#command.stdin.write(chunk, (error) => {
       if (!error) callback();
       // EPIPE says nothing of the cause.
       else this.#afterExit(() => this.#fail('closed its input'));
@@ -143,12 +139,13 @@ export class CommandSocket extends Duplex {
   }
 
   override _final(callback: () => void): void {
-    this.#child.stdin.end();
+    this.#command.stdin.end();
     callback();
   }
 
   override _destroy(error: Error | null, callback: (error: Error | null) => void): void {
-    end(this.#child);
+    clearTimeout(this.#lineTimer);
+    this.#command.end();
     callback(error);
   }
 }

@@ -4,12 +4,15 @@ import { devNull } from 'node:os';
 import { configError } from '../core/check.js';
 import { messageOf } from '../core/errors.js';
 import { CA_ALGORITHMS } from '../trust/host-keys/host-certificate.js';
-import { knownHostsUnder } from '../trust/host-keys/known-hosts.js';
+import { type KnownHostsRules, knownHostsUnder } from '../trust/host-keys/known-hosts.js';
 import { type HostKeyContext, type HostKeyPolicy, ROUTE, type Route } from '../trust/host-keys/policy.js';
 import { RevocationFile } from '../trust/host-keys/revocation-file.js';
 import { rsaBitsOf } from '../trust/keys/public-key.js';
 import { isOn, minRsaBitsOf, valueOf, type SshSettings } from './ssh-settings.js';
 import { expandHome } from './tokens.js';
+
+/** By file and name, the fingerprints of new hosts that could not be written down, as in a read-only home. */
+const unrecorded = new Map<string, string>();
 
 /** Tells one path that holds spaces from several paths, by what is on the disk. */
 function splitPaths(text: string): string[] {
@@ -56,7 +59,27 @@ async function revocationFilesOf(name: string, settings: SshSettings): Promise<R
   return files;
 }
 
-export async function hostKeysOf(name: string, settings: SshSettings): Promise<HostKeyPolicy> {
+/** ssh goes on, and would take any key the next time. We hold the host to this one for as long as we run. */
+function rememberInstead(warn: (message: string) => void): KnownHostsRules['unrecorded'] {
+  return (name, { fingerprint }, path, problem) => {
+    const id = `${name} ${path}`;
+    const first = unrecorded.get(id) ?? fingerprint;
+    unrecorded.set(id, first);
+    const failure = `${path} cannot be written (${problem})`;
+    if (first !== fingerprint) {
+      const detail = `It had ${first} earlier in this process, and ${failure}. Someone may be intercepting the connection`;
+      return { reason: 'host-key-changed', detail };
+    }
+    warn(`${failure}, so the key of ${name} is remembered only until this process ends`);
+    return true;
+  };
+}
+
+export async function hostKeysOf(
+  name: string,
+  settings: SshSettings,
+  warn: (message: string) => void,
+): Promise<HostKeyPolicy> {
   const revocations = await revocationFilesOf(name, settings);
   const minRsaBits = minRsaBitsOf(settings);
   const alias = valueOf(settings, 'hostkeyalias')?.toLowerCase();
@@ -79,7 +102,7 @@ export async function hostKeysOf(name: string, settings: SshSettings): Promise<H
     algorithmsSetting: 'HostKeyAlgorithms',
     cure: () => cure,
   };
-  const ownPolicy = knownHostsUnder(rules, { files, acceptNew });
+  const ownPolicy = knownHostsUnder({ ...rules, unrecorded: rememberInstead(warn) }, { files, acceptNew });
   // A jump host is checked against the same files, but gets no weak algorithm that this host was granted. Nor is it
   // accepted where nothing is recorded, which is how people switch the check off for a throwaway host.
   const jumpPolicy = knownHostsUnder(

@@ -14,7 +14,6 @@ import { isOn, type SshSettings } from './ssh-settings.js';
 import { expandHome, expandPath } from './tokens.js';
 
 const AGENT_MS = 5000;
-const DEFAULT_FILE = /[\\/]\.ssh[\\/]id_(rsa|ecdsa|ecdsa_sk|ed25519|ed25519_sk|xmss|dsa)$/;
 
 type Warn = (message: string) => void;
 
@@ -71,15 +70,17 @@ async function listAgent(agent: string, signal: AbortSignal, warn: Warn): Promis
 
 export function identitiesOf(
   settings: SshSettings,
+  defaultFiles: readonly string[],
   ask: AskPassphrase | undefined,
-  warn: Warn,
-): (signal: AbortSignal) => Promise<Credential[]> {
+): (signal: AbortSignal, warn: Warn) => Promise<Credential[]> {
   const files = pathsOf(settings, 'IdentityFile');
+  const defaults = defaultFiles.map((path) => expandPath('IdentityFile', path, settings));
+  const areDefaults = files.join('\n') === defaults.join('\n');
   const certificateFiles = pathsOf(settings, 'CertificateFile');
   const agent = agentOf(settings);
   const identitiesOnly = isOn(settings, 'identitiesonly');
 
-  return async (signal) => {
+  return async (signal, warn) => {
     const held = agent === undefined ? [] : await listAgent(agent, signal, warn);
     const certificates = await readCertificates(certificateFiles, files, warn);
     const offered = new Set<string>();
@@ -101,7 +102,7 @@ export function identitiesOf(
         key = await unlock(path, contents, ask, signal);
       }
       if (key instanceof KeyProblem || contents instanceof KeyProblem) {
-        const isExpected = key instanceof MissingFile && (DEFAULT_FILE.test(path) || path === '/dev/null');
+        const isExpected = key instanceof MissingFile && (defaults.includes(path) || path === '/dev/null');
         if (!isExpected) warn(`skipped the identity file ${path}, which ${messageOf(key)}`);
         return [];
       }
@@ -120,7 +121,6 @@ export function identitiesOf(
 
     // Keys that were named go before the agent's others, which could use up the host's tries.
     const credentials = fromAgent(certificates.filter(({ keyBlob }) => heldOf(keyBlob).length > 0));
-    const areDefaults = files.length > 1 && files.every((path) => DEFAULT_FILE.test(path));
     if (areDefaults && !identitiesOnly) credentials.push(...fromAgent(held));
     for (const path of files) credentials.push(...(await fromFile(path)));
     if (!identitiesOnly) credentials.push(...fromAgent(held));

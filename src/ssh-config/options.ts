@@ -1,5 +1,16 @@
 import type { SshSettings, SshSettingsOptions } from './ssh-settings.js';
 
+/** The key under which a question of `askPrompt` has its prompt in ssh's words, which an SSH_ASKPASS script may match. */
+export const SSH_WORDING = Symbol('the prompt as ssh words it');
+
+/** What the command knows of its process, and a library cannot. */
+export interface Surroundings {
+  /** A ProxyCommand may prompt on the terminal. */
+  sharesTerminal?: boolean;
+  /** Why there is no `askPrompt`. */
+  whyNoPrompt?: string;
+}
+
 export interface ResolveHostOptions extends SshSettingsOptions {
   /** Asked once for an encrypted key that the agent does not hold. An empty answer skips the key. */
   askPassphrase?: (file: string) => Promise<string>;
@@ -20,4 +31,6 @@ export interface ResolveHostOptions extends SshSettingsOptions {
 }
 
 /** The options once they are checked, with their defaults. */
-export type Context = ResolveHostOptions & Required<Pick<ResolveHostOptions, 'readSettings' | 'onWarning'>>;
+export type Context = ResolveHostOptions &
+  Surroundings &
+  Required<Pick<ResolveHostOptions, 'readSettings' | 'onWarning'>>;

@@ -1,8 +1,9 @@
 import { type Endpoint, parseAddress } from '../core/address.js';
 import { checkString, configError } from '../core/check.js';
 import { checkDialOptions, type Dialer } from '../core/dialer.js';
+import { RUNS_COMMAND } from '../ssh/attempt/phases.js';
 import { HOSTNAME } from '../ssh/settings.js';
-import { CommandSocket } from './command-socket.js';
+import { type CommandOptions, CommandSocket } from './command-socket.js';
 import { expandCommand } from './tokens.js';
 
 /**
@@ -15,15 +16,16 @@ export function proxyCommand(command: string): Dialer {
     expandCommand('the proxy command', template, { h: host, p: String(port) });
   // Refuses a wrong token now, and not at every dial.
   expand('host', 22);
-  return commandDialer(expand, true);
+  return commandDialer(expand, {});
 }
 
-/** `name` is what `host` was resolved from, or else `host` itself. `shell` is a program that takes `-c`, or true for the system's own. */
+/** `name` is what `host` was resolved from, or else `host` itself. */
 export function commandDialer(
   commandFor: (host: string, port: number, name: string) => string,
-  shell: string | true,
-): Dialer {
+  how: CommandOptions,
+): Dialer & { [RUNS_COMMAND]: true } {
   return {
+    [RUNS_COMMAND]: true,
     async dial(to, options) {
       const { signal, allowHalfOpen = false } = checkDialOptions(options);
       const name = (options as { [HOSTNAME]?: string } | undefined)?.[HOSTNAME];
@@ -33,7 +35,7 @@ export function commandDialer(
       signal?.throwIfAborted();
       const socket = await CommandSocket.start(
         commandFor(target.host, target.port, name ?? target.host),
-        shell,
+        how,
         allowHalfOpen,
       );
       if (signal?.aborted) socket.destroy();

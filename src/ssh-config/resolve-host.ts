@@ -12,7 +12,7 @@ import { authOf } from './auth.js';
 import { destinationOfHop, parseSshDestination } from './destination.js';
 import { hostKeysOf } from './host-keys.js';
 import { checkSupport } from './keywords.js';
-import type { Context, ResolveHostOptions } from './options.js';
+import type { Context, ResolveHostOptions, Surroundings } from './options.js';
 import { commandDialer } from './proxy-command.js';
 import { checkSettingsOptions, isOn, SETTINGS_OPTIONS, sshSettings, valueOf } from './ssh-settings.js';
 import type { SshSettings } from './ssh-settings.js';
@@ -24,12 +24,21 @@ const CALLBACKS = ['askPassphrase', 'askPrompt', 'onWarning', 'readSettings'] as
 const MAX_JUMPS = 16;
 
 /** The host that `ssh destination` would reach, logged in to and verified as ssh would. */
-export async function resolveHost(destination: string, options?: ResolveHostOptions): Promise<HostOptions> {
+export function resolveHost(destination: string, options?: ResolveHostOptions): Promise<HostOptions> {
+  return resolveHostIn({}, destination, options);
+}
+
+export async function resolveHostIn(
+  surroundings: Surroundings,
+  destination: string,
+  options?: ResolveHostOptions,
+): Promise<HostOptions> {
   const given = checkObject('the options of resolveHost', options, [...SETTINGS_OPTIONS, ...CALLBACKS]);
   for (const name of CALLBACKS) optional(name, given[name], checkFunction);
   const warned = new Set<string>();
   const context: Context = {
     ...options,
+    ...surroundings,
     ...checkSettingsOptions(given),
     readSettings: options?.readSettings ?? sshSettings,
     onWarning(message) {
@@ -67,7 +76,7 @@ async function resolveHop(
   const settings = await readSettings(name, { configFile, options, signal });
   let defaults: Promise<SshSettings> | undefined;
   const readDefaults = (): Promise<SshSettings> =>
-    (defaults ??= readSettings('host', { configFile: 'none', signal }));
+    (defaults ??= readSettings('user@host', { configFile: 'none', signal }));
   await checkSupport(name, settings, readDefaults, context.onWarning);
   const withHash = (read: SshSettings, until: AbortSignal | undefined): Promise<SshSettings> =>
     withConnectionHash(read, (option) =>
@@ -76,19 +85,24 @@ async function resolveHop(
   const readAgain = async (until: AbortSignal): Promise<SshSettings> =>
     withHash(await readSettings(name, { configFile, options, signal: until }), until);
   const { host, port } = addressOf(name, settings);
+  const route = await routeOf(name, settings, context, behind);
+  const keyFiles = {
+    defaults: (await readDefaults()).get('identityfile') ?? [],
+    mayComeLater: Boolean(route.via ?? (route.jump?.[0] as HostOptions | undefined)?.via),
+  };
   return {
     name,
     // A colon in a name that is no IPv6 address would be read as the start of a port.
     host: isIP(host) ? host : bracketed(host),
     port,
     username: optional(`the User of ${name}`, settings.get('user')?.[0], checkUsername),
-    hostKeys: await hostKeysOf(name, settings),
+    hostKeys: await hostKeysOf(name, settings, context.onWarning),
     ...timesOf(settings, options),
     ...rekeyOf(settings),
     ...(familyOf(settings) !== 0 && { [ADDRESS_FAMILY]: familyOf(settings) }),
     ...(await algorithmsOf(name, settings, readDefaults, context.onWarning)),
-    ...(await routeOf(name, settings, context, behind)),
-    auth: await authOf(await withHash(settings, signal), readAgain, context),
+    ...route,
+    auth: await authOf(await withHash(settings, signal), readAgain, keyFiles, context),
   };
 }
 
@@ -156,8 +170,6 @@ async function routeOf(
     if (source !== undefined) context.onWarning(`${name}: BindAddress has no effect on a ProxyCommand`);
     // Refuses a wrong token now, and not at every dial.
     expandProxy('ProxyCommand', command, settings);
-    // ssh uses $SHELL too, and so fails under a service account, whose shell refuses to run.
-    const shell = process.env.SHELL;
     const commandFor = (host: string, port: number, hostname: string): string => {
       const own = addressOf(name, settings);
       if (hostname === own.host && port === own.port)
@@ -167,7 +179,9 @@ async function routeOf(
         `the ProxyCommand of ${name} leads to that host only. Give the host "jump: []", or no ProxyCommand`,
       );
     };
-    return { via: commandDialer(commandFor, shell && !/\/(nologin|false)$/.test(shell) ? shell : true) };
+    const { sharesTerminal } = context;
+    const hasTimeout = Number(valueOf(settings, 'connecttimeout') ?? 0) > 0;
+    return { via: commandDialer(commandFor, { likeSsh: true, sharesTerminal, hasTimeout }) };
   }
 
   const hops = valueOf(settings, 'proxyjump');

@@ -21,6 +21,15 @@ export interface SshSettingsOptions {
 const DEADLINE_MS = 30_000;
 const MAX_OUTPUT_LENGTH = 1024 * 1024;
 
+const NO_ACCOUNT = 'ssh does not run under a uid that has no account';
+
+/** Why `sshSettings` could not ask ssh at all, if that is what this error is. */
+export function whyNoSsh(error: unknown): string | undefined {
+  const code = codeOf((error as Error | undefined)?.cause);
+  if (code === 'ENOUSER') return NO_ACCOUNT;
+  return code === 'ENOENT' ? 'ssh is not on the PATH' : undefined;
+}
+
 export const SETTINGS_OPTIONS = ['configFile', 'options', 'signal'] as const;
 
 export function checkSettingsOptions(
@@ -89,7 +98,11 @@ function runSsh(name: string, signal: AbortSignal | undefined, args: string[]): 
         const said = output.stderr.trim().replace(/\s*\n/g, '; ') || `it ended with ${status}`;
         // After a success stderr is not awaited: a daemon that a Match exec started may hold it for ever.
         if (status === 0) resolve(output.stdout);
-        else if (child.stderr.readableEnded) fail(`ssh refuses its configuration: ${clip(said, 500)}`);
+        else if (!child.stderr.readableEnded) return;
+        else if (!said.startsWith('No user exists'))
+          fail(`ssh refuses its configuration: ${clip(said, 500)}`);
+        else
+          fail(`${NO_ACCOUNT}. Add one to /etc/passwd`, Object.assign(new Error(said), { code: 'ENOUSER' }));
       };
       child.on('exit', finish);
       for (const stream of ['stdout', 'stderr'] as const) {

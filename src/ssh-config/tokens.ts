@@ -1,9 +1,9 @@
 // ssh -G prints most values as they were written, so their ~, %h and ${NAME} are ours to expand.
 import { createHash } from 'node:crypto';
-import { homedir, hostname, userInfo } from 'node:os';
+import { hostname, userInfo } from 'node:os';
 import { configError } from '../core/check.js';
 import { clip } from '../core/text.js';
-import { programData } from '../trust/ssh-folder.js';
+import { homeFolder, programData } from '../trust/ssh-folder.js';
 import { valueOf, type SshSettings } from './ssh-settings.js';
 
 /** Where `withConnectionHash` keeps its answer. No keyword looks like it. */
@@ -16,7 +16,7 @@ function account(): { username: string; homedir: string } {
   try {
     return userInfo();
   } catch {
-    return { username: process.env.USER ?? '', homedir: homedir() };
+    return { username: process.env.USER ?? '', homedir: homeFolder() };
   }
 }
 

@@ -124,7 +124,7 @@ export interface Defaults {
   /** Its own options say `resume: false`, which a stranger's entry cannot undo. */
   refusesResume?: boolean;
   hostNoDelay: boolean;
-  onBanner?: (text: string, context: { host: string }) => unknown;
+  onBanner?: (text: string, context: { host: string; fromCommand?: true }) => unknown;
 }
 
 export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, NamedHost {

@@ -90,9 +90,9 @@ export interface TunnelOptions {
   hostNoDelay?: boolean;
   /**
    * Hears what a verified host, or a jump host, has to say during a login, such as a link to sign in at. Control
-   * characters other than line feeds and tabs come escaped.
+   * characters other than line feeds and tabs come escaped. With `fromCommand`, the text is a proxy command's stderr.
    */
-  onBanner?(text: string, context: { host: string }): void;
+  onBanner?(text: string, context: { host: string; fromCommand?: true }): void;
 }
 
 export interface WindowLimits {

@@ -1,5 +1,5 @@
 import { homedir } from 'node:os';
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 
 /** A container's user may have no home at all. */
 export function sshFolder(): string | undefined {
@@ -8,6 +8,11 @@ export function sshFolder(): string | undefined {
   } catch {
     return undefined;
   }
+}
+
+/** Where there is no home it is the root, as Docker has it. */
+export function homeFolder(): string {
+  return dirname(sshFolder() ?? '/.ssh');
 }
 
 export function programData(): string {

@@ -2,7 +2,7 @@ import { copyFileSync, rmSync } from 'node:fs';
 import { inspect } from 'node:util';
 import t from 'tap';
 import { connect } from 'tunnelpool';
-import { resolveHost } from 'tunnelpool/ssh-config';
+import { resolveHost, sshSettings } from 'tunnelpool/ssh-config';
 import { makeKey, sshKeygen } from '../fixtures/keys.js';
 import { fileWith, hostBlock, sshConfig, startSshAgent } from '../fixtures/ssh-client.js';
 import { startSshd } from '../fixtures/sshd.js';
@@ -45,7 +45,7 @@ t.test('skips files that are missing or unusable, and says so once', async (t) =
   const junk = fileWith('not a key');
   const locked = lockedKey();
   const warnings = [];
-  const files = ['/no/such/key', '/no/such/.ssh/id_rsa', junk, locked.path, sshd.userKey.path];
+  const files = ['/no/such/key', junk, locked.path, sshd.userKey.path];
   const host = resolve(
     files.map((file) => `IdentityFile ${file}`),
     { onWarning: (line) => warnings.push(line) },
@@ -54,6 +54,18 @@ t.test('skips files that are missing or unusable, and says so once', async (t) =
   await logIn(host);
   t.equal(warnings.length, 3);
   t.match(warnings, [/\/no\/such\/key, which does not exist/, /is not a private key/, /is encrypted/]);
+});
+
+t.test("ssh's default files are whichever it says: the agent goes first, and none is missed", async (t) => {
+  const agent = await agentWith(t, sshd.userKey);
+  // As many as the host allows tries, and one that no ssh has yet.
+  const files = [makeKey().path, makeKey().path, makeKey().path, '/no/such/.ssh/id_future'];
+  const readSettings = async (destination, options) =>
+    new Map([...(await sshSettings(destination, options)), ['identityfile', files]]);
+  const warnings = [];
+  const onWarning = (line) => warnings.push(line);
+  await t.resolves(logIn(resolve([`IdentityAgent ${agent.path}`], { readSettings, onWarning })));
+  t.same(warnings, []);
 });
 
 t.test('with no key at all, the host still says what it accepts', async (t) => {

@@ -1,9 +1,11 @@
 // Stands in for `ssh -G` on a machine with no ssh: the same answer, from the flags and ssh's defaults alone.
-import { homedir, userInfo } from 'node:os';
+import { userInfo } from 'node:os';
 import { isIPv6 } from 'node:net';
+import { join } from 'node:path';
 import { parseSshDestination } from '../../ssh-config/destination.js';
 import type { SshSettings } from '../../ssh-config/index.js';
 import { supportOf } from '../../ssh-config/keywords.js';
+import { homeFolder } from '../../trust/ssh-folder.js';
 import { unquote } from './ssh-options.js';
 import { UsageError } from './usage-error.js';
 
@@ -53,7 +55,7 @@ function normalise(keyword: string, written: string): string {
     supportOf(keyword) === 'through-ssh' ||
     (EXPANDED_BY_SSH.includes(keyword) && /%|\$\{/.test(value) && !isIPv6(value))
   ) {
-    throw new UsageError(`-o ${keyword}=${value} needs ssh, which is not on the PATH`);
+    throw new UsageError(`-o ${keyword}=${value} needs ssh, which is not on the PATH or does not run`);
   }
   if (pattern?.test(value) === false) throw new UsageError(`-o ${keyword}=${value}: ssh has no such value`);
   if (pattern !== SECONDS) return pattern ? value.toLowerCase() : value;
@@ -89,7 +91,7 @@ export function flagSettings(destination: string, options: string[]): SshSetting
   fallBack('hostname', host.toLowerCase());
   fallBack('port', String(port ?? 22));
   if (!settings.has('user')) fallBack('user', username ?? localUser());
-  const own = (name: string): string => `${homedir()}/.ssh/${name}`;
+  const own = (name: string): string => join(homeFolder(), '.ssh', name);
   fallBack(
     'identityfile',
     ...['id_rsa', 'id_ecdsa', 'id_ed25519'].map((name) => own(name).replaceAll('%', '%%')),

@@ -49,6 +49,11 @@ class Report {
     this.write(this.#lineOf('error', message, fields));
   }
 
+  /** What a ProxyCommand says, which may be a link to sign in at. -q does not hush it. */
+  relay(message: string, fields: Fields): void {
+    this.write(this.#lineOf('info', message, fields));
+  }
+
   /** Once only, however many destinations share the cause. */
   warn(message: string): void {
     if (this.#warned.has(message)) return;

@@ -6,7 +6,7 @@ import { detailsOf, hostError, isTransient, messageOf, quoteThrown, TunnelError 
 import { logger } from '../../core/log.js';
 import { printable } from '../../core/text.js';
 import type { HostKeyContext } from '../../trust/host-keys/policy.js';
-import type { Login } from '../../trust/credentials/logins.js';
+import type { Logins } from '../../trust/credentials/logins.js';
 import { type Algorithms, preferKeyTypes } from '../transport/algorithms.js';
 import type { Failure } from '../connection.js';
 import { objectionTo, policyFailure } from '../../trust/host-keys/verdict.js';
@@ -17,7 +17,7 @@ import { remoteOf } from '../remote.js';
 import { SshConnection } from '../transport/ssh-connection.js';
 import { hostKeyContextOf, type HostSettings, rekeyLimitsOf } from '../settings.js';
 import { type PoolResources, resourcesForJumps } from '../resources.js';
-import { Phases } from './phases.js';
+import { Phases, startsWithCommand } from './phases.js';
 import { reachByTcp, reachThrough, resolveHostname } from './reach.js';
 import { SshTunnel, type Underlay } from '../tunnel.js';
 import type { PhasesMs } from '../types.js';
@@ -47,7 +47,7 @@ export type OpenTunnel = (settings: HostSettings, options: AttemptOptions) => Pr
 interface Fetched {
   /** The `auth` function's signal, which its credentials may go on using. It aborts if the last address fails. */
   signal: AbortSignal;
-  logins?: Login[];
+  logins?: Logins;
   algorithms?: Algorithms;
   addresses?: Addresses;
 }
@@ -123,7 +123,8 @@ class Attempt {
 
     // Our own side comes first: sshd penalises a connection that is held open and then dropped.
     const fetched = this.#fetched;
-    const logins = (fetched.logins ??= await this.#fetchLogins());
+    // But a proxy command may write the key for this very login, so there it is read as late as ssh reads it.
+    if (!startsWithCommand(this.#settings)) fetched.logins ??= await this.#fetchLogins();
     const algorithms = (fetched.algorithms ??= preferKeyTypes(
       this.#settings.algorithms,
       await this.#fetchKeyTypes(context),
@@ -151,11 +152,7 @@ class Attempt {
     );
     onAbort(this.#signal, () => connection.destroy());
     connection.handshake.quoteStreamError = (cause) => this.#quoteStream(cause);
-    const serverVersion = await this.#phases.wait(
-      connection.handshake.version,
-      (time) =>
-        `no SSH version line within ${time} of the TCP connect. Is sshd hung, or is this another service?`,
-    );
+    const serverVersion = await this.#awaitVersion(connection.handshake.version);
     this.#phases.complete(serverVersion);
 
     this.#phases.enter('handshake');
@@ -178,6 +175,7 @@ class Attempt {
     this.#phases.complete(`${key.type} ${key.fingerprint}`);
 
     this.#phases.enter('auth');
+    const logins = (fetched.logins ??= await this.#fetchLogins());
     const login = new LoginExchange(userauth, this.#settings, logins, this.#signal);
     await this.#logIn(login);
     this.#phases.complete(`as ${this.#settings.username}`);
@@ -202,7 +200,31 @@ class Attempt {
     };
   }
 
-  #fetchLogins(): Promise<Login[]> {
+  async #awaitVersion(version: Promise<string>): Promise<string> {
+    try {
+      return await this.#phases.wait(
+        version,
+        (time) =>
+          `no SSH version line within ${time} of the TCP connect. Is sshd hung, or is this another service?`,
+      );
+    } catch (error) {
+      if (this.#signal.aborted || !this.#phases.carrier?.showedLink) throw error;
+      const late = (time: string): string =>
+        `the proxy command showed a link, and did not connect within ${time}`;
+      return this.#phases.wait(version, late, 'promptMs');
+    }
+  }
+
+  /** Nobody was asked for a secret that the host would have taken. */
+  #whyNoPassword(login: LoginExchange): string {
+    const { withheld } = this.#fetched.logins ?? {};
+    const method = ['password', 'keyboard-interactive'].find(
+      (each) => withheld?.has(each) && login.takes(each),
+    );
+    return method && !login.neededPerson ? `. No password was tried: ${withheld?.get(method)}` : '';
+  }
+
+  #fetchLogins(): Promise<Logins> {
     this.#phases.current = 'auth';
     const { logins, name } = this.#settings;
     const fetched = logins({ host: name, signal: this.#fetched.signal }).catch((cause: unknown) => {
@@ -294,7 +316,8 @@ class Attempt {
       );
       if (step.done && step.value) return;
       if (step.done) {
-        throw this.#phases.error('auth', `login as ${this.#settings.username} refused. ${login.summary}`, {
+        const summary = login.summary + this.#whyNoPassword(login);
+        throw this.#phases.error('auth', `login as ${this.#settings.username} refused. ${summary}`, {
           cause: login.passwordFailure,
           retryable: passing(login.passwordFailure),
         });

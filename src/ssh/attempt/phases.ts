@@ -24,11 +24,28 @@ type AttemptPhase = keyof typeof PHASES;
 /** `option` is a path within this host's own entry. */
 type Details = Pick<TunnelErrorOptions, 'cause' | 'retryable' | 'option' | 'hostKey'>;
 
+/** Marks a `via` that runs a proxy command, and so gives a `CommandStream`. */
+export const RUNS_COMMAND = Symbol.for('tunnelpool.runsCommand');
+
+export interface CommandStream {
+  /** The end of the command's stderr. */
+  readonly diagnostics: string | undefined;
+  /** Hears stderr as it comes. */
+  onText: ((text: string) => void) | undefined;
+  /** `onText` was given a link, at which a person may be signing in. */
+  readonly showedLink: boolean;
+}
+
+/** Whether the way to this host starts with a proxy command. */
+export function startsWithCommand({ jump, via }: HostSettings): boolean {
+  return jump ? startsWithCommand(jump) : via !== undefined && RUNS_COMMAND in via;
+}
+
 /** The phase that an attempt is in, which decides each step's deadline and names each error. */
 export class Phases {
   current: AttemptPhase = 'resolve';
   /** The stream of a `via` may know why it is stuck: a proxy command has its stderr here. */
-  carrier: { diagnostics?: unknown } | undefined;
+  carrier: Partial<CommandStream> | undefined;
   readonly settings: HostSettings;
   /** Aborts if the attempt fails. */
   readonly signal: AbortSignal;

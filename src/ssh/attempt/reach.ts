@@ -2,15 +2,16 @@
 import { isPromise } from 'node:util/types';
 import { isIP, type LookupFunction, type Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import { ignore } from '../../core/callback.js';
+import { ignore, runCallback } from '../../core/callback.js';
 import { MAX_TIMER_MS } from '../../core/check.js';
 import { type Dialer, dialScoped } from '../../core/dialer.js';
 import { codeOf, messageOf, quoteThrown, TunnelError } from '../../core/errors.js';
 import { canonicalAddress } from '../../core/ip-address.js';
+import { printableLines } from '../../core/text.js';
 import { type AllowAddress, HOSTNAME } from '../settings.js';
 import { NO_SUCH_NAME, resolveName } from './dns.js';
 import { queryName } from './dns-query.js';
-import type { Phases } from './phases.js';
+import { type CommandStream, type Phases, RUNS_COMMAND } from './phases.js';
 import { connectTcp } from './tcp.js';
 
 function unreachable(phases: Phases, cause: unknown, text = messageOf(cause)): never {
@@ -111,7 +112,7 @@ export async function reachByTcp(
 
 /** `dialer` is the host's last jump host, or else its `via`. */
 export async function reachThrough(phases: Phases, dialer: Dialer, host: string): Promise<Duplex> {
-  const { hostname, port, jump, untrusted } = phases.settings;
+  const { name, hostname, port, jump, untrusted, onBanner } = phases.settings;
   const way = jump ? `jump host ${jump.name}` : 'via';
   // The deadline is ours, by the signal, and not the dialer's default.
   const options = { signal: phases.signal, timeoutMs: MAX_TIMER_MS, [HOSTNAME]: hostname };
@@ -123,7 +124,11 @@ export async function reachThrough(phases: Phases, dialer: Dialer, host: string)
     throw phases.error(reason, message, { cause, hostKey, option: reason === 'config' ? 'via' : undefined });
   });
   const stream = await phases.wait(dialed, (time) => `could not connect through ${way} within ${time}`);
-  if (!untrusted) phases.carrier = stream as { diagnostics?: unknown };
+  if (!untrusted) phases.carrier = stream as Partial<CommandStream>;
+  if (phases.carrier && onBanner && RUNS_COMMAND in dialer) {
+    phases.carrier.onText = (text) =>
+      runCallback('onBanner', () => onBanner(printableLines(text), { host: name, fromCommand: true }));
+  }
   phases.complete(`through ${way}`);
   return stream;
 }

@@ -83,6 +83,11 @@ export class LoginExchange {
     return this.#refusals;
   }
 
+  /** Whether the host last listed this method. */
+  takes(method: string): boolean {
+    return this.#accepted?.includes(method) ?? false;
+  }
+
   /** The end of what the host has had to say, on one line. */
   get banner(): string {
     return this.#banners.replace(/\s+/g, ' ').trim();

@@ -20,10 +20,12 @@ import { keySigners } from './key-signers.js';
 import {
   type Login,
   type LoginRules,
+  type Logins,
   type LoginSource,
   RULES,
   type Signer,
   type UnlockKeys,
+  WITHHELD,
 } from './logins.js';
 import { checkSize, isTooLong, TOO_LONG } from '../keys/pasted-text.js';
 import { KeyReading } from '../keys/work/key-reading.js';
@@ -145,7 +147,8 @@ export class Keyring {
       this.#latest.set(host, keys.readings);
       dropOldest(this.#latest, MAX_REMEMBERED_HOSTS);
       for (const unlock of keys.unlocks) await unlock(signal);
-      return logins;
+      const withheld = (given as { [WITHHELD]?: Logins['withheld'] })[WITHHELD];
+      return withheld ? Object.assign(logins, { withheld }) : logins;
     };
   }
 

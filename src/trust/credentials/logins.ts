@@ -43,6 +43,9 @@ export interface LoginRules {
 /** Where a credential holds its rules. As a symbol it is no option, and yet survives a caller's copy. */
 export const RULES = Symbol('login rules');
 
+/** Where a list of credentials holds, for each method that it leaves out on purpose, the reason. */
+export const WITHHELD = Symbol('withheld methods');
+
 /** The host's proof of a connection's first key exchange, by which an agent knows whom it signs for. */
 export interface SessionProof {
   /** As the host showed it, which may be a certificate. */
@@ -85,8 +88,10 @@ export type Login = { rules?: LoginRules } &
       }
   );
 
+export type Logins = Login[] & { withheld?: ReadonlyMap<string, string> };
+
 /** A checked `auth` option: yields the logins for one attempt, in order. */
-export type LoginSource = (context: { host: string; signal: AbortSignal }) => Promise<Login[]>;
+export type LoginSource = (context: { host: string; signal: AbortSignal }) => Promise<Logins>;
 
 /** Waits for keys to be decrypted. It rejects with a `config` error that names a bad one, or the signal's reason. */
 export type UnlockKeys = (signal: AbortSignal) => Promise<void>;

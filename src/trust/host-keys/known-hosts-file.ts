@@ -87,7 +87,7 @@ export class KnownHostsFile {
   append(line: string): Promise<void> {
     // All lines take turns, under a name that no host has.
     return this.inTurn('', async () => {
-      await mkdir(dirname(this.path), { recursive: true, mode: 0o700 });
+      await makeFolder(dirname(this.path));
       const file = await open(this.path, 'a+', 0o600);
       try {
         const { size } = await file.stat();
@@ -100,4 +100,13 @@ export class KnownHostsFile {
       }
     });
   }
+}
+
+/** Node's recursive mkdir never returns where the system answers ENOENT in a folder that exists, as in /proc. */
+async function makeFolder(path: string): Promise<void> {
+  if (path === dirname(path) || (await stat(path).catch(() => undefined))) return;
+  await makeFolder(dirname(path));
+  await mkdir(path, 0o700).catch((error: unknown) => {
+    if (codeOf(error) !== 'EEXIST') throw error;
+  });
 }

@@ -33,6 +33,8 @@ export interface KnownHostsRules {
   hashesNames?: boolean;
   /** Whether there are RevokedHostKeys, which may name any host's certificate. */
   hasRevocationList?: boolean;
+  /** Judges a new key that could not be written to `path`. Without it, that key is refused. */
+  unrecorded?(name: string, key: HostKey, path: string, problem: string): true | HostKeyRefusal;
   /** The name of the setting that lists the host-key algorithms. */
   algorithmsSetting: string;
   /** How to trust a new host, other than by connecting with ssh. */
@@ -231,8 +233,9 @@ class HostRecords {
       await file.append(`${this.#rules.hashesNames ? hashedName(name) : name} ${key.type} ${base64}`);
       return true;
     } catch (thrown) {
-      // To go on would be to accept any key, on every attempt.
       const problem = codeOf(thrown) ?? messageOf(thrown);
+      if (this.#rules.unrecorded) return this.#rules.unrecorded(name, key, file.path, problem);
+      // To go on would be to accept any key, on every attempt.
       return unknown(`acceptNew could not record it in ${file.path} (${problem})`);
     }
   }

@@ -1,0 +1,130 @@
+// The command where there is no account, home, ssh, shell or terminal.
+import { execFile } from 'node:child_process';
+import fs, { chmodSync, readFileSync } from 'node:fs';
+import { syncBuiltinESMExports } from 'node:module';
+import { promisify } from 'node:util';
+import t from 'tap';
+import { connect } from 'tunnelpool';
+import { proxyCommand, resolveHost } from 'tunnelpool/ssh-config';
+import { tunnelpool } from '../fixtures/command.js';
+import { makeKey } from '../fixtures/keys.js';
+import { tempDir } from '../fixtures/processes.js';
+import { debian } from '../fixtures/programs.js';
+import { fileWith, hostBlock, loginBlock, netcat, sshConfig } from '../fixtures/ssh-client.js';
+import { startSshd } from '../fixtures/sshd.js';
+
+const SECRET = 'open sesame';
+const locked = makeKey({ passphrase: SECRET });
+const [sshd, pam, { lib }] = await Promise.all([
+  startSshd({ flavour: 'openssh', password: SECRET, authorizedKeys: [locked.publicKey] }),
+  startSshd({ flavour: 'openssh', password: SECRET, keyboardInteractive: true }),
+  debian('libnss-wrapper', 'libuid-wrapper', 'libpam-wrapper'),
+]);
+t.teardown(() => Promise.all([sshd.close(), pam.close()]));
+
+const NO_ACCOUNT = {
+  LD_PRELOAD: lib('libnss_wrapper.so'),
+  NSS_WRAPPER_PASSWD: fileWith('other:x:54321:54321::/:/bin/sh\n'),
+  NSS_WRAPPER_GROUP: fileWith('other:x:54321:\n'),
+};
+const NO_ASKPASS = { SSH_ASKPASS: '', SSH_ASKPASS_REQUIRE: '', DISPLAY: '', WAYLAND_DISPLAY: '' };
+const destination = `${sshd.username}@${sshd.address}`;
+const flags = ['-i', sshd.userKey.path, '-o', `UserKnownHostsFile=${sshd.dir}/known_hosts`];
+const check = (t, args, env) => tunnelpool(t, ['check', ...args], { ...NO_ASKPASS, ...env }).ended();
+const logIn = async (host, options = undefined) => (await connect(await host, options)).close();
+
+function askpass(ending = `echo '${SECRET}'; echo more`) {
+  const log = fileWith('');
+  const path = fileWith(`#!/bin/sh\necho "$1" >> ${log}\n${ending}\n`);
+  chmodSync(path, 0o700);
+  return { path, asked: () => readFileSync(log, 'utf8') };
+}
+
+t.test('gets in by its flags with no account, home, ssh, shell variable or temporary folder', async (t) => {
+  const proxied = [...flags, '-o', `ProxyCommand=${netcat} %h %p`];
+  const bare = { ...NO_ACCOUNT, HOME: undefined, PATH: tempDir() };
+  for (const [args, env] of [
+    [['-F', 'none', ...flags], NO_ACCOUNT],
+    [flags, bare],
+    [proxied, { ...bare, HOME: '', SHELL: '/no/such/shell', TMPDIR: '/no/such/folder' }],
+  ]) {
+    t.match(await check(t, [...args, destination], env), { exitCode: 0, stderr: /^$/ });
+  }
+});
+
+t.test('with no account, it says what it cannot do', async (t) => {
+  t.match(await check(t, ['-F', sshConfig(), destination], NO_ACCOUNT), {
+    exitCode: 2,
+    stderr: /-F .* needs ssh, and ssh does not run under a uid that has no account/,
+  });
+  t.match(await check(t, [sshd.address], NO_ACCOUNT), { exitCode: 2, stderr: /Write user@host/ });
+});
+
+t.test('a new host that cannot be recorded is held to its first key', async (t) => {
+  const lines = ['UserKnownHostsFile /proc/read-only/known_hosts', 'StrictHostKeyChecking accept-new'];
+  const other = await startSshd({ flavour: 'openssh', hostKeys: [makeKey()] });
+  t.teardown(() => other.close());
+  const warnings = [];
+  const resolve = (server) =>
+    resolveHost('node', {
+      configFile: sshConfig(...loginBlock('node', server, 'HostKeyAlias one', ...lines)),
+      onWarning: (line) => warnings.push(line),
+    });
+  await logIn(resolve(sshd));
+  t.match(warnings, [/known_hosts cannot be written.*until this process ends/]);
+  await t.rejects(logIn(resolve(other)), { reason: 'host-key-changed' });
+  await t.resolves(logIn(resolve(sshd)));
+});
+
+t.test('with no shell, a proxy command of plain words still runs', async (t) => {
+  const { existsSync } = fs;
+  const patch = (replacement) => ((fs.existsSync = replacement), syncBuiltinESMExports());
+  patch((path) => path !== '/bin/sh' && existsSync(path));
+  t.teardown(() => patch(existsSync));
+  const through = (command) => logIn(sshd.address, { ...sshd.options, via: proxyCommand(command) });
+  await t.resolves(through(`${netcat} %h %p`));
+  await t.rejects(through(`${netcat} "%h" %p`), { message: /needs a shell, and there is no \/bin\/sh/ });
+});
+
+t.test('SSH_ASKPASS is asked what ssh asks it', async (t) => {
+  for (const lines of [
+    hostBlock('node', sshd),
+    hostBlock('node', sshd, `IdentityFile ${locked.path}`),
+    hostBlock('node', pam, 'PreferredAuthentications keyboard-interactive'),
+  ]) {
+    const [ours, theirs] = [askpass(), askpass()];
+    const args = ['-F', sshConfig(...lines), 'node'];
+    const env = ({ path }) => ({ SSH_ASKPASS: path, SSH_ASKPASS_REQUIRE: 'force' });
+    await promisify(execFile)('ssh', [...args, 'true'], { env: { ...process.env, ...env(theirs) } });
+    t.match(await check(t, args, env(ours)), { exitCode: 0 });
+    t.equal(ours.asked(), theirs.asked());
+  }
+});
+
+t.test("SSH_ASKPASS is asked under ssh's conditions, and otherwise the error says why not", async (t) => {
+  const args = ['-F', sshConfig(...hostBlock('node', sshd)), 'node'];
+  const SSH_ASKPASS = askpass().path;
+  t.match(await check(t, args, { SSH_ASKPASS, DISPLAY: ':9' }), { exitCode: 0 });
+  for (const [env, stdout] of [
+    [{}, /No password was tried: there is no terminal.*SSH_ASKPASS/],
+    [{ SSH_ASKPASS }, /No password was tried: .*SSH_ASKPASS_REQUIRE=force/],
+    [{ SSH_ASKPASS, DISPLAY: ':9', SSH_ASKPASS_REQUIRE: 'never' }, /No password was tried/],
+    [{ SSH_ASKPASS: askpass('exit 3').path, DISPLAY: ':9' }, /SSH_ASKPASS \(.*\) ended with 3/],
+    [{ SSH_ASKPASS: '/no/such/program', DISPLAY: ':9' }, /SSH_ASKPASS \(.*\) did not start: ENOENT/],
+  ]) {
+    t.match(await check(t, args, env), { exitCode: 1, stdout });
+  }
+});
+
+t.test('resolveHost names the setting that kept a password from being tried', async (t) => {
+  const askPrompt = async () => SECRET;
+  for (const [line, options, why] of [
+    ['', {}, 'resolveHost was given no askPrompt'],
+    ['BatchMode yes', { askPrompt }, 'BatchMode is on'],
+    ['PasswordAuthentication no', { askPrompt }, 'PasswordAuthentication is off'],
+    ['PreferredAuthentications publickey', { askPrompt }, 'PreferredAuthentications lacks password'],
+  ]) {
+    const host = resolveHost('node', { configFile: sshConfig(...hostBlock('node', sshd, line)), ...options });
+    await t.rejects(logIn(host), { reason: 'auth', message: `No password was tried: ${why}` });
+  }
+});
