@@ -26,7 +26,10 @@ export function bannerPrinter(settings: SshSettings): HostOptions['onBanner'] {
   const isHushed = settings.get('loglevel')?.[0]?.toLowerCase() === 'error';
   let shown: string[] = [];
   return (text, { host, fromCommand }) => {
-    if (fromCommand) return linesFrom(host, text).forEach((line) => report.relay(line, { host }));
+    if (fromCommand) {
+      for (const line of linesFrom(host, text)) report.relay(line, { host });
+      return;
+    }
     const id = `${host}\n${text}`;
     if (isHushed || shown.includes(id)) return;
     shown = [id, ...shown].slice(0, REMEMBERED_BANNERS);

@@ -130,7 +130,7 @@ export async function startCommand(command: string, launch: Launch): Promise<Com
       forget();
     }, CLEAN_UP_MS).unref();
     // stderr stays open, or a word about its cleaning up would kill the command. It must not hold this process.
-    (stderr as Socket).unref();
+    if (stderr instanceof Socket) stderr.unref();
     if (!signal(farewell)) forget();
     stdin.destroy();
     stdout.destroy();

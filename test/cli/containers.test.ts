@@ -8,9 +8,10 @@ import { connect } from 'tunnelpool';
 import { proxyCommand, resolveHost } from 'tunnelpool/ssh-config';
 import { tunnelpool } from '../fixtures/command.js';
 import { makeKey } from '../fixtures/keys.js';
+import { needs } from '../fixtures/needs.js';
 import { tempDir } from '../fixtures/processes.js';
-import { debian } from '../fixtures/programs.js';
-import { fileWith, hostBlock, loginBlock, netcat, sshConfig } from '../fixtures/ssh-client.js';
+import { condaForge, debian } from '../fixtures/programs.js';
+import { fileWith, hostBlock, loginBlock, netcat, sshConfig, startSshAgent } from '../fixtures/ssh-client.js';
 import { startSshd } from '../fixtures/sshd.js';
 
 const SECRET = 'open sesame';
@@ -59,6 +60,26 @@ t.test('with no account, it says what it cannot do', async (t) => {
   });
   t.match(await check(t, [sshd.address], NO_ACCOUNT), { exitCode: 2, stderr: /Write user@host/ });
 });
+
+t.test(
+  "OpenSSH 10's default identities bring no warning, and follow the agent",
+  needs.openssh10,
+  async (t) => {
+    const [home, agent, { env }] = [tempDir(), await startSshAgent(), await condaForge('openssh=10')];
+    const oneTry = await startSshd({ flavour: 'openssh', config: ['MaxAuthTries 1'] });
+    t.teardown(() => Promise.all([agent.close(), oneTry.close()]));
+    agent.add(oneTry.userKey);
+    fs.mkdirSync(`${home}/.ssh`);
+    fs.copyFileSync(makeKey().path, `${home}/.ssh/id_ed25519`);
+    // ssh finds the home by the account, so only one of our own keeps it from the real ~/.ssh.
+    const NSS_WRAPPER_PASSWD = fileWith(`me:x:${process.getuid()}:${process.getgid()}::${home}:/bin/sh\n`);
+    const args = ['-F', fileWith(hostBlock('node', oneTry).join('\n')), 'node'];
+    t.match(await check(t, args, { ...NO_ACCOUNT, NSS_WRAPPER_PASSWD, ...env, SSH_AUTH_SOCK: agent.path }), {
+      exitCode: 0,
+      stderr: /^$/,
+    });
+  },
+);
 
 t.test('a new host that cannot be recorded is held to its first key', async (t) => {
   const lines = ['UserKnownHostsFile /proc/read-only/known_hosts', 'StrictHostKeyChecking accept-new'];
