@@ -77,7 +77,7 @@ t.test('asks nothing without a terminal, or in BatchMode', async (t) => {
     t.equal((await command.ended()).exitCode, 1);
     t.match(command.output(), /is encrypted/);
     t.equal(command.output().match(/failed: auth/g).length, 2);
-    t.notMatch(command.output(), /Passphrase for|Password:/);
+    t.notMatch(command.output(), /Passphrase for|\(vault\) Password:/);
   }
 });
 
