@@ -1,12 +1,20 @@
 // A client with several hosts. tunnelpool has them in one pool. A peer has a tunnel to each, and they take turns.
 import http from 'node:http';
+import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { createPool } from 'tunnelpool';
 import type { HostOptions } from 'tunnelpool';
 import { httpAgent } from 'tunnelpool/http';
+import { createDispatcher } from 'tunnelpool/undici';
+import { Agent } from 'undici';
+import type { Dispatcher } from 'undici';
 import type { Client, Open, Route } from '../../clients/client.js';
-import { loginOptions } from '../../clients/tunnelpool.js';
+import { loginOptions, replicas } from '../../clients/tunnelpool.js';
 import { LOOPBACK } from '../../rig/sockets.js';
+import { sleep } from '../../rig/time.js';
+
+/** tunnelpool's default. */
+export const DRAIN_MS = 5000;
 
 export type Dial = Client['dial'];
 
@@ -14,6 +22,12 @@ export interface Fleet {
   dial: Dial;
   /** A keep-alive agent whose connections go through the fleet. */
   agent: http.Agent;
+  /** The same for undici. */
+  dispatcher: Dispatcher;
+  /** Takes the first host out of service. */
+  removeFirst(): void;
+  /** Logs in to the first host anew, and then gives up its old tunnel. */
+  rotateFirst(): Promise<void>;
   /** Connects one more host, and gives a way to dial through that host alone. */
   add(route: Route): Promise<Dial>;
 }
@@ -23,7 +37,7 @@ export type Routes = [Route, ...Route[]];
 export async function poolFleet(routes: Routes): Promise<Fleet> {
   const [first] = routes;
   const target = { host: LOOPBACK, port: first.targetPort };
-  const hosts: HostOptions[] = routes.map(({ port }) => ({ host: LOOPBACK, port }));
+  const hosts: HostOptions[] = replicas(routes.map(({ port }) => `${LOOPBACK}:${port}`));
   const pool = createPool({
     ...loginOptions(first),
     hosts,
@@ -33,6 +47,9 @@ export async function poolFleet(routes: Routes): Promise<Fleet> {
   return {
     dial: () => pool.dial(target),
     agent: httpAgent(pool),
+    dispatcher: createDispatcher(pool),
+    removeFirst: () => pool.update(hosts.slice(1)),
+    rotateFirst: () => pool.reconnect(`${LOOPBACK}:${first.port}`),
     add(route) {
       const name = `host-${hosts.length}`;
       const { auth } = loginOptions(route);
@@ -66,5 +83,22 @@ export async function peerFleet(open: Open, routes: Routes): Promise<Fleet> {
     dial().then((stream) => created?.(null, asSocket(stream)), created as (error: Error) => void);
     return undefined;
   };
-  return { dial, agent, add };
+  const dispatcher = new Agent({
+    connect(_, done) {
+      dial().then(
+        (stream) => done(null, asSocket(stream) as Socket),
+        (error: unknown) => done(error as Error, null),
+      );
+    },
+  });
+  // A peer has no drain. So its old tunnel gets no more dials, and is closed when tunnelpool would cut its own.
+  const retire = ([old]: Client[]): void => void sleep(DRAIN_MS).then(() => old?.close());
+  return {
+    dial,
+    agent,
+    dispatcher,
+    add,
+    removeFirst: () => retire(clients.splice(0, 1)),
+    rotateFirst: () => open(routes[0]).then((fresh) => retire(clients.splice(0, 1, fresh))),
+  };
 }

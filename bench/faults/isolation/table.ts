@@ -4,6 +4,7 @@ import { Crash } from '../../rig/child.js';
 import { within } from '../../rig/time.js';
 import type { ClientName } from '../outcome.js';
 import type { Setting } from '../setting.js';
+import { deadBastion, removedBastion, resetBastion, rotatedBastion } from './bastions.js';
 import { costlyOpenssh, costlyPkcs8, crowd, groupExchange } from './event-loop.js';
 import { busyAgent, impatientQuery, query, quietAgent } from './kept-sockets.js';
 import { longOutage } from './outage.js';
@@ -18,6 +19,10 @@ const TRIALS = {
   'agent-busy': busyAgent,
   query,
   'query-replaced': impatientQuery,
+  'bastion-dead': deadBastion,
+  'bastion-reset': resetBastion,
+  'bastion-removed': removedBastion,
+  'bastion-rotated': rotatedBastion,
   'host-refuses': refusingHost,
   'host-full': fullHost,
   'host-mute': muteHost,

@@ -45,6 +45,18 @@ const api = {
   httpRequests: (port: number, schedule: Schedule): Promise<Timed[]> =>
     onSchedule(schedule, () => httpRequest(port)),
 
+  gatewayRequests: (port: number, method: string, schedule: Schedule): Promise<Timed[]> =>
+    onSchedule(schedule, async () => {
+      const request = { origin: `http://${LOOPBACK}:${port}`, path: '/', method };
+      await (
+        await fleet.dispatcher.request({ ...request, body: method === 'POST' ? 'x' : null })
+      ).body.text();
+    }),
+
+  removeFirst: (): void => fleet.removeFirst(),
+
+  rotateFirst: (): Promise<void> => fleet.rotateFirst(),
+
   socketsInAgent: (): number => Object.values(fleet.agent.freeSockets).flat().length,
 
   /** Each dial makes a request and keeps its socket. */
