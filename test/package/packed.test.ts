@@ -12,6 +12,7 @@ const { exports, devDependencies } = JSON.parse(readFileSync(join(checkout, 'pac
 const entryPoints = Object.keys(exports)
   .filter((path) => !path.endsWith('.json'))
   .map((path) => join('tunnelpool', path));
+const withoutPeer = entryPoints.filter((name) => !['tunnelpool/metrics', 'tunnelpool/undici'].includes(name));
 const project = await install(
   '--ignore-scripts',
   '--omit=optional',
@@ -36,16 +37,14 @@ t.test("it fetches a page through a real sshd without ssh2's native binding", as
 });
 
 t.test('import and require give the same module, for each entry point that needs no peer', async (t) => {
-  for (const name of entryPoints.filter((name) => name !== 'tunnelpool/metrics')) {
+  for (const name of withoutPeer) {
     const script = `const required = require('${name}'); import('${name}').then((imported) => console.log(imported === required))`;
     t.equal(await run(project, process.execPath, '-e', script), 'true\n', name);
   }
 });
 
 t.test("its types compile in a strict project that has no types but Node's", async (t) => {
-  const imports = entryPoints
-    .filter((name) => name !== 'tunnelpool/metrics')
-    .map((name) => `import '${name}';`);
+  const imports = withoutPeer.map((name) => `import '${name}';`);
   writeFileSync(
     join(project, 'typed.mts'),
     `${imports.join('\n')}
@@ -92,4 +91,33 @@ t.test('prom-client is not installed with it, and only metrics need it', async (
   symlinkSync(join(checkout, 'node_modules/prom-client'), peer);
   t.equal(await loadMetrics(), 'function\n');
   t.match(await metricsOfCommand(), /^200 [^]*^tunnelpool_hosts/m);
+});
+
+t.test('undici is not installed with it, and only the dispatcher needs it', async (t) => {
+  const script = `const { createPool } = require('tunnelpool');
+    const { startTestHost } = require('tunnelpool/testing');
+    const { createDispatcher } = require('tunnelpool/undici');
+    const web = require('node:http').createServer((_, response) => response.end('hello'));
+    web.listen(0, '127.0.0.1', async () => {
+      const bastion = await startTestHost();
+      const pool = createPool({ hosts: [bastion.host] });
+      const dispatcher = createDispatcher(pool);
+      console.log(await (await fetch('http://127.0.0.1:' + web.address().port, { dispatcher })).text());
+      for (const each of [dispatcher, pool, bastion, web]) await each.close();
+    });`;
+  const visit = (...flags) => run(project, process.execPath, ...flags, '-e', script);
+  const add = (version) =>
+    run(project, 'npm', 'install', '--prefer-offline', '--no-audit', '--ignore-scripts', '--omit=optional', `undici@${version}`);
+
+  t.notOk(existsSync(join(project, 'node_modules/undici')));
+  await t.rejects(visit(), { stderr: /Cannot find package 'undici'/ });
+  // npm would refuse one that is outside the range of the peer.
+  await add(5);
+  await t.rejects(visit(), { stderr: /createDispatcher needs undici 7 or later/ });
+  await add('7.0.0');
+  t.equal(await visit(), 'hello\n');
+  t.equal(await visit('--no-experimental-require-module'), 'hello\n', 'the CommonJS copy');
+  if (Number.parseInt(process.versions.node) < 22) return;
+  await add(8);
+  t.equal(await visit(), 'hello\n', "undici 8 takes only a kind of handler that Node's fetch may not have");
 });

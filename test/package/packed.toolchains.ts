@@ -17,7 +17,7 @@ const { exports, devDependencies } = JSON.parse(readFileSync(join(checkout, 'pac
 const entryPoints = Object.keys(exports)
   .filter((path) => !path.endsWith('.json'))
   .map((path) => join('tunnelpool', path));
-const peers = ['@types/node', 'prom-client'].map((name) => `${name}@${devDependencies[name]}`);
+const peers = ['@types/node', 'prom-client', 'undici'].map((name) => `${name}@${devDependencies[name]}`);
 const project = await install('--ignore-scripts', '--omit=optional', (await pack()).tarball, ...peers);
 
 const key = makeKey({ passphrase: 'open sesame' });
