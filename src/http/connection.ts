@@ -14,7 +14,7 @@ import { TunnelSocket } from '../socket/tunnel-socket.js';
 const TLS_HANDSHAKE_MS = 10_000;
 
 /** What a plain socket has of a TunnelSocket, and TLS passes on. */
-export type Tunneled = Pick<TunnelSocket, 'draining' | 'confirmAlive' | 'adoptContext'>;
+export type Tunneled = Pick<TunnelSocket, 'draining' | 'confirmAlive' | 'adoptContext' | 'abandon'>;
 export type HttpSocket = Socket & Tunneled;
 
 /** Destroys a socket whose dial failed or whose stream was cut, in the way that its HTTP client understands. */
@@ -68,6 +68,7 @@ export function openSecure(
   lower.on('draining', () => secure.emit('draining')).on('silent', () => secure.emit('silent'));
   Object.defineProperty(secure, 'confirmAlive', { value: () => lower.confirmAlive() });
   Object.defineProperty(secure, 'adoptContext', { value: () => lower.adoptContext() });
+  Object.defineProperty(secure, 'abandon', { value: () => lower.abandon() });
   // Clients such as got time each step by these events.
   Object.assign(secure, { connecting: true });
   lower.on('lookup', (...found: unknown[]) => secure.emit('lookup', ...found));

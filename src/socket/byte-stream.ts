@@ -32,7 +32,8 @@ export interface ByteStream {
   confirmAlive(): boolean | Promise<boolean>;
   /** Whether a drain waits for it. */
   setRef(ref: boolean): void;
-  close(): void;
+  /** If it is `abandoned`, nobody wants what was written, and a drain neither waits for that nor reports its loss. */
+  close(abandoned: boolean): void;
 }
 
 /** Small writes are joined up to this size, so that they share a packet. */

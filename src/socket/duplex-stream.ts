@@ -6,9 +6,13 @@ import type { ByteStream, ByteSink } from './byte-stream.js';
 const SLICE_BYTES = 64 * 1024;
 
 /** What a stream may have of a TunnelSocket. */
-type Extras = { via?: unknown; ref?(): unknown; unref?(): unknown; bytesAbove?: () => number } & Partial<
-  Pick<ByteStream, 'confirmAlive' | 'draining'>
->;
+type Extras = {
+  via?: unknown;
+  ref?(): unknown;
+  unref?(): unknown;
+  abandon?(): void;
+  bytesAbove?: () => number;
+} & Partial<Pick<ByteStream, 'confirmAlive' | 'draining'>>;
 
 /** The stream of any dialer, under a TunnelSocket. */
 export class DuplexStream implements ByteStream {
@@ -75,7 +79,8 @@ export class DuplexStream implements ByteStream {
     else this.#stream.unref?.();
   }
 
-  close(): void {
+  close(abandoned: boolean): void {
+    if (abandoned) this.#stream.abandon?.();
     this.#stream.destroy();
   }
 

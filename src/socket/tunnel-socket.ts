@@ -80,6 +80,7 @@ export class TunnelSocket extends Duplex {
   #receivedEof = false;
   #hadError = false;
   #toldOfDrain = false;
+  #abandoned = false;
   /** Node's TLS or HTTP/2 runs on it. As on TCP, that then decides when the socket ends and closes. */
   #wrapped = false;
   /** Why the wrapper's writes fail, while what it has to read is whole. */
@@ -254,6 +255,14 @@ export class TunnelSocket extends Duplex {
   }
 
   /**
+   * Once it is destroyed, what was written to it need not arrive.
+   * @internal
+   */
+  abandon(): void {
+    this.#abandoned = true;
+  }
+
+  /**
    * Whether its tunnel can be trusted with another request.
    * @internal
    */
@@ -344,7 +353,7 @@ export class TunnelSocket extends Duplex {
     this.#hadError = Boolean(error);
     clearTimeout(this.#idleTimer);
     if (state.name === 'connecting') state.dial.abort(error ?? undefined);
-    if ('stream' in state) state.stream.close();
+    if ('stream' in state) state.stream.close(this.#abandoned);
     const pending = this.#takePending();
     callback(error);
     if (pending) process.nextTick(pending.callback, error ?? droppedWriteError(this.via));

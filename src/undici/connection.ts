@@ -41,6 +41,7 @@ export class Connection {
   #given: HttpSocket | undefined;
   /** The Client has no room beside the attempts that it has. */
   #busy = false;
+  #wasSilent = false;
   /** It waits for a ping, and the Client does not have it yet. */
   #confirming: Attempt | undefined;
 
@@ -78,6 +79,8 @@ export class Connection {
         this.#socket = this.#given = undefined;
         this.retire();
       }
+      // Its caller has heard how it ended, so the pool's `close` has no lost bytes to report.
+      if (this.#wasSilent) this.#socket?.abandon();
       this.#reviewSoon();
     };
     if (typeof verdict === 'boolean') return proceed(verdict);
@@ -169,6 +172,7 @@ export class Connection {
   }
 
   #onSilent(): void {
+    this.#wasSilent = true;
     this.retire();
     for (const attempt of [...this.#attempts]) if (attempt !== this.#confirming) attempt.doubt();
   }

@@ -107,7 +107,16 @@ t.test('undici is not installed with it, and only the dispatcher needs it', asyn
     });`;
   const visit = (...flags) => run(project, process.execPath, ...flags, '-e', script);
   const add = (version) =>
-    run(project, 'npm', 'install', '--prefer-offline', '--no-audit', '--ignore-scripts', '--omit=optional', `undici@${version}`);
+    run(
+      project,
+      'npm',
+      'install',
+      '--prefer-offline',
+      '--no-audit',
+      '--ignore-scripts',
+      '--omit=optional',
+      `undici@${version}`,
+    );
 
   t.notOk(existsSync(join(project, 'node_modules/undici')));
   await t.rejects(visit(), { stderr: /Cannot find package 'undici'/ });

@@ -47,10 +47,11 @@ for (const protocol of PROTOCOLS) {
   });
 
   t.test(`${protocol}: a GET leaves a dead host, even when it holds the only connection`, async (t) => {
-    const { a, text } = await setUp(t, protocol, { connections: 1 }, QUICK);
+    const { a, pool, text } = await setUp(t, protocol, { connections: 1 }, QUICK);
     await text();
     a.blackHole();
     t.strictSame(await within(Promise.all([text(), text(), text()]), 'the replays'), Array(3).fill('hello'));
+    await t.resolves(within(pool.close({ drainMs: 0 }), 'the close'), 'the first attempt is no loss');
   });
 }
 

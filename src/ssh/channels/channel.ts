@@ -33,7 +33,7 @@ type State =
   | { name: 'open' }
   /**
    * We closed it after writing, and the host has yet to confirm that. It is `abandoned` if its owner destroyed it in the
-   * middle of a write, and so knows that the stream is not whole.
+   * middle of a write, and so knows that the stream is not whole, or no longer wants it delivered.
    */
   | { name: 'flushing'; closeSent: boolean; abandoned: boolean; error?: TunnelError }
   | { name: 'gone'; error?: TunnelError };
@@ -249,10 +249,10 @@ export class Channel implements ByteStream, Upload {
     this.#context.changed(this);
   }
 
-  close(): void {
+  close(unwanted = false): void {
     this.#detach();
     if (this.#state.name !== 'open') return;
-    const abandoned = this.#write !== undefined;
+    const abandoned = unwanted || this.#write !== undefined;
     this.#flush(!abandoned && this.#underWay, abandoned);
   }
 
