@@ -1,9 +1,10 @@
 // HTTP CONNECT (RFC 9110, 9.3.6).
-import type { TlsOptions } from 'node:tls';
+import type { Server as TlsServer, TlsOptions } from 'node:tls';
 import {
   type Address,
   type BoundAddress,
   checkHostname,
+  type Endpoint,
   formatAddress,
   parseAddress,
 } from '../core/address.js';
@@ -19,6 +20,11 @@ import { serveClient, type Protocol } from './serve.js';
 export interface HttpConnectOptions extends ProxyOptions {
   /** Serves TLS. With `requestCert: true` and a `ca`, clients must present a certificate from that CA. */
   tls?: TlsOptions;
+}
+
+export interface HttpConnectListener<Bound extends Endpoint = Endpoint> extends BoundListener<Bound> {
+  /** Gives new clients another `key`, `cert` or `ca`. What it leaves out stays, and so do open connections. */
+  setSecureContext(changes: Pick<TlsOptions, 'key' | 'cert' | 'pfx' | 'passphrase' | 'ca' | 'crl'>): void;
 }
 
 export const MAX_HEAD_BYTES = 16 * 1024;
@@ -144,17 +150,42 @@ function checkTls(name: string, value: unknown): TlsOptions {
   return tls;
 }
 
+/** Node's own `setSecureContext` forgets every option that it is not given again. */
+function renewTls(servers: TlsServer[], tls: TlsOptions | undefined, changes: unknown): TlsOptions {
+  if (!tls) throw optionError('tls', 'was not given, so this proxy has no certificate to replace');
+  const given = checkObject('tls', changes, ['key', 'cert', 'pfx', 'passphrase', 'ca', 'crl']);
+  const renewed = checkTls('tls', { ...tls, ...given });
+  if (tls.ca && !renewed.ca)
+    throw optionError('tls.ca', 'is empty, which would admit clients of any public CA');
+  try {
+    for (const server of servers) server.setSecureContext(renewed);
+  } catch (error) {
+    throw optionError('tls', `cannot be used: ${messageOf(error)}`, error);
+  }
+  return renewed;
+}
+
 /** An HTTP proxy that serves CONNECT, and whose connections go through the dialer. */
 export async function serveHttpConnect<At extends Address | number>(
   dialer: Dialer,
   options: HttpConnectOptions & { listen: At },
-): Promise<BoundListener<BoundAddress<At>>> {
+): Promise<HttpConnectListener<BoundAddress<At>>> {
   checkDialer('dialer', dialer);
   const given = checkObject('the options of serveHttpConnect', options, [...PROXY_OPTIONS, 'tls']);
-  const tls = optional('tls', given.tls, checkTls);
+  let tls = optional('tls', given.tls, checkTls);
   // Without a `ca`, a certificate from any public CA would pass.
   const demandsCertificates = tls?.requestCert === true && tls.rejectUnauthorized !== false && tls.ca;
   const cures = 'credentials or client certificates (tls.requestCert and tls.ca)';
   const access = await checkAccess(given, checkCredentials, demandsCertificates ? undefined : cures);
-  return listenLocally<At>(dialer, { ...access, tls }, (client) => serveClient(client, httpConnect, access));
+  let servers: TlsServer[] = [];
+  const listener = await listenLocally<At>(
+    dialer,
+    { ...access, tls, onBound: (bound) => (servers = bound as TlsServer[]) },
+    (client) => serveClient(client, httpConnect, access),
+  );
+  return Object.assign(listener, {
+    setSecureContext(changes: unknown): void {
+      tls = renewTls(servers, tls, changes);
+    },
+  });
 }

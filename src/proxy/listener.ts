@@ -134,9 +134,17 @@ function serveOne(socket: Duplex, dialer: Dialer, sockets: OpenSockets, serve: S
   });
 }
 
+interface LocalOptions {
+  at: LocalAddress;
+  tls?: TlsOptions;
+  onError: OnError;
+  /** Is given the server of each address, once all of them listen. */
+  onBound?: (servers: Server[]) => void;
+}
+
 export async function listenLocally<At>(
   dialer: Dialer,
-  { at, tls, onError }: { at: LocalAddress; tls?: TlsOptions; onError: OnError },
+  { at, tls, onError, onBound }: LocalOptions,
   serve: Serve,
 ): Promise<BoundListener<BoundAddress<At>>> {
   const sockets = new OpenSockets(onError);
@@ -146,6 +154,7 @@ export async function listenLocally<At>(
     at,
   );
   log(`listening on ${formatAddress(bound.address)}`);
+  onBound?.(bound.servers);
 
   return boundListener({
     address: bound.address,

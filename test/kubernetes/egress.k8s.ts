@@ -1,10 +1,9 @@
-import { once } from 'node:events';
 import { copyFileSync, readFileSync, rmSync } from 'node:fs';
 import { connect } from 'node:net';
 import { join } from 'node:path';
 import tls from 'node:tls';
 import t from 'tap';
-import { Egress } from '../../examples/apiserver-to-node/service/egress.js';
+import { serveEgress } from '../../examples/apiserver-to-node/service/egress.js';
 import { type Certificate, issue, makeCa } from '../fixtures/kubernetes/certificates.js';
 import { tempDir } from '../fixtures/processes.js';
 import { roundTrip, startEcho } from '../fixtures/targets.js';
@@ -21,20 +20,13 @@ t.test('takes new TLS files once they fit together, and cuts no connection for t
 
   const echo = await startEcho();
   const dialer = { dial: async () => connect({ host: echo.host, port: echo.port, allowHalfOpen: true }) };
-  const egress = new Egress(dialer, { listen: '127.0.0.1:0', tlsFiles });
-  const address = await egress.listen();
-  const stop = new AbortController();
-  const following = egress.followTlsFiles(stop.signal);
-  t.teardown(async () => {
-    stop.abort();
-    await following;
-    await Promise.all([egress.close(0), echo.close()]);
-  });
+  const egress = await serveEgress(dialer, { listen: '127.0.0.1:0', tlsFiles });
+  t.teardown(() => Promise.all([egress.close(0), echo.close()]));
 
   async function open(serverCa: Certificate, clientCa: Certificate) {
     const { cert, key } = issue(clientCa, '/CN=apiserver');
     const files = { ca: readFileSync(serverCa.cert), cert: readFileSync(cert), key: readFileSync(key) };
-    const socket = tls.connect({ ...address, ...files });
+    const socket = tls.connect({ ...egress.address, ...files });
     socket.write(`CONNECT ${echo.address} HTTP/1.1\r\n\r\n`);
     await new Promise((resolve, reject) =>
       socket
@@ -44,7 +36,7 @@ t.test('takes new TLS files once they fit together, and cuts no connection for t
     );
     return socket;
   }
-  const [early, idle] = [await open(oldCa, oldCa), await open(oldCa, oldCa)];
+  const early = await open(oldCa, oldCa);
 
   copyFileSync(second.cert, tlsFiles['tls-cert']);
   await logged('--tls-key is not the key of --tls-cert');
@@ -59,8 +51,4 @@ t.test('takes new TLS files once they fit together, and cuts no connection for t
   await t.rejects(open(newCa, oldCa));
   await logged('client-refused');
   t.equal(await roundTrip(early), 'hello');
-
-  const closed = once(idle, 'close').catch(() => undefined);
-  await egress.close(0);
-  await t.resolves(closed, 'the end cuts what an earlier listener still holds');
 });

@@ -1,7 +1,7 @@
 import { readFile } from 'node:fs/promises';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { publicKeyOf } from 'tunnelpool';
-import { Egress } from './egress.js';
+import { serveEgress } from './egress.js';
 import { log } from './log.js';
 import { NodeApi } from './node-api.js';
 import { NodeWatch } from './node-watch.js';
@@ -18,12 +18,11 @@ async function serve(options: Options): Promise<void> {
   const api = new NodeApi(options.kubeconfig);
   const tunnels = new Tunnels(options);
   const watch = new NodeWatch(api, (nodes) => tunnels.follow(nodes));
-  const egress = new Egress(tunnels.pool, options);
-  const address = await egress.listen();
+  const egress = await serveEgress(tunnels.pool, options);
   const status = await serveStatus(options.status, tunnels, watch, stopping.signal);
-  log('listening', { egress: address, status: status.address() });
+  log('listening', { egress: egress.address, status: status.address() });
 
-  await Promise.all([watch.run(stopping.signal), egress.followTlsFiles(stopping.signal)]);
+  await watch.run(stopping.signal);
 
   // A load balancer sends new connections until it has seen /readyz fail.
   log('stopping');
