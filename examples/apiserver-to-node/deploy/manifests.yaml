@@ -1,7 +1,7 @@
 # Needs the two Secrets and the ConfigMap under `volumes`; docs/kubernetes.md makes them.
 #
 # The apiserver reaches admission webhooks through these pods, so they must start without asking one.
-# That is why they are in kube-system, which webhooks exempt.
+# That is why they are in kube-system, which a webhook that fails closed must exempt.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -11,7 +11,7 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: tunnelpool-egress
+  name: tunnelpool-watch-nodes
 rules:
   - apiGroups: ['']
     resources: [nodes]
@@ -20,11 +20,11 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: tunnelpool-egress
+  name: tunnelpool-watch-nodes
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: tunnelpool-egress
+  name: tunnelpool-watch-nodes
 subjects:
   - kind: ServiceAccount
     name: tunnelpool-egress
