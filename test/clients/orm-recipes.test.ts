@@ -8,7 +8,9 @@ import { runRecipe } from '../fixtures/clients-page.js';
 import { startPostgres } from '../fixtures/databases.js';
 import { freePort } from '../fixtures/listen.js';
 import { isError, own } from '../fixtures/scene.js';
-import { rejection, until } from '../fixtures/waits.js';
+import { nextEvent, rejection, until, within } from '../fixtures/waits.js';
+
+const PATIENT = { maxWait: 60_000, timeout: 60_000 };
 
 const server = await own(t, startPostgres());
 const admin = new pg.Client({ host: server.dir, port: server.port, user: 'app', database: 'postgres' });
@@ -51,15 +53,15 @@ const PrismaClient = getPrismaClient({
   },
 });
 
-async function drizzleOn(t, port) {
-  const recipe = await runRecipe(t, 'Drizzle', ['db'], { 5432: port });
+async function drizzleOn(t, port, edits = {}) {
+  const recipe = await runRecipe(t, 'Drizzle', ['db'], { 5432: port, ...edits });
   const { db } = recipe.exports;
-  t.teardown(() => db.$client.end());
+  t.teardown(() => within(db.$client.end(), 'the pool to end'));
   return { ...recipe, db, users: async (on = db) => (await on.execute(sql`select id from "User"`)).rows };
 }
 
-async function prismaOn(t, port) {
-  const recipe = await runRecipe(t, 'Prisma 7', ['adapter'], { 5432: port });
+async function prismaOn(t, port, edits = {}) {
+  const recipe = await runRecipe(t, 'Prisma 7', ['adapter'], { 5432: port, ...edits });
   const prisma = new PrismaClient({ adapter: recipe.exports.adapter });
   t.teardown(() => prisma.$disconnect());
   return { ...recipe, prisma, users: (on = prisma) => on.user.findMany() };
@@ -91,8 +93,8 @@ t.test('Prisma gives P1017 for a lost tunnel, and goes on', async (t) => {
   t.equal(error.code, 'P1017');
   t.notMatch(inspect(error, { depth: null }), /TunnelError/);
   isError(t, logged[0], { reason: 'lost' });
-  t.same(await prisma.$transaction(users, { maxWait: 60_000, timeout: 60_000 }), [{ id: 42 }]);
-  await cutDuring(() => prisma.$transaction(users, { maxWait: 60_000, timeout: 60_000 }), bastion);
+  t.same(await prisma.$transaction(users, PATIENT), [{ id: 42 }]);
+  await cutDuring(() => prisma.$transaction(users, PATIENT), bastion);
   t.same(await users(), [{ id: 42 }], 'a cut transaction does not crash the process');
   t.strictSame(direct, []);
 });
@@ -103,3 +105,17 @@ t.test('Prisma gives P1001 for a refused dial', async (t) => {
   isError(t, logged[0], { reason: 'target-unreachable' });
   t.strictSame(direct, []);
 });
+
+for (const [name, start] of Object.entries({ Drizzle: drizzleOn, Prisma: prismaOn })) {
+  t.test(`${name} gets its place in pg's pool back when a transaction is cut as it begins`, async (t) => {
+    const { db, prisma, users, bastion } = await start(t, server.port, { "'app'": "'app', max: 1" });
+    const transaction = () => db?.transaction(users) ?? prisma.$transaction(users, PATIENT);
+    await transaction();
+    bastion.relay.forget();
+    const stalled = nextEvent(bastion.relay, 'stall');
+    const ended = transaction().catch(() => undefined);
+    await stalled;
+    await Promise.all([bastion.reconnect(), ended]);
+    t.same(await within(transaction(), 'a place in the pool'), [{ id: 42 }]);
+  });
+}
