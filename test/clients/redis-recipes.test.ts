@@ -1,4 +1,5 @@
 // The ioredis recipes of docs/clients.md. The tests set the servers up through their unix sockets.
+import { inspect } from 'node:util';
 import { Redis } from 'ioredis';
 import t from 'tap';
 import { makeCertificates } from '../fixtures/certificates.js';
@@ -108,12 +109,24 @@ t.test('Sentinel', async (t) => {
   t.strictSame(direct, []);
 });
 
-t.test('Sentinel with TLS', async (t) => {
+t.test('Sentinel, with a master that nobody knows', async (t) => {
+  const sentinel = await serverFor(t, {
+    config: [`sentinel monitor other 127.0.0.1 ${await freePort()} 1`],
+    sentinel: true,
+  });
+  const { exports, logged } = await runRecipe(t, 'Sentinel', ['redis'], { 26379: sentinel.port });
+  t.teardown(() => exports.redis.disconnect());
+  await t.resolves(until(() => inspect(logged, { depth: null }).includes('knows no master of that name')));
+});
+
+t.test('Sentinel with TLS and passwords', async (t) => {
   const { ca, caFile, issue } = makeCertificates();
-  const master = await serverFor(t, { tls: issue('cache.internal') });
+  const master = await serverFor(t, { tls: issue('cache.internal'), config: ['requirepass one'] });
   const sentinel = await serverFor(t, {
     config: [
       `sentinel monitor mymaster 127.0.0.1 ${master.port} 1`,
+      'sentinel auth-pass mymaster one',
+      'requirepass two',
       'tls-replication yes',
       `tls-ca-cert-file ${caFile}`,
     ],
@@ -122,12 +135,12 @@ t.test('Sentinel with TLS', async (t) => {
   });
   const { exports, direct } = await runRecipe(t, 'Sentinel', ['redis'], {
     26379: sentinel.port,
-    'retryStrategy:': `tls: ${JSON.stringify({ ca })}, retryStrategy:`,
-    '{ Connector }': `{ Connector, tls: ${JSON.stringify({ ca, servername: 'cache.internal' })} }`,
+    'retryStrategy:': `password: 'two', tls: ${JSON.stringify({ ca })}, retryStrategy:`,
+    '{ Connector }': `{ Connector, password: 'one', tls: ${JSON.stringify({ ca, servername: 'cache.internal' })} }`,
   });
   t.teardown(() => exports.redis.disconnect());
   await eventually(() => exports.redis.set('written', 'yes'));
-  t.equal(await master.admin.get('written'), 'yes');
+  t.equal(await exports.redis.config('GET', 'tls-port').then(([, port]) => Number(port)), master.port);
   t.strictSame(direct, []);
 });
 
