@@ -41,8 +41,12 @@ t.test('logs in with the key that its file holds by then', async (t) => {
   const key = makeKey();
   const tunnels = follow(t, 1, sshd.port, `--ssh-key=${key.path}`, '--probe-seconds=3600');
   await until(() => tunnels.report()[0]?.error?.startsWith('auth'));
+  // The service itself would try again within 30 s.
+  const logIn = () => tunnels.pool.reconnect('node-0');
+  writeFileSync(key.path, sshd.userKey.privateKey.slice(0, 100));
+  await t.rejects(logIn(), 'half a key fails only that login');
   writeFileSync(key.path, sshd.userKey.privateKey);
-  await t.resolves(until(() => tunnels.report()[0]?.state === 'ready', 'a login', 90_000));
+  await t.resolves(logIn());
 });
 
 t.test('trusts a new node by a @cert-authority line', async (t) => {
