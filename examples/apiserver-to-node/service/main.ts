@@ -28,7 +28,7 @@ async function serve(options: Options): Promise<void> {
   log('stopping');
   await sleep(options.lingerMs);
   log('draining');
-  // A unix socket has no other replica behind it. All through a drain, the apiserver would reach no node.
+  // No other replica is behind a unix socket, so a drain would refuse new connections for as long as it lasted.
   await egress.close(options.listen.startsWith('/') ? 0 : options.drainMs);
   await tunnels.close();
   status.close().closeAllConnections();
