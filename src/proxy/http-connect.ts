@@ -1,5 +1,5 @@
 // HTTP CONNECT (RFC 9110, 9.3.6).
-import type { Server as TlsServer, TlsOptions } from 'node:tls';
+import { Server as TlsServer, type TlsOptions } from 'node:tls';
 import {
   type Address,
   type BoundAddress,
@@ -180,7 +180,7 @@ export async function serveHttpConnect<At extends Address | number>(
   let servers: TlsServer[] = [];
   const listener = await listenLocally<At>(
     dialer,
-    { ...access, tls, onBound: (bound) => (servers = bound as TlsServer[]) },
+    { ...access, tls, onBound: (bound) => (servers = bound.filter((server) => server instanceof TlsServer)) },
     (client) => serveClient(client, httpConnect, access),
   );
   return Object.assign(listener, {

@@ -60,7 +60,7 @@ t.test('a client of the old CA cannot resume its session', async (t) => {
   const socket = connectTls({ ...proxy.address, ...first });
   socket.write(`CONNECT ${echo.address} HTTP/1.1\r\n\r\n`);
   const [session] = await once(socket.resume(), 'session');
-  socket.end();
+  socket.on('error', () => {}).end();
   const resumed = await open(proxy, { ...first, session });
   t.ok(resumed.isSessionReused());
   await roundTrip(resumed);
