@@ -4,7 +4,7 @@ import { publish, versionOf } from '../report/publish.js';
 import { verdictTable } from '../report/tables.js';
 import { command } from '../rig/command.js';
 import { FAULT_NAMES } from './faults.js';
-import { runTrial, targetTable, TRIAL_NAMES, trialTable } from './isolation/table.js';
+import { runTrial, TRIAL_NAMES, trialResults } from './isolation/trials.js';
 import { judgeResume, matrix, runFault, wasCut } from './matrix.js';
 import { CLIENTS, isOurs } from './outcome.js';
 import type { ClientName } from './outcome.js';
@@ -17,7 +17,7 @@ const USAGE = {
   'clients LIST': CLIENTS.join(','),
   'cutoff SECONDS': 'a caller that waits this long has hung (60)',
   quick: 'a cutoff of 1 s, short waits, and no peers in the rows with a target; only shows that the rows run',
-  save: 'put the tables in docs/faults.md',
+  save: 'put the results in docs/faults.md',
 };
 
 /** Starts each cell when the one before has ended or given up its turn. Gives the cells, which may still be running. */
@@ -62,17 +62,19 @@ await command(USAGE, async (flags) => {
   const [cells, results] = await Promise.all([Promise.all(runningFaults), Promise.all(runningTrials)]);
 
   const autossh = spawnSync(setting.autossh, ['-V']).stdout.toString().trim();
-  const report = (secondTable: typeof trialTable): string =>
+  const report = (judged: boolean): string =>
     [
-      ...(cells.length ? [matrix(cells, faults, clients)] : []),
-      ...(results.length ? [secondTable(results, trials, trialClients)] : []),
+      ...(cells.length ? ['### One tunnel', matrix(cells, faults, clients)] : []),
+      ...(results.length
+        ? ['### Clients, several hosts and costly work', trialResults(results, trials, trialClients, judged)]
+        : []),
       `"Hung" and "never served" mean that the caller still waited after ${cutoffMs / 1000} s.`,
     ].join('\n\n');
   await publish({
     script: 'bench:faults',
     programs: [versionOf('tunnel-ssh'), autossh, setting.server.version],
-    markdown: report(trialTable),
-    judged: `${report(targetTable)}\n\n${verdictTable(judgeResume(cells))}`,
+    markdown: report(false),
+    judged: `${report(true)}\n\n${verdictTable(judgeResume(cells))}`,
     data: [...cells, ...results],
     saveTo: flags.has('save') ? 'docs/faults.md' : undefined,
   });

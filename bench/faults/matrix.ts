@@ -1,7 +1,7 @@
-// The first table: one tunnel, one fault, and which client serves its caller best.
+// The first part: one tunnel, one fault, and which client serves its caller best.
 import { startRelay } from '../../test/fixtures/relay.js';
 import { duration } from '../report/statistics.js';
-import { table } from '../report/tables.js';
+import { merged, outline } from '../report/tables.js';
 import type { Verdict } from '../report/tables.js';
 import { startChild } from '../rig/child.js';
 import { startServer } from '../rig/server.js';
@@ -71,15 +71,18 @@ export function judgeResume(cells: Cell[]): Verdict[] {
 }
 
 export function matrix(cells: Cell[], faults: FaultName[], clients: ClientName[]): string {
-  const rows = faults.map((fault) => {
-    const row = clients.flatMap((client) =>
-      cells.filter((cell) => cell.fault === fault && cell.client === client),
-    );
-    const ours = row.find(({ client }) => client === 'tunnelpool');
-    const winners = row
-      .filter((cell) => ours && !isOurs(cell.client) && isBetter(cell, ours))
-      .map(({ client }) => client);
-    return [FAULTS[fault].title, ...row.map(describe), winners.join(', ')];
-  });
-  return table(['fault', ...clients.map(titleOf), 'tunnelpool loses to'], rows);
+  return outline(
+    faults.map((fault) => {
+      const row = clients.flatMap((client) =>
+        cells.filter((cell) => cell.fault === fault && cell.client === client),
+      );
+      const ours = row.find(({ client }) => client === 'tunnelpool');
+      const mark = (cell: Cell): string =>
+        ours && !isOurs(cell.client) && isBetter(cell, ours) ? ' (wins)' : '';
+      return [
+        FAULTS[fault].title,
+        merged(row.map((cell) => [titleOf(cell.client), describe(cell) + mark(cell)])),
+      ];
+    }),
+  );
 }

@@ -6,7 +6,7 @@ export const CLIENTS = ['tunnelpool', 'resume', 'ssh2', 'tunnel-ssh', 'autossh']
 export type ClientName = (typeof CLIENTS)[number];
 export const isOurs = (client: ClientName): boolean => client === 'tunnelpool' || client === 'resume';
 export const titleOf = (client: ClientName): string =>
-  client === 'resume' ? 'tunnelpool, `resume`' : client;
+  client === 'resume' ? 'tunnelpool with `resume`' : client;
 
 /** Longer than the matrix's outage, and shorter than its cutoff, so that a caller sees it run out. */
 export const RESUME_FOR_MS = 45_000;

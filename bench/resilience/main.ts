@@ -1,7 +1,7 @@
 // npm run bench:resilience
 import { publish } from '../report/publish.js';
 import { duration } from '../report/statistics.js';
-import { measuredTable, verdictTable } from '../report/tables.js';
+import { measuredOutline, verdictTable } from '../report/tables.js';
 import type { Verdict } from '../report/tables.js';
 import { command } from '../rig/command.js';
 import { startServer } from '../rig/server.js';
@@ -30,7 +30,7 @@ const limitMsOf = (name: keyof typeof SCENARIOS): number => (name === 'tenants' 
 const USAGE = {
   'scenarios LIST': NAMES.join(','),
   quick: 'small counts and short waits, which only shows that the scenarios run',
-  save: 'put the table in docs/faults.md',
+  save: 'put the results in docs/faults.md',
 };
 
 await command(USAGE, async (flags) => {
@@ -53,7 +53,7 @@ await command(USAGE, async (flags) => {
   await publish({
     script: 'bench:resilience',
     programs: [server.version],
-    markdown: measuredTable(verdicts),
+    markdown: measuredOutline(verdicts),
     judged: verdictTable(verdicts),
     data: verdicts,
     saveTo: flags.has('save') && failures === 0 ? 'docs/faults.md' : undefined,

@@ -1,5 +1,5 @@
-// The second table: what one sick tunnel, host or key costs the rest, against tunnelpool's targets.
-import { resultOf, table } from '../../report/tables.js';
+// The second part: what one sick tunnel, host or key costs the rest, against tunnelpool's targets.
+import { merged, outline, resultOf } from '../../report/tables.js';
 import { Crash } from '../../rig/child.js';
 import { within } from '../../rig/time.js';
 import type { ClientName } from '../outcome.js';
@@ -71,23 +71,18 @@ function rowOf(cells: TrialCell[], trial: TrialName, clients: ClientName[]): Tri
   return clients.flatMap((client) => cells.filter((cell) => cell.fault === trial && cell.client === client));
 }
 
-export function trialTable(cells: TrialCell[], trials: TrialName[], clients: ClientName[]): string {
-  const rows = trials.map((trial) => [
-    TRIALS[trial].title,
-    ...rowOf(cells, trial, clients).map(({ text }) => text),
-  ]);
-  return table(['fault', ...clients], rows);
-}
-
-/** As `trialTable`, with tunnelpool's targets and whether it met them. */
-export function targetTable(cells: TrialCell[], trials: TrialName[], clients: ClientName[]): string {
-  const header = clients.flatMap((client) => (client === 'tunnelpool' ? [client, 'result'] : [client]));
-  const rows = trials.map((trial) => [
-    TRIALS[trial].title,
-    TRIALS[trial].target,
-    ...rowOf(cells, trial, clients).flatMap(({ client, text, met }) =>
-      client === 'tunnelpool' ? [text, resultOf(met)] : [text],
-    ),
-  ]);
-  return table(['fault', 'target', ...header], rows);
+/** With `judged`, tunnelpool's line also has its target, and whether it met it. */
+export function trialResults(
+  cells: TrialCell[],
+  trials: TrialName[],
+  clients: ClientName[],
+  judged: boolean,
+): string {
+  const lineOf = ({ fault, client, text, met }: TrialCell): [string, string] => [
+    client,
+    judged && client === 'tunnelpool' ? `${text} (target: ${TRIALS[fault].target}) ${resultOf(met)}` : text,
+  ];
+  return outline(
+    trials.map((trial) => [TRIALS[trial].title, merged(rowOf(cells, trial, clients).map(lineOf))]),
+  );
 }
