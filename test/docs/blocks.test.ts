@@ -1,16 +1,9 @@
 // Every fenced block of the docs, and some with planted faults, which show that each check can fail.
-import { existsSync, readdirSync, readFileSync } from 'node:fs';
+import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
 import { blocksOf, checkBlocks, systemdAnalyze } from './check-blocks.js';
-
-const root = join(import.meta.dirname, '../..');
-const pages = [
-  'README.md',
-  'CONTRIBUTING.md',
-  ...readdirSync(join(root, 'docs')).map((name) => `docs/${name}`),
-  ...readdirSync(join(root, 'examples')).map((name) => `examples/${name}/README.md`),
-].filter((page) => page.endsWith('.md') && existsSync(join(root, page)));
+import { pages, root } from './pages.js';
 
 const fenced = (language, code) => `\`\`\`${language}\n${code}\n\`\`\`\n`;
 const unit = (lines) => fenced('ini', `[Service]\n${lines}`);
