@@ -90,7 +90,7 @@ export class TunnelError extends Error {
   declare readonly option?: string;
   /** On `host-key-*`: the key that the host showed. `pinnedHostKeys` takes it as it is. */
   declare readonly hostKey?: HostKey;
-  /** These four are the result of an `exec` that was rejected because its stdout is not UTF-8. */
+  /** On an `exec` that failed, these four hold what came until then. The first two are not enumerable. */
   declare readonly stdout?: Buffer;
   declare readonly stderr?: Buffer;
   declare readonly exitCode?: number | null;

@@ -57,7 +57,8 @@ export async function execOn(channel: Channel, command: ExecCommand): Promise<Ex
     // The reason of a signal is the caller's, and other calls may share it.
     if (!(error instanceof TunnelError) || error === signal?.reason) throw error;
     // Not enumerable, so that a logger copies neither megabytes nor a secret.
-    const output = { stdout: { value: stdout }, stderr: { value: stderr } };
+    const hidden = { writable: true, configurable: true };
+    const output = { stdout: { ...hidden, value: stdout }, stderr: { ...hidden, value: stderr } };
     throw Object.defineProperties(Object.assign(error, exit), output);
   }
   if (command.encoding === 'buffer') return { stdout, stderr, ...exit };

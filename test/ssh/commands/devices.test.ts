@@ -67,6 +67,7 @@ for (const [name, end] of Object.entries(ENDINGS)) {
     const error = await fails(t, within(tunnel.exec('show'), 'the command'), expected);
     t.strictSame([String(error.stdout) === OUT, String(error.stderr)], [true, ERR]);
     t.notMatch(inspect(error), /stdout|stderr/, 'a log does not get it');
+    t.doesNotThrow(() => Object.assign(error, { stdout: String(error.stdout) }), 'the caller may replace it');
   });
 }
 
