@@ -152,6 +152,7 @@ class Attempt {
     );
     onAbort(this.#signal, () => connection.destroy());
     connection.handshake.quoteStreamError = (cause) => this.#quoteStream(cause);
+    connection.handshake.quotesOtherService = !this.#settings.untrusted;
     const serverVersion = await this.#awaitVersion(connection.handshake.version);
     this.#phases.complete(serverVersion);
 

@@ -9,6 +9,8 @@ const CUSTOM_LOOKUP_SHARED_MS = 60_000;
 
 /** The codes of a lookup that was answered, but with no address. */
 export const NO_SUCH_NAME: readonly unknown[] = ['ENOTFOUND', 'ENODATA', 'EBADNAME'];
+/** The codes of a lookup that the name server failed or refused. */
+export const SERVER_FAILED: readonly unknown[] = ['EAI_AGAIN', 'EAI_FAIL', 'ESERVFAIL', 'EREFUSED'];
 
 type Lookups = Map<string, { startedAt: number; found: Promise<string[]> }>;
 /** A lookup cannot be cancelled and holds a thread, so all who want one name share the one in flight. */

@@ -9,7 +9,7 @@ import { codeOf, messageOf, quoteThrown, TunnelError } from '../../core/errors.j
 import { canonicalAddress } from '../../core/ip-address.js';
 import { printableLines } from '../../core/text.js';
 import { type AllowAddress, HOSTNAME } from '../settings.js';
-import { NO_SUCH_NAME, resolveName } from './dns.js';
+import { NO_SUCH_NAME, resolveName, SERVER_FAILED } from './dns.js';
 import { queryName } from './dns-query.js';
 import { type CommandStream, type Phases, RUNS_COMMAND } from './phases.js';
 import { connectTcp } from './tcp.js';
@@ -56,6 +56,15 @@ function allowedOf(phases: Phases, addresses: string[]): string[] {
   throw noAllowedAddress(phases, cause, failure);
 }
 
+/**
+ * A name with no dot can only be a private one. A name server that knows such names, as Docker's does, may fail for those
+ * that it lacks, which would tell a stranger the two apart.
+ */
+function isUnknownName(name: string, failure: unknown): boolean {
+  const code = codeOf(failure) ?? '';
+  return NO_SUCH_NAME.includes(code) || (SERVER_FAILED.includes(code) && !/\../.test(name));
+}
+
 function addressesOf(phases: Phases, name: string, lookup?: LookupFunction): Promise<string[]> {
   const { untrusted, isStrangers, family } = phases.settings;
   const { signal } = phases;
@@ -63,7 +72,7 @@ function addressesOf(phases: Phases, name: string, lookup?: LookupFunction): Pro
     isStrangers && !lookup ? queryName(name, family, signal) : resolveName(name, family, lookup, signal);
   return phases.wait(
     found.catch((cause: unknown) => {
-      if (isStrangers && NO_SUCH_NAME.includes(codeOf(cause))) throw noAllowedAddress(phases, cause);
+      if (isStrangers && isUnknownName(name, cause)) throw noAllowedAddress(phases, cause);
       return unreachable(phases, cause, lookup && quoteThrown(cause, untrusted));
     }),
     (time) => `could not resolve ${name}: no DNS answer within ${time}`,

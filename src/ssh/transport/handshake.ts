@@ -1,4 +1,5 @@
 import { messageOf } from '../../core/errors.js';
+import { printable } from '../../core/text.js';
 import type { HostKey } from '../../trust/host-keys/policy.js';
 import { hostKeyOf, keyTypeOf } from '../../trust/keys/public-key.js';
 import type { Failure } from '../connection.js';
@@ -29,6 +30,8 @@ export class Handshake {
   serverVersion = '';
   /** What a message says of an error of the connection's stream. */
   quoteStreamError: (cause: Error) => string = messageOf;
+  /** False if a stranger chose the address, which may be that of a service that answers only this machine. */
+  quotesOtherService = true;
   readonly #algorithms: Algorithms;
   readonly #greeting = new VersionLineReader();
 
@@ -66,8 +69,16 @@ export class Handshake {
     if (said === undefined) {
       return { kind: 'hangup', message: cause ? this.quoteStreamError(cause) : 'the host hung up', cause };
     }
-    return TURNED_AWAY.test(said)
-      ? { kind: 'hangup', message: `sshd said "${said}". See its MaxStartups and PerSourcePenalties`, cause }
-      : { kind: 'protocol', message: `it said "${said}" and hung up. Is this another service?`, cause };
+    if (TURNED_AWAY.test(said)) {
+      const message = `sshd said "${said}". See its MaxStartups and PerSourcePenalties`;
+      return { kind: 'hangup', message, cause };
+    }
+    const message = `it said "${said}" and hung up. Is this another service?`;
+    if (this.quotesOtherService) return { kind: 'protocol', message, cause };
+    return {
+      kind: 'protocol',
+      message: 'it sent no SSH version line and hung up. Is this another service?',
+      cause: new Error(printable(message), { cause }),
+    };
   }
 }
