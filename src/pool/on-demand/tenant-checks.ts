@@ -40,6 +40,7 @@ export class TenantChecks {
   /** When each login that a host has just refused may be sent again. */
   readonly #holds = new ExpiringMap<string, number>(AFTER_REFUSAL_MS);
   readonly #closing = new AbortController();
+  /** Those that wait too, for a place or to repeat a login. */
   readonly #running = new Set<Promise<unknown>>();
 
   constructor(settings: OnDemandSettings, open: OpenTunnel, loggedIn: (login: string) => void) {
@@ -99,7 +100,7 @@ export class TenantChecks {
       // With no jump host, nobody is logged in to. So a form can show the key before it asks for the rest.
       if ([jump, defaults.jumps].flat().length === 0) {
         defaults.username ??= id;
-        defaults.logins ??= () => Promise.resolve([]);
+        defaults.logins = () => Promise.resolve([]);
       }
     }
     const settings = hostSettings(entry, defaults);
@@ -114,6 +115,10 @@ export class TenantChecks {
     timeoutMs: number | undefined,
   ): Promise<void> {
     this.#closing.signal.throwIfAborted();
+    if (this.#running.size >= this.#settings.maxHosts + this.#settings.waitingDials)
+      throw hostError(settings, 'overloaded', 'too many checks are waiting (limits.waitingDials)', {
+        phase: 'wait',
+      });
     const stop = new AbortController();
     const { signal } = stop;
     const ms = timeoutMs ?? settings.deadlines.dialMs;
@@ -126,7 +131,7 @@ export class TenantChecks {
     try {
       await this.#awaitHold(login, signal);
       awaited = 'too many checks are running (maxHosts)';
-      await this.#takePlace(settings, signal, cleanUps);
+      await this.#takePlace(signal, cleanUps);
       const { resources, hedgeMs } = this.#settings;
       const own = { ...resources, windows: resources.windows.share(), answeredNames: new Map() };
       await check.run(settings, target, { open: this.#open, resources: own, hedgeMs, signal });
@@ -168,11 +173,7 @@ export class TenantChecks {
     this.#hold(login);
   }
 
-  #takePlace(settings: HostSettings, signal: AbortSignal, releases: Release[]): Promise<void> {
-    if (this.#places.shortage >= this.#settings.waitingDials)
-      throw hostError(settings, 'overloaded', 'too many checks are waiting (limits.waitingDials)', {
-        phase: 'wait',
-      });
+  #takePlace(signal: AbortSignal, releases: Release[]): Promise<void> {
     return boundedWait({
       signal,
       start: (resolve) =>

@@ -10,7 +10,7 @@ import { runScript } from '../../fixtures/script.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startStall, startSynDropper } from '../../fixtures/stalls.js';
 import { roundTrip, startEcho, startTarget } from '../../fixtures/targets.js';
-import { rejection, until } from '../../fixtures/waits.js';
+import { nextEvent, rejection, until } from '../../fixtures/waits.js';
 
 const [OUTSIDE, INSIDE] = ['127.0.0.1', '127.0.0.2'];
 const sshd = await own(t, startSshd({ flavour: 'openssh' }));
@@ -19,7 +19,7 @@ const internal = await own(
   t,
   startTarget((socket) => socket.end(), { host: INSIDE }),
 );
-await own(t, startDns({ 'internal.test': [INSIDE] }));
+await own(t, startDns({ 'internal.test': [INSIDE], billing: [INSIDE] }));
 const bastion = { host: sshd.host, port: sshd.port, ...sshd.options };
 const [{ fingerprint }] = sshd.hostKeys;
 const allowAddress = (address) => address === OUTSIDE;
@@ -108,11 +108,49 @@ t.test('its answer is the same for a private name and an unknown one', async (t)
         return JSON.stringify(result).replaceAll(name, 'NAME');
       };
       t.equal(await answerFor('internal.test'), await answerFor('unknown.test'));
+      // Docker's name server knows its containers, and may answer SERVFAIL for any other name with no dot.
+      t.equal(await answerFor('billing'), await answerFor('failing'));
     }
   const byDefault = poolFor(t, { allowAddress: undefined });
   failed(t, await byDefault.check({ ...bastion, host: INSIDE, port }), { reason: 'config', option: 'host' });
   t.equal(internal.accepted, 0);
 });
+
+t.test('what another service says is for the log, and not for whoever typed its address', async (t) => {
+  const pool = poolFor(t);
+  const mail = await own(
+    t,
+    startTarget((socket) => socket.resume().end('220 hunter2 ESMTP\r\n')),
+  );
+  const { host, port } = mail;
+  for (const change of [{ port }, { jump: [{ host, port }] }]) {
+    const result = await pool.check({ ...bastion, ...change });
+    failed(t, result, { reason: 'protocol', phase: 'version' }, /another service/);
+    t.notMatch(JSON.stringify(result), /hunter2/);
+  }
+  const attempt = nextEvent(pool, 'attempt');
+  void rejection(pool.host('acme', { ...bastion, port }).dial(echo.address));
+  const { error } = await attempt;
+  t.notMatch(error.message, /hunter2/, "nor is it in a tenant's message");
+  t.match(error.cause, { message: /220 hunter2 ESMTP/ });
+});
+
+t.test(
+  "without hostKeys, the pool's auth function is not asked, and no jump host gets a login",
+  async (t) => {
+    const gate = await own(t, startSshd({ flavour: 'openssh', config: ['LogLevel DEBUG1'] }));
+    const pool = poolFor(t, { auth: () => Promise.reject(new Error('no such tenant')) });
+    t.has(await pool.check(sshd.address), {
+      error: { reason: 'host-key-unknown' },
+      hostKey: { fingerprint },
+    });
+
+    const jump = [{ host: gate.address, username: gate.username, auth: gate.options.auth }];
+    failed(t, await pool.check({ ...bastion, hostKeys: undefined, jump }), { reason: 'host-key-unknown' });
+    await gate.waitForLog(/(?:Disconnected from|Connection (?:closed|reset) by) .*\[preauth\]/);
+    t.notMatch(gate.log(), /userauth-request/);
+  },
+);
 
 t.test("a jump host's key comes first, under its name", async (t) => {
   const gate = await own(t, startSshd({ flavour: 'openssh', hostKeys: [makeKey()] }));
@@ -177,6 +215,16 @@ t.test('at most maxHosts run at once, and limits.waitingDials wait', async (t) =
   t.equal(await stuck, stop.signal.reason);
   t.has(await waiting, { ok: true });
   await until(() => silent.sockets.size === 0, 'the connection to close');
+});
+
+t.test('those that wait to repeat a refused login count against the limit too', async (t) => {
+  const pool = poolFor(t, { maxHosts: 1, limits: { waitingDials: 1 } });
+  const wrong = { ...bastion, auth: { privateKey: makeKey().privateKey } };
+  failed(t, await pool.check(wrong), { reason: 'auth' });
+  const checks = [1, 2, 3].map(() => pool.check(wrong));
+  await pool.close();
+  const reasons = (await Promise.all(checks)).map(({ error }) => error?.reason);
+  t.strictSame(reasons, ['closed', 'closed', 'overloaded']);
 });
 
 t.test('a deadline names the phase, and closing the pool ends a check', async (t) => {
