@@ -100,7 +100,7 @@ t.test('each mistake marks its fields, says what is wrong, and saves nothing', a
     'two ports': [{ bastionHost: `127.0.0.1:${closedPort}` }, BASTION, /differ/],
     'two users': [{ bastionHost: 'other@127.0.0.1' }, ['bastionUser'], /differ/],
     'a closed bastion port': [{ bastionPort: closedPort }, BASTION, /Is sshd running/],
-    'a bastion port that is not SSH': [{ bastionPort: web.port }, BASTION, /HTTP/],
+    'a bastion port that is not SSH': [{ bastionPort: web.port }, BASTION, /another service/],
     'a wrong user': [{ bastionUser: 'other' }, ['bastionUser'], /refused/],
     'an empty host key': [{ hostKey: '' }, ['hostKey'], /empty/],
     'no forwarding': [{ ...initech.settings, hostKey: pinOf(initech) }, DATABASE, /AllowTcpForwarding/],
