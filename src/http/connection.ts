@@ -14,7 +14,7 @@ import { TunnelSocket } from '../socket/tunnel-socket.js';
 const TLS_HANDSHAKE_MS = 10_000;
 
 /** What a plain socket has of a TunnelSocket, and TLS passes on. */
-export type Tunneled = Pick<TunnelSocket, 'draining' | 'confirmAlive' | 'adoptContext' | 'abandon'>;
+export type Tunneled = Pick<TunnelSocket, 'via' | 'draining' | 'confirmAlive' | 'adoptContext' | 'abandon'>;
 export type HttpSocket = Socket & Tunneled;
 
 /** Destroys a socket whose dial failed or whose stream was cut, in the way that its HTTP client understands. */

@@ -429,8 +429,8 @@ export class TunnelSocket extends Duplex {
 
   /** A tick later, so that no listener runs while a pool is halfway through a change. */
   #tell(news: TunnelNews): void {
-    if (this.#toldOfDrain) return;
-    this.#toldOfDrain = news === 'draining';
+    if (news === 'draining' && this.#toldOfDrain) return;
+    this.#toldOfDrain ||= news === 'draining';
     process.nextTick(() => this.destroyed || this.#guard(() => this.emit(news)));
   }
 

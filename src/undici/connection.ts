@@ -63,32 +63,24 @@ export class Connection {
 
   /** Calls `refused` if the socket that it has kept turns out to be unfit. */
   send(attempt: Attempt, refused: () => void): void {
-    const expired = performance.now() - this.#createdAt > this.#settings.ttlMs;
-    const verdict = !this.#socket || (!expired && !this.#socket.destroyed && this.#socket.confirmAlive());
-    const proceed = (alive: boolean): void => {
-      if (!this.#attempts.has(attempt)) return this.#reviewSoon();
-      if (alive && this.state === 'open') return this.#dispatch(attempt);
-      this.#attempts.delete(attempt);
-      this.retire();
-      refused();
+    const proceed = (fit: boolean): void => {
+      this.#confirming = undefined;
+      if (!this.#attempts.has(attempt)) this.#reviewSoon();
+      else if (fit && this.state === 'open') this.#dispatch(attempt);
+      else {
+        this.#attempts.delete(attempt);
+        this.retire();
+        refused();
+      }
     };
     this.#attempts.add(attempt);
-    attempt.onOver = (upgraded) => {
-      this.#attempts.delete(attempt);
-      if (upgraded) {
-        this.#socket = this.#given = undefined;
-        this.retire();
-      }
-      // Its caller has heard how it ended, so the pool's `close` has no lost bytes to report.
-      if (this.#wasSilent) this.#socket?.abandon();
-      this.#reviewSoon();
-    };
-    if (typeof verdict === 'boolean') return proceed(verdict);
-    this.#confirming = attempt;
-    void verdict.then((alive) => {
-      this.#confirming = undefined;
-      proceed(alive);
-    });
+    attempt.onOver = (upgraded) => this.#release(attempt, upgraded);
+    const verdict = this.#isFitFor(attempt);
+    if (typeof verdict === 'boolean') proceed(verdict);
+    else {
+      this.#confirming = attempt;
+      void verdict.then(proceed);
+    }
   }
 
   retire(): void {
@@ -96,8 +88,39 @@ export class Connection {
     this.#reviewSoon();
   }
 
-  destroy(error: Error): void {
-    this.#close((attempt) => attempt.fail(error));
+  /** Its attempts end first, since undici would take a reset for the end of some responses, and send some requests again. */
+  destroy(error: Error, { replay = false } = {}): void {
+    if (this.state === 'closed') return;
+    this.state = 'closed';
+    for (const attempt of [...this.#attempts]) {
+      if (replay) attempt.replay(this.#socket?.via);
+      attempt.fail(error);
+    }
+    this.#given?.destroy(new errors.ClientDestroyedError());
+    this.#socket?.destroy();
+    // undici fails an assertion if it is destroyed before it has seen an HTTP/2 socket with requests close.
+    setImmediate(() => void this.#client.destroy(error).catch(ignore));
+    this.#reviewSoon();
+  }
+
+  /** A kept socket whose tunnel has been quiet gives its answer after a ping. */
+  #isFitFor({ exchange }: Attempt): boolean | Promise<boolean> {
+    const socket = this.#socket;
+    if (!socket) return true;
+    if (socket.destroyed || exchange.suspects.has(socket.via)) return false;
+    return performance.now() - this.#createdAt <= this.#settings.ttlMs && socket.confirmAlive();
+  }
+
+  #release(attempt: Attempt, upgraded: boolean): void {
+    this.#attempts.delete(attempt);
+    if (upgraded) {
+      // The socket is the caller's now.
+      this.#socket = this.#given = undefined;
+      this.retire();
+    }
+    // Its caller has heard how it ended, so the pool's `close` has no lost bytes to report.
+    if (this.#wasSilent) this.#socket?.abandon();
+    this.#reviewSoon();
   }
 
   #dispatch(attempt: Attempt): void {
@@ -113,21 +136,9 @@ export class Connection {
   #reviewSoon(): void {
     queueMicrotask(() => {
       const isWanted = this.state === 'open' && this.#given;
-      if (this.#attempts.size === 0 && !isWanted) this.#close(ignore);
+      if (this.#attempts.size === 0 && !isWanted) this.destroy(new errors.ClientDestroyedError());
       this.#changed();
     });
-  }
-
-  /** Its attempts end first, since undici would take a reset for the end of some responses, and send some requests again. */
-  #close(end: (attempt: Attempt) => void): void {
-    if (this.state === 'closed') return;
-    this.state = 'closed';
-    for (const attempt of [...this.#attempts]) end(attempt);
-    this.#given?.destroy(new errors.ClientDestroyedError());
-    this.#socket?.destroy();
-    // undici fails an assertion if it is destroyed before it has seen an HTTP/2 socket with requests close.
-    setImmediate(() => void this.#client.destroy().catch(ignore));
-    this.#reviewSoon();
   }
 
   #connect(origin: Origin & { host?: string }, done: buildConnector.Callback): void {
@@ -138,7 +149,7 @@ export class Connection {
     let socket: HttpSocket;
     try {
       socket = open({ socketPath: client.socketPath, ...origin }, (failed, error) => {
-        if (dialed) this.#close((attempt) => attempt.lose(error));
+        if (dialed) this.destroy(error, { replay: true });
         failed.destroy(error);
       });
     } catch (thrown) {
@@ -174,6 +185,7 @@ export class Connection {
   #onSilent(): void {
     this.#wasSilent = true;
     this.retire();
-    for (const attempt of [...this.#attempts]) if (attempt !== this.#confirming) attempt.doubt();
+    for (const attempt of [...this.#attempts])
+      if (attempt !== this.#confirming) attempt.replay(this.#socket?.via);
   }
 }

@@ -13,6 +13,18 @@ function canBeSentAgain({ method, body }: Dispatcher.DispatchOptions): boolean {
   return isInMemory && SAFE_METHODS.includes(method);
 }
 
+/** undici's Client reads the options at once, so a caller may change them afterwards. An attempt may read them much later. */
+function snapshotOf(options: Dispatcher.DispatchOptions): Dispatcher.DispatchOptions {
+  const { headers, query } = options;
+  const copy = { ...options, query: query && { ...query } };
+  if (!headers || typeof headers !== 'object') return copy;
+  if (Array.isArray(headers)) return { ...copy, headers: [...headers] };
+  return {
+    ...copy,
+    headers: Symbol.iterator in headers ? ([...headers].flat() as string[]) : { ...headers },
+  };
+}
+
 /**
  * One request, from its dispatch to the end of its response, and the controller that its caller holds. It has several
  * attempts at once only while their tunnels are silent. The first to be answered stays, and the caller hears of no other.
@@ -22,6 +34,8 @@ export class Exchange implements Controller {
   readonly handler: Handler;
   /** The caller's, for the dial and for undici's diagnostics. */
   readonly context = currentContext();
+  /** The hosts whose tunnels have failed it. Their other tunnels may be dead too, with nothing to show it yet. */
+  readonly suspects = new Set<string | undefined>();
   reason: Error | null = null;
   paused = false;
   readonly #replayable: boolean;
@@ -38,10 +52,7 @@ export class Exchange implements Controller {
     replay: boolean,
     place: (attempt: Attempt) => void,
   ) {
-    const { headers } = options;
-    // An iterator can be read only once.
-    const isIterator = headers && Symbol.iterator in headers && 'next' in headers;
-    this.options = isIterator ? { ...options, headers: [...headers].flat() as string[] } : options;
+    this.options = snapshotOf(options);
     this.handler = handler;
     this.#replayable = replay && canBeSentAgain(options);
     this.#place = place;
@@ -49,6 +60,10 @@ export class Exchange implements Controller {
 
   get aborted(): boolean {
     return this.reason !== null;
+  }
+
+  get maySendAgain(): boolean {
+    return this.#replayable && !this.#answered;
   }
 
   get rawHeaders(): Controller['rawHeaders'] {
@@ -89,10 +104,11 @@ export class Exchange implements Controller {
     this.handler.onResponseError?.(this, this.reason);
   }
 
-  /** An attempt's tunnel is silent or lost. Makes another, if that is safe. */
-  replay(wasSent: boolean): boolean {
-    if (this.#over || this.#answered || this.#replays === MAX_REPLAYS) return false;
-    if (wasSent && !this.#replayable) return false;
+  /** An attempt's tunnel to the host `via` is silent or lost. Makes another attempt, if that is safe. */
+  replay(wasSent: boolean, via: string | undefined): boolean {
+    if (this.#over || this.#replays === MAX_REPLAYS) return false;
+    if (wasSent ? !this.maySendAgain : this.#answered) return false;
+    this.suspects.add(via);
     this.#replays++;
     this.#addAttempt();
     return true;
@@ -148,17 +164,14 @@ export class Attempt implements Handler {
     this.exchange = exchange;
   }
 
-  /** Its tunnel is silent. If it is sent, it goes on, since that may yet answer. If not, even a POST can move. */
-  doubt(): void {
+  /**
+   * Its tunnel is silent or lost. If it was sent, it goes on beside its replay, since the tunnel may yet answer. If not, it
+   * moves to another connection, as even a POST may.
+   */
+  replay(via: string | undefined): void {
     if (this.#over || this.#replayed) return;
-    this.#replayed = this.exchange.replay(this.controller !== undefined);
+    this.#replayed = this.exchange.replay(this.controller !== undefined, via);
     if (this.#replayed && !this.controller) this.cancel(new errors.RequestAbortedError());
-  }
-
-  /** Its connection is gone, by no fault of the target's. */
-  lose(error: Error): void {
-    this.doubt();
-    this.fail(error);
   }
 
   fail(error: Error): void {
@@ -171,6 +184,9 @@ export class Attempt implements Handler {
   }
 
   onRequestStart(controller: Controller): void {
+    // When one request of a pipeline is aborted, undici starts the others again, even a POST that is half answered.
+    if (this.controller && !this.exchange.maySendAgain)
+      this.fail(new errors.SocketError('the connection closed before the end of the response'));
     this.controller = controller;
     if (this.#over) controller.abort(new errors.RequestAbortedError());
   }

@@ -10,7 +10,7 @@ export class OriginPool {
   readonly #onEmpty: () => void;
   /** Oldest first, so that those which a burst has added fall idle. */
   readonly #connections = new Set<Connection>();
-  readonly #line = new Set<Attempt>();
+  readonly #line: Attempt[] = [];
   #advancing = false;
   #closing = false;
 
@@ -22,9 +22,11 @@ export class OriginPool {
     this.#onEmpty = onEmpty;
   }
 
-  add(attempt: Attempt): void {
-    this.#line.add(attempt);
-    attempt.onOver = () => this.#line.delete(attempt);
+  /** An attempt that a kept socket has refused goes `first`, so that it keeps its turn. */
+  add(attempt: Attempt, { first = false } = {}): void {
+    if (first) this.#line.unshift(attempt);
+    else this.#line.push(attempt);
+    attempt.onOver = () => this.#line.splice(this.#line.indexOf(attempt), 1);
     this.#advance();
   }
 
@@ -35,7 +37,7 @@ export class OriginPool {
   }
 
   destroy(error: Error): void {
-    for (const attempt of this.#line) attempt.fail(error);
+    for (const attempt of [...this.#line]) attempt.fail(error);
     for (const connection of this.#connections) connection.destroy(error);
   }
 
@@ -43,7 +45,7 @@ export class OriginPool {
     if (this.#advancing) return;
     this.#advancing = true;
     try {
-      for (const attempt of this.#line) if (!this.#place(attempt)) return;
+      for (let next; (next = this.#line[0]);) if (!this.#place(next)) return;
     } finally {
       this.#advancing = false;
     }
@@ -51,12 +53,13 @@ export class OriginPool {
     if (this.#connections.size === 0) this.#onEmpty();
   }
 
+  /** Takes the first attempt out of the line, unless it has to wait. */
   #place(attempt: Attempt): boolean {
     try {
       const connection = this.#connectionFor(attempt);
       if (!connection) return false;
-      this.#line.delete(attempt);
-      connection.send(attempt, () => this.add(attempt));
+      this.#line.shift();
+      connection.send(attempt, () => this.add(attempt, { first: true }));
     } catch (thrown) {
       attempt.fail(asError(thrown));
     }

@@ -2,6 +2,7 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { once } from 'node:events';
 import { createServer } from 'node:http2';
 import { PassThrough, Readable } from 'node:stream';
+import { text as readText } from 'node:stream/consumers';
 import proxy from '@fastify/http-proxy';
 import fastify from 'fastify';
 import t from 'tap';
@@ -79,6 +80,15 @@ for (const protocol of PROTOCOLS) {
     t.equal((await within(closed, 'the close')).code, 1006);
   });
 }
+
+t.test('CONNECT goes through the tunnel, and a cut fails its socket', async (t) => {
+  const { a, web, origin, dispatcher } = await setUp(t, 'h2');
+  web.server.on('connect', (_, peer) => peer.on('error', () => {}).write('HTTP/1.1 200 OK\r\n\r\npart'));
+  const { socket } = await dispatcher.connect({ origin, path: 'localhost:1' });
+  const failure = rejection(readText(socket));
+  a.reset();
+  t.match(await failure, { reason: 'lost' });
+});
 
 t.test('HTTP/2 runs GETs side by side on one socket, with or without TLS', async (t) => {
   const { pool, web, seen, text } = await setUp(t, 'h2', { pipelining: 10 });
@@ -174,6 +184,17 @@ t.test('a request in line can be aborted, or failed by its body', async (t) => {
   t.match(await Promise.all(failures), [{ name: 'AbortError' }, { message: 'no body' }]);
   (await until(() => seen[0])).response.end('first');
   t.strictSame([await first, await last, seen.length], ['first', 'hello', 2]);
+});
+
+t.test('the line keeps its order when the target closes each connection', async (t) => {
+  const { web, seen, text } = await setUp(t, 'https', { connections: 1 });
+  web.server.on('request', (_, response) => response.setHeader('connection', 'close').end());
+  const paths = ['/1', '/2', '/3', '/4'];
+  await Promise.all(paths.map((path) => text(path)));
+  t.strictSame(
+    seen.map(({ request }) => request.url),
+    paths,
+  );
 });
 
 t.test('close waits for requests, even a replayed one, and destroy fails them', async (t) => {

@@ -55,8 +55,52 @@ for (const protocol of PROTOCOLS) {
   });
 }
 
+t.test("a replay takes no kept socket of its host's other tunnels, which may be dead too", async (t) => {
+  const { a, pool, web, seen, text } = await setUp(t, 'http', {}, { tunnels: { min: 2, max: 2 } });
+  await until(() => pool.status()[0].tunnels === 2);
+  const sent = () => a.connections.map(({ up }) => up.received);
+  const before = sent();
+  const answer = text('/slow', { headers: { padding: 'x'.repeat(12_000) } });
+  await until(() => seen[0]);
+  const carrier = a.connections[sent().findIndex((bytes, at) => bytes - before[at] > 12_000)];
+  await Promise.all([text(), text(), text()]);
+  const kept = new Set(web.sockets);
+  carrier.reset();
+  const { request, response } = await until(() => seen[4], 'the replay');
+  response.end('again');
+  t.strictSame([await answer, kept.has(request.socket)], ['again', false]);
+});
+
+t.test('a replay is the request as it was made, though its caller has changed the options', async (t) => {
+  const { a, seen, origin, dispatcher } = await setUp(t, 'http');
+  const options = { origin, path: '/one', method: 'GET', headers: { 'x-user': 'one' }, query: { n: 1 } };
+  const answered = dispatcher.request(options);
+  [options.path, options.headers['x-user'], options.query.n] = ['/two', 'two', 2];
+  await until(() => seen[0]);
+  a.reset();
+  const { request, response } = await until(() => seen[1]);
+  response.end();
+  await answered;
+  t.strictSame([request.url, request.headers['x-user']], ['/one?n=1', 'one']);
+});
+
+for (const method of ['POST', 'GET']) {
+  t.test(`a half-answered ${method} is not sent again when the request behind it is aborted`, async (t) => {
+    const { seen, request, text } = await setUp(t, 'http', { connections: 1, pipelining: 2 });
+    const begun = request('/first', { method });
+    (await until(() => seen[0])).response.write('part');
+    const cut = rejection((await begun).body.text());
+    const stop = new AbortController();
+    const aborted = rejection(request('/second', { signal: stop.signal }));
+    await until(() => seen[1]);
+    stop.abort();
+    t.match([await aborted, await cut], [{ name: 'AbortError' }, { code: 'UND_ERR_SOCKET' }]);
+    t.strictSame([await text(), seen.length], ['hello', 3]);
+  });
+}
+
 t.test('a POST on a silent tunnel waits, and is answered if that comes back', async (t) => {
-  const { a, pool, seen, text } = await setUp(t, 'http', {}, QUICK);
+  const { a, seen, text } = await setUp(t, 'http', {}, QUICK);
   const posted = text('/post', { method: 'POST', body: 'x' });
   const { response } = await until(() => seen[0]);
   const accepted = a.connections.length;
