@@ -36,8 +36,14 @@ export function forUndici(socket: HttpSocket & { alpnProtocol?: unknown }): Http
     writev(writes, done) {
       this._write(Buffer.concat(writes.map(({ chunk }) => chunk as Buffer)), 'binary', done);
     },
-    final: (done) => (socket.end(), done()),
-    destroy: (error, done) => (socket.destroy(), done(error)),
+    final(done) {
+      socket.end();
+      done();
+    },
+    destroy(error, done) {
+      socket.destroy();
+      done(error);
+    },
   });
   const ready = async (): Promise<void> => {
     // A promise goes on only once the queue of ticks is empty.
@@ -55,9 +61,10 @@ export function forUndici(socket: HttpSocket & { alpnProtocol?: unknown }): Http
   outer.on('error', ignore);
   pump().catch(() => outer.destroy(socket.errored ?? undefined));
   socket.on('error', (error) => outer.destroy(error)).on('draining', () => outer.emit('draining'));
+  // eslint-disable-next-line @typescript-eslint/no-unsafe-class-instance-assignment -- HTTP/2 runs on any Duplex.
   return Object.defineProperties(outer, {
     alpnProtocol: { value: 'h2' },
-    via: { get: () => (socket as { via?: string }).via },
+    via: { get: () => socket.via },
     draining: { get: () => socket.draining },
     ref: { value: () => (socket.ref(), outer), writable: true },
     unref: { value: () => (socket.unref(), outer), writable: true },

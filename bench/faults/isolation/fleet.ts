@@ -86,6 +86,7 @@ export async function peerFleet(open: Open, routes: Routes): Promise<Fleet> {
   const dispatcher = new Agent({
     connect(_, done) {
       dial().then(
+        // eslint-disable-next-line @typescript-eslint/no-unsafe-class-instance-assignment -- undici needs only a stream.
         (stream) => done(null, asSocket(stream) as Socket),
         (error: unknown) => done(error as Error, null),
       );
