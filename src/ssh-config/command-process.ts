@@ -1,18 +1,17 @@
 // The process of a proxy command: how it is started and ended.
-import { type ChildProcess, execFile, spawn } from 'node:child_process';
+import { type ChildProcess, spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { closeSync, constants, existsSync, mkdtempSync, openSync, rmSync } from 'node:fs';
-import { Socket } from 'node:net';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
-import type { Readable, Writable } from 'node:stream';
-import { promisify } from 'node:util';
+import { closeSync, existsSync } from 'node:fs';
+import type { Socket } from 'node:net';
+import { ignore } from '../core/callback.js';
+import { realPipes, SH } from './pipes.js';
 
 /** From the signal that asks a command to end to SIGKILL. A wrapper may have a session to close with its cloud. */
 const CLEAN_UP_MS = 3000;
-const MKFIFO_MS = 2000;
+/** Watches a process or a group for that long, and kills it if it is still there. */
+const KILL_LATER = `left=${CLEAN_UP_MS / 100}
+  while kill -0 "$1"; do [ $((left -= 1)) -ge 0 ] && sleep 0.1 || { kill -9 "$1"; break; }; done`;
 const IS_POSIX = process.platform !== 'win32';
-const SH = '/bin/sh';
 /** A shell would do no more than split this at its spaces. */
 const PLAIN_WORDS = /^[\p{L}\p{N} _./:=@%+,-]+$/u;
 
@@ -21,14 +20,6 @@ export interface Launch {
   likeSsh?: boolean;
   /** The command may prompt on this process's terminal. Its children can then not be signalled as a group. */
   sharesTerminal?: boolean;
-}
-
-export interface CommandProcess {
-  child: ChildProcess;
-  stdin: Writable;
-  stdout: Readable;
-  stderr: Readable;
-  end(): void;
 }
 
 /** What must happen to each command that is left when this process exits. */
@@ -53,90 +44,89 @@ function argumentsOf(command: string, { likeSsh, sharesTerminal }: Launch): stri
   return sharesTerminal && existsSync(SH) ? [SH, '-c', `trap '' INT; exec "$@"`, 'sh', ...words] : words;
 }
 
-/**
- * The reading and the writing end of three pipes. Node's own are sockets, which Linux does not open by name, so a
- * script's `echo >/dev/stderr` would fail. They still serve where there is no mkfifo, or no folder to write to.
- */
-async function realPipes(): Promise<number[] | undefined> {
-  if (process.platform !== 'linux') return undefined;
-  const ends: number[] = [];
-  let folder: string | undefined;
-  try {
-    const cwd = (folder = mkdtempSync(join(tmpdir(), 'tunnelpool-')));
-    const names = ['stdin', 'stdout', 'stderr'];
-    await promisify(execFile)('mkfifo', names, { cwd, timeout: MKFIFO_MS });
-    for (const name of names) {
-      for (const mode of [constants.O_RDONLY, constants.O_WRONLY])
-        ends.push(openSync(join(cwd, name), mode | constants.O_NONBLOCK));
-    }
-    return ends;
-  } catch {
-    for (const fd of ends) closeSync(fd);
-    return undefined;
-  } finally {
-    if (folder) rmSync(folder, { recursive: true, force: true });
-  }
-}
+export class CommandProcess {
+  readonly child: ChildProcess;
+  readonly stdin: Socket;
+  readonly stdout: Socket;
+  readonly stderr: Socket;
+  /** For `kill`. A group's id reaches a pipeline's every member. Unset once none is left, since ids are reused. */
+  #target: number | undefined;
+  readonly #farewell: NodeJS.Signals;
+  /** Set once the command has been asked to end. */
+  #killTimer: NodeJS.Timeout | undefined;
 
-export async function startCommand(command: string, launch: Launch): Promise<CommandProcess> {
-  const [file = '', ...args] = IS_POSIX ? argumentsOf(command, launch) : [command];
-  const hasGroup = IS_POSIX && !launch.sharesTerminal;
-  const ends = await realPipes();
-  const theirs = ends?.filter((_, index) => [0, 3, 5].includes(index));
-  const ours = ends
-    ?.filter((fd) => !theirs?.includes(fd))
-    .map((fd, index) => new Socket({ fd, readable: index > 0, writable: index === 0 }));
-  let child: ChildProcess;
-  try {
-    child = spawn(file, args, {
-      shell: !IS_POSIX,
-      stdio: theirs ?? 'pipe',
-      detached: hasGroup,
-      windowsHide: true,
-    });
-    await once(child, 'spawn');
-  } catch (error) {
-    for (const stream of ours ?? []) stream.destroy();
-    throw error;
-  } finally {
-    for (const fd of theirs ?? []) closeSync(fd);
-  }
-  const [stdin, stdout, stderr] = (ours ?? child.stdio) as unknown as [Writable, Readable, Readable];
-
-  /** Reaches a pipeline's every member, where `child.kill` would reach only the shell. False if none is left. */
-  const signal = (name: NodeJS.Signals | 0): boolean => {
-    if (!hasGroup || child.pid === undefined) return child.kill(name);
+  static async start(command: string, launch: Launch, signal?: AbortSignal): Promise<CommandProcess> {
+    const [file = '', ...args] = IS_POSIX ? argumentsOf(command, launch) : [command];
+    const detached = IS_POSIX && !launch.sharesTerminal;
+    const pipes = await realPipes(signal);
     try {
-      return process.kill(-child.pid, name);
-    } catch {
-      return false;
+      const stdio = pipes?.theirs ?? 'pipe';
+      const child = spawn(file, args, { shell: !IS_POSIX, stdio, detached, windowsHide: true });
+      await once(child, 'spawn');
+      const farewell = launch.likeSsh && IS_POSIX ? 'SIGHUP' : 'SIGTERM';
+      return new CommandProcess(child, pipes?.ours ?? child.stdio, detached, farewell);
+    } catch (error) {
+      for (const stream of pipes?.ours ?? []) stream.destroy();
+      throw error;
+    } finally {
+      for (const fd of pipes?.theirs ?? []) closeSync(fd);
     }
-  };
-  const farewell = launch.likeSsh && IS_POSIX ? 'SIGHUP' : 'SIGTERM';
-  let timer: NodeJS.Timeout | undefined;
-  // As with ssh, a command that was not yet asked to end may clean up after we have gone.
-  const leave = (): unknown => signal(launch.likeSsh && !timer ? farewell : 'SIGKILL');
-  const forget = (): void => {
-    clearTimeout(timer);
-    if (atExit.delete(leave) && atExit.size === 0) process.off('exit', endAll);
-    stderr.destroy();
-  };
-  if (atExit.size === 0) process.on('exit', endAll);
-  atExit.add(leave);
+  }
 
-  const end = (): void => {
-    timer = setTimeout(() => {
-      signal('SIGKILL');
-      forget();
+  private constructor(child: ChildProcess, streams: unknown[], hasGroup: boolean, farewell: NodeJS.Signals) {
+    this.child = child;
+    [this.stdin, this.stdout, this.stderr] = streams as [Socket, Socket, Socket];
+    this.#target = child.pid && (hasGroup ? -child.pid : child.pid);
+    this.#farewell = farewell;
+    child.once('exit', () => {
+      if (!hasGroup) this.#target = undefined;
+      if (!this.#signal(0) && this.#killTimer) this.#forget();
+    });
+    if (atExit.size === 0) process.on('exit', endAll);
+    atExit.add(this.#leave);
+  }
+
+  /** Asks the command to end, and kills it after CLEAN_UP_MS. */
+  end(): void {
+    this.#killTimer = setTimeout(() => {
+      this.#signal('SIGKILL');
+      this.#forget();
     }, CLEAN_UP_MS).unref();
     // stderr stays open, or a word about its cleaning up would kill the command. It must not hold this process.
-    if (stderr instanceof Socket) stderr.unref();
-    if (!signal(farewell)) forget();
-    stdin.destroy();
-    stdout.destroy();
-    child.once('exit', () => {
-      if (!signal(0)) forget();
-    });
+    this.stderr.unref();
+    if (!this.#signal(this.#farewell)) this.#forget();
+    this.stdin.destroy();
+    this.stdout.destroy();
+  }
+
+  /** False if no process was left to take it. */
+  #signal(name: NodeJS.Signals | 0): boolean {
+    try {
+      return this.#target !== undefined && process.kill(this.#target, name);
+    } catch {
+      this.#target = undefined;
+      return false;
+    }
+  }
+
+  /** No timer outlives this process, so a shell takes over the command's stderr and its deadline. */
+  readonly #leave = (): void => {
+    if (!this.#signal(this.#killTimer ? 0 : this.#farewell)) return;
+    try {
+      const watcher = spawn(SH, ['-c', KILL_LATER, 'sh', String(this.#target)], {
+        stdio: [this.stderr.destroyed ? 'ignore' : this.stderr, 'ignore', 'ignore'],
+        detached: true,
+      });
+      if (watcher.on('error', ignore).pid !== undefined) return;
+    } catch {
+      // Node throws some failures to start, and reports others as an event.
+    }
+    this.#signal('SIGKILL');
   };
-  return { child, stdin, stdout, stderr, end };
+
+  #forget(): void {
+    clearTimeout(this.#killTimer);
+    if (atExit.delete(this.#leave) && atExit.size === 0) process.off('exit', endAll);
+    this.stderr.destroy();
+  }
 }

@@ -1,15 +1,16 @@
 import { Duplex } from 'node:stream';
 import { stripVTControlCharacters } from 'node:util';
 import { ignore } from '../core/callback.js';
+import type { DialOptions } from '../core/dialer.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import type { CommandStream } from '../ssh/attempt/phases.js';
-import { type CommandProcess, type Launch, startCommand } from './command-process.js';
+import { CommandProcess, type Launch } from './command-process.js';
 
 /** The end of stderr is kept: that is where a program says why it stops. */
 const MAX_STDERR_LENGTH = 1000;
 /** From the end of stdout to the exit status. */
 const GRACE_MS = 500;
-/** Text with no line feed is passed on after this pause, since it may be a prompt, or at this length. */
+/** Text with no line feed may be a prompt, so it is passed on at this age, or at this length. */
 const LINE_MS = 200;
 const MAX_LINE_LENGTH = 16 * 1024;
 
@@ -34,11 +35,17 @@ export class CommandSocket extends Duplex implements CommandStream {
   static async start(
     command: string,
     options: CommandOptions,
-    allowHalfOpen: boolean,
+    { signal, allowHalfOpen = false }: DialOptions,
   ): Promise<CommandSocket> {
     try {
-      return new CommandSocket(await startCommand(command, options), options, allowHalfOpen);
+      signal?.throwIfAborted();
+      const started = await CommandProcess.start(command, options, signal);
+      const socket = new CommandSocket(started, options, allowHalfOpen);
+      if (signal?.aborted) socket.destroy();
+      signal?.throwIfAborted();
+      return socket;
     } catch (cause) {
+      signal?.throwIfAborted();
       const message = `the proxy command did not start: ${messageOf(cause)}`;
       throw new TunnelError('unreachable', message, { phase: 'connect', code: codeOf(cause), cause });
     }
@@ -48,7 +55,6 @@ export class CommandSocket extends Duplex implements CommandStream {
     super({ allowHalfOpen });
     this.#command = command;
     this.#hasTimeout = options.hasTimeout ?? false;
-    command.child.on('error', (error) => this.destroy(error));
     command.stdin.on('error', ignore);
     command.stderr.on('error', ignore);
     command.stderr.setEncoding('utf8').on('data', (text: string) => this.#hear(text));
@@ -72,13 +78,17 @@ export class CommandSocket extends Duplex implements CommandStream {
   #hear(text: string): void {
     this.#stderr = (this.#stderr + text).slice(-MAX_STDERR_LENGTH);
     if (!this.onText || this.destroyed) return;
-    clearTimeout(this.#lineTimer);
     const all = (this.#unfinishedLine += text);
-    this.#passOn(all.length > MAX_LINE_LENGTH ? all.length : all.lastIndexOf('\n') + 1);
-    if (this.#unfinishedLine) this.#lineTimer = setTimeout(() => this.#passOn(Infinity), LINE_MS);
+    const length = all.length > MAX_LINE_LENGTH ? all.length : all.lastIndexOf('\n') + 1;
+    if (length > 0) this.#passOn(length);
+    // More text does not restart the timer, or a spinner would hide the link before it.
+    if (this.#unfinishedLine && !this.destroyed)
+      this.#lineTimer ??= setTimeout(() => this.#passOn(Infinity), LINE_MS);
   }
 
   #passOn(length: number): void {
+    clearTimeout(this.#lineTimer);
+    this.#lineTimer = undefined;
     const text = stripVTControlCharacters(this.#unfinishedLine.slice(0, length));
     this.#unfinishedLine = this.#unfinishedLine.slice(length);
     this.showedLink ||= !this.#hasTimeout && /https?:\/\//.test(text);

@@ -27,20 +27,12 @@ export function commandDialer(
   return {
     [RUNS_COMMAND]: true,
     async dial(to, options) {
-      const { signal, allowHalfOpen = false } = checkDialOptions(options);
+      const checked = checkDialOptions(options);
       const name = (options as { [HOSTNAME]?: string } | undefined)?.[HOSTNAME];
       // An attempt has checked its host's name, which may hold more than a target's.
       const target = name === undefined ? parseAddress('the target', to) : (to as Endpoint);
       if ('path' in target) throw configError('a proxy command reaches a host and port, not a unix socket');
-      signal?.throwIfAborted();
-      const socket = await CommandSocket.start(
-        commandFor(target.host, target.port, name ?? target.host),
-        how,
-        allowHalfOpen,
-      );
-      if (signal?.aborted) socket.destroy();
-      signal?.throwIfAborted();
-      return socket;
+      return CommandSocket.start(commandFor(target.host, target.port, name ?? target.host), how, checked);
     },
   };
 }

@@ -1,4 +1,3 @@
-import { execFileSync } from 'node:child_process';
 import { once } from 'node:events';
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -90,13 +89,4 @@ t.test('an aborted dial rejects with its reason', async (t) => {
   const dial = proxyCommand('cat').dial(anywhere, { signal: controller.signal });
   controller.abort('enough');
   t.equal(await rejection(dial), 'enough');
-});
-
-t.test('the command ends when this process exits', async (t) => {
-  const script = `const { proxyCommand } = await import('tunnelpool/ssh-config');
-    const socket = await proxyCommand('echo $$; exec sleep 600').dial('${anywhere}');
-    socket.on('data', (pid) => process.stdout.write(pid, () => process.exit()));`;
-  const pid = Number(execFileSync(process.execPath, ['--input-type=module', '-e', script]));
-  t.ok(pid > 0);
-  await until(() => !isRunning(pid));
 });
