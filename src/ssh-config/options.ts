@@ -33,4 +33,7 @@ export interface ResolveHostOptions extends SshSettingsOptions {
 /** The options once they are checked, with their defaults. */
 export type Context = ResolveHostOptions &
   Surroundings &
-  Required<Pick<ResolveHostOptions, 'readSettings' | 'onWarning'>>;
+  Required<Pick<ResolveHostOptions, 'readSettings' | 'onWarning'>> & {
+    /** What the installed ssh does with no configuration. It is asked once, however many hops there are. */
+    readDefaults: () => Promise<SshSettings>;
+  };

@@ -36,11 +36,15 @@ export async function resolveHostIn(
   const given = checkObject('the options of resolveHost', options, [...SETTINGS_OPTIONS, ...CALLBACKS]);
   for (const name of CALLBACKS) optional(name, given[name], checkFunction);
   const warned = new Set<string>();
+  const readSettings = options?.readSettings ?? sshSettings;
+  let defaults: Promise<SshSettings> | undefined;
   const context: Context = {
     ...options,
     ...surroundings,
     ...checkSettingsOptions(given),
-    readSettings: options?.readSettings ?? sshSettings,
+    readSettings,
+    readDefaults: () =>
+      (defaults ??= readSettings('user@host', { configFile: 'none', signal: context.signal })),
     onWarning(message) {
       if (warned.has(message)) return;
       warned.add(message);
@@ -72,11 +76,8 @@ async function resolveHop(
     const chain = [...behind.slice(0, 4), '...'].join(' through ');
     throw configError(`ProxyJump loops, or has more than ${MAX_JUMPS} hops: ${chain}`);
   }
-  const { configFile, signal, readSettings } = context;
+  const { configFile, signal, readSettings, readDefaults } = context;
   const settings = await readSettings(name, { configFile, options, signal });
-  let defaults: Promise<SshSettings> | undefined;
-  const readDefaults = (): Promise<SshSettings> =>
-    (defaults ??= readSettings('user@host', { configFile: 'none', signal }));
   await checkSupport(name, settings, readDefaults, context.onWarning);
   const withHash = (read: SshSettings, until: AbortSignal | undefined): Promise<SshSettings> =>
     withConnectionHash(read, (option) =>

@@ -234,3 +234,12 @@ t.test('an abort ends the wait for ssh', async (t) => {
     name: 'TimeoutError',
   });
 });
+
+t.test('ssh runs once for each hop, and once for its own defaults', async (t) => {
+  const asked = [];
+  await resolveHost('node', {
+    configFile: sshConfig('Host node', 'ProxyJump outer,inner'),
+    readSettings: (name, options) => (asked.push(name), sshSettings(name, options)),
+  });
+  t.same(asked.sort(), ['inner', 'node', 'outer', 'user@host']);
+});
