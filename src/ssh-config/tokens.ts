@@ -10,6 +10,12 @@ import { valueOf, type SshSettings } from './ssh-settings.js';
 const HASH = '%C';
 /** No shell reads anything into these. A backslash before a letter or digit, as in DOMAIN\user, is no syntax either. */
 const PLAIN_WORD = /^[\p{L}\p{N}_:.](?:[\p{L}\p{M}\p{N}_.:@%+~=/#^-]|\\(?=[\p{L}\p{N}_]))*$/u;
+/** cmd.exe drops a ^, and replaces %NAME% with that variable. The zone of an IPv6 address has no second %. */
+const CMD_SYNTAX = /\^|%.*%/;
+
+function isPlainWord(word: string): boolean {
+  return PLAIN_WORD.test(word) && !(process.platform === 'win32' && CMD_SYNTAX.test(word));
+}
 
 /** ssh takes the home from the account, not from $HOME. A container's user may have no account. */
 function account(): { username: string; homedir: string } {
@@ -99,7 +105,7 @@ export function expandCommand(keyword: string, command: string, tokens: Record<s
     const value = lookUp(keyword, tokens, letter);
     const isQuoted = /^(''|"")$/.test(command.charAt(at - 1) + command.charAt(at + token.length));
     const words = isQuoted ? value.split(' ') : [value];
-    if (letter === '%' || words.every((word) => PLAIN_WORD.test(word))) return value;
+    if (letter === '%' || words.every(isPlainWord)) return value;
     throw configError(`%${letter} in ${keyword} would be "${clip(value, 80)}", which is not a plain word`);
   });
 }

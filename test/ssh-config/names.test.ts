@@ -14,7 +14,7 @@ import { rejection } from '../fixtures/waits.js';
 const [sshd, echo] = await Promise.all([startSshd({ flavour: 'openssh' }), startEcho()]);
 t.teardown(() => Promise.all([sshd.close(), echo.close()]));
 
-const NAMES = ['cloud/db/1', 'lxc:web', 'vsock%3', '.host', 'db#2', 'a^b'];
+const NAMES = ['cloud/db/1', 'lxc:web', 'vsock%3', 'lxc:web.', '.host', 'db#2', 'a^b'];
 const toSshd = `${netcat} ${sshd.host} ${sshd.port}`;
 const logIn = async (host, options = undefined) => (await connect(await host, options)).close();
 
@@ -44,6 +44,13 @@ t.test('a name that would not stay text is refused', async (t) => {
   const configFile = sshConfig('ProxyCommand false');
   for (const name of ['a/*', 'a?', '~a', '#a', 'a,b', 'a/../b', 'a:$b', 'a:\x1b', 'a!', 'db:', 'db:70000']) {
     await t.rejects(resolveHost(name, { configFile }), { reason: 'config' }, JSON.stringify(name));
+  }
+});
+
+t.test('on Windows, a name that cmd.exe would change is refused', async (t) => {
+  t.intercept(process, 'platform', { value: 'win32' });
+  for (const host of ['a%PATH%', 'a^b']) {
+    await t.rejects(proxyCommand('echo %h').dial({ host, port: 22 }), { message: /not a plain word/ }, host);
   }
 });
 

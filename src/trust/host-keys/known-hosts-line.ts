@@ -1,5 +1,6 @@
 // One line of a known_hosts file, as sshd(8) describes it.
 import { createHmac, randomBytes } from 'node:crypto';
+import { isIPv6 } from 'node:net';
 import { canonicalHost } from '../../core/address.js';
 import { decodeBareKey, isCertificateType } from '../keys/certificate.js';
 import { keyTypeOf } from '../keys/public-key.js';
@@ -40,7 +41,7 @@ export function parseLine(text: string, line: number): Entry | undefined {
 
 /** The name under which ssh files a host. It keeps a final dot. */
 export function recordName(hostname: string, port: number): string {
-  const host = hostname.includes(':') ? canonicalHost(hostname) : hostname.toLowerCase();
+  const host = isIPv6(hostname) ? canonicalHost(hostname) : hostname.toLowerCase();
   return port === 22 ? host : `[${host}]:${port}`;
 }
 

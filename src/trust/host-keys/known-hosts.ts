@@ -1,4 +1,4 @@
-import { dirname, join, resolve } from 'node:path';
+import { join, resolve } from 'node:path';
 import {
   checkArray,
   checkBoolean,
@@ -16,7 +16,7 @@ import { recordName, type Entry, hashedName } from './known-hosts-line.js';
 import { bareKeyOf, certificateType } from '../keys/certificate.js';
 import { CA_ALGORITHMS, CERTIFICATE_TYPES, HostCertificate } from './host-certificate.js';
 import { bestFirst, decodePublicKey, fingerprintOf } from '../keys/public-key.js';
-import { sshFolder, systemSshFolder } from '../ssh-folder.js';
+import { homeFolder, sshFolder, systemSshFolder } from '../ssh-folder.js';
 
 export interface KnownHostsOptions {
   /** Default: ssh's own, `~/.ssh/known_hosts` and `/etc/ssh/ssh_known_hosts`, and each with a `2` after it. */
@@ -69,8 +69,7 @@ function checkPath(name: string, value: unknown): string {
       `must be a file's path, not its contents. To give keys directly, use pinnedHostKeys`,
     );
   }
-  const folder = sshFolder();
-  return folder && path.startsWith('~/') ? join(dirname(folder), path.slice(2)) : resolve(path);
+  return path.startsWith('~/') ? join(homeFolder(), path.slice(2)) : resolve(path);
 }
 
 function unknown(detail: string): HostKeyRefusal {
