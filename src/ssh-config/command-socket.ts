@@ -82,8 +82,7 @@ export class CommandSocket extends Duplex implements CommandStream {
     const length = all.length > MAX_LINE_LENGTH ? all.length : all.lastIndexOf('\n') + 1;
     if (length > 0) this.#passOn(length);
     // More text does not restart the timer, or a spinner would hide the link before it.
-    if (this.#unfinishedLine && !this.destroyed)
-      this.#lineTimer ??= setTimeout(() => this.#passOn(Infinity), LINE_MS);
+    if (this.#unfinishedLine) this.#lineTimer ??= setTimeout(() => this.#passOn(Infinity), LINE_MS);
   }
 
   #passOn(length: number): void {

@@ -62,5 +62,8 @@ export async function realPipes(signal: AbortSignal | undefined): Promise<Pipes 
         shell.stdin.destroy();
       };
     },
-  }).catch(() => void signal?.throwIfAborted());
+  }).catch(() => {
+    signal?.throwIfAborted();
+    return undefined;
+  });
 }
