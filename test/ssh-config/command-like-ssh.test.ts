@@ -5,9 +5,14 @@ import t from 'tap';
 import { connect } from 'tunnelpool';
 import { resolveHost } from 'tunnelpool/ssh-config';
 import { tunnelpool, tunnelpoolOnTerminal } from '../fixtures/command.js';
+import { echoed, startKeeperHost } from '../fixtures/keepers.js';
+import { makeKey } from '../fixtures/keys.js';
 import { tempDir } from '../fixtures/processes.js';
+import { startRelay } from '../fixtures/relay.js';
+import { own, poolOf } from '../fixtures/scene.js';
 import { fileWith, hostBlock, isRunning, loginBlock, netcat, sshConfig } from '../fixtures/ssh-client.js';
 import { startSshd } from '../fixtures/sshd.js';
+import { startEcho } from '../fixtures/targets.js';
 import { BOTH_GET_IN, verdicts } from '../fixtures/verdicts.js';
 import { until } from '../fixtures/waits.js';
 
@@ -53,6 +58,41 @@ t.test('a key that it writes for each login is the one that is offered', async (
     await logIn(host);
     t.same(warnings, []);
   }
+});
+
+t.test('a host key that it writes to known_hosts counts, whatever its type', async (t) => {
+  const hostKeys = [makeKey(), makeKey({ type: 'ecdsa' })];
+  const host = await own(t, startSshd({ flavour: 'openssh', hostKeys }));
+  const known = fileWith('');
+  const writing = ({ publicKey }) =>
+    loginBlock(
+      'node',
+      host,
+      ...[`UserKnownHostsFile ${known}`, 'HostKeyAlias node'],
+      wrapper(`echo 'node ${publicKey.trim()}' > ${known}`, `exec ${netcat} ${host.host} ${host.port}`),
+    );
+  t.same(await verdicts(writing(hostKeys[1])), BOTH_GET_IN);
+  writeFileSync(known, '');
+  await t.resolves(logIn(resolve(writing(hostKeys[1]))));
+  writeFileSync(known, '');
+  await t.rejects(logIn(resolve(writing(makeKey({ type: 'ecdsa' })))), { reason: 'host-key-changed' });
+});
+
+t.test('with resume, both logins and each new carrier use the key that it last wrote', async (t) => {
+  const host = await own(t, startKeeperHost());
+  const [link, echo] = [await own(t, startRelay(host)), await own(t, startEcho())];
+  const key = join(tempDir(), 'key');
+  const mint = wrapper(
+    `rm -f ${key}; ssh-keygen -q -t ed25519 -N '' -f ${key}`,
+    `cat ${key}.pub > ${join(host.dir, '.ssh/authorized_keys')}`,
+    `exec ${netcat} ${link.host} ${link.port}`,
+  );
+  const entry = await resolve(hostBlock('node', host, `IdentityFile ${key}`, mint));
+  const socket = await poolOf(t, host, { hosts: [entry], resume: true }).dial(echo.address);
+  const first = readFileSync(key, 'utf8');
+  link.reset();
+  t.equal(await echoed(socket), 'x');
+  t.not(readFileSync(key, 'utf8'), first);
 });
 
 t.test('it has pipes, which a script can open by name', async (t) => {
@@ -109,12 +149,29 @@ t.test(
   },
 );
 
+t.test('a spinner neither hides a link nor lengthens the wait', async (t) => {
+  const line = wrapper(`printf 'Open ${LINK} ' >&2`, `while :; do printf '\\r${LINK}' >&2; sleep 0.1; done`);
+  const host = await resolve(loginBlock('node', sshd, line));
+  await t.rejects(logIn({ ...host, onBanner() {}, deadlines: { versionMs: 2000, promptMs: 500 } }), {
+    reason: 'timeout',
+    message: /showed a link/,
+  });
+});
+
 t.test('the command shows the link at once, even under -q', async (t) => {
   const { lines, finish } = signIn();
   const command = tunnelpool(t, ['check', '-q', '-F', sshConfig(...lines), 'node']);
   await command.waitFor(/\(node\) .*sso\.example/);
   finish();
   t.equal((await command.ended()).exitCode, 0);
+});
+
+t.test("a jump host's command is shown too, as text that cannot steer a terminal", async (t) => {
+  const line = wrapper(`printf 'a\\033[2Jb\\033]0;title\\007c\\bd\\re\\n' >&2`, `exec ${relay}`);
+  const lines = [...loginBlock('node', sshd, 'ProxyJump edge'), ...loginBlock('edge', sshd, line)];
+  const { exitCode, stderr } = await tunnelpool(t, ['check', '-F', sshConfig(...lines), 'node']).ended();
+  t.equal(exitCode, 0);
+  t.match(stderr, /\(edge\) abc\\x08d\n.*\(edge\) e\n/);
 });
 
 t.test('on a terminal it can prompt', async (t) => {

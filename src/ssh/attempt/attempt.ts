@@ -50,6 +50,8 @@ interface Fetched {
   logins?: Logins;
   algorithms?: Algorithms;
   addresses?: Addresses;
+  /** `algorithms` has been ordered a second time, which happens once at most. */
+  isReordered?: boolean;
 }
 
 export const openTunnel: OpenTunnel = async (settings, options) => {
@@ -60,6 +62,7 @@ export const openTunnel: OpenTunnel = async (settings, options) => {
     try {
       return await attempt.run();
     } catch (error) {
+      if (attempt.mayRepeat && !options.signal?.aborted) continue;
       const isFinal = options.signal?.aborted === true || attempt.metServer;
       firstError ??= error;
       if (!isFinal && attempt.mayMoveOn) continue;
@@ -75,6 +78,8 @@ class Attempt {
   metServer = false;
   /** The address took the connection and failed before a deadline, and there is another. */
   mayMoveOn = false;
+  /** The host's key was refused, but our offer asked for a type that the policy no longer prefers. */
+  mayRepeat = false;
   readonly #fetched: Fetched;
   readonly #settings: HostSettings;
   readonly #options: AttemptOptions;
@@ -125,10 +130,7 @@ class Attempt {
     const fetched = this.#fetched;
     // But a proxy command may write the key for this very login, so there it is read as late as ssh reads it.
     if (!startsWithCommand(this.#settings)) fetched.logins ??= await this.#fetchLogins();
-    const algorithms = (fetched.algorithms ??= preferKeyTypes(
-      this.#settings.algorithms,
-      await this.#fetchKeyTypes(context),
-    ));
+    const algorithms = (fetched.algorithms ??= await this.#fetchAlgorithms(context));
     // The connection will serve other callers, and outlive this one.
     const transport = underlay?.stream ?? (await detached(() => this.#reach()));
 
@@ -168,6 +170,12 @@ class Attempt {
       (time) => `in the handshake, ${stalled} within ${time}`,
     );
     if (objection) {
+      // A proxy command may also write known_hosts, which ssh reads after it and we have read before it.
+      if (startsWithCommand(this.#settings) && !underlay && !fetched.isReordered) {
+        fetched.isReordered = true;
+        fetched.algorithms = await this.#fetchAlgorithms(context);
+        this.mayRepeat = fetched.algorithms.hostKey.join() !== algorithms.hostKey.join();
+      }
       const { reason, message, ...details } = objection;
       const shown = { type: key.type, blob: key.blob, fingerprint: key.fingerprint, host: name };
       const hostKey = reason.startsWith('host-key-') ? shown : undefined;
@@ -242,11 +250,12 @@ class Attempt {
     return this.#phases.wait(fetched, (time) => `the auth function gave no credentials within ${time}`);
   }
 
-  #fetchKeyTypes(context: HostKeyContext): Promise<string[]> {
+  /** The host's algorithms, with the key types that its policy knows first. */
+  #fetchAlgorithms(context: HostKeyContext): Promise<Algorithms> {
     this.#phases.current = 'handshake';
-    const fetch = async (): Promise<string[]> => [
-      ...((await this.#settings.hostKeys.keyTypes?.(context)) ?? []),
-    ];
+    const { algorithms, hostKeys } = this.#settings;
+    const fetch = async (): Promise<Algorithms> =>
+      preferKeyTypes(algorithms, [...((await hostKeys.keyTypes?.(context)) ?? [])]);
     const fetched = fetch().catch((cause: unknown) => {
       const { reason, message, ...details } = policyFailure(cause);
       throw this.#phases.error(reason, message, details);
