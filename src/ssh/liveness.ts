@@ -13,6 +13,8 @@ const GRID_STEPS = 15;
 export const NEAR_MS = 10;
 /** A busy moment here or on the host can hold up one reply, but hardly a handshake and a ping both by this much. */
 const SURELY_FAR_MS = 150;
+/** No socket can be at this path. A host refuses it, if only because it does not know this kind of channel. */
+const NOWHERE = { path: '/' };
 
 export interface LivenessOptions {
   keepalive: { intervalMs: number; timeoutMs: number };
@@ -22,6 +24,7 @@ export interface LivenessOptions {
   firstGuessMs: number;
   /** Asked once when keepalive's time is up: for how much longer something else may explain the silence. */
   excuseMs?(): number;
+  keepaliveSent?(): void;
   dead(): void;
   /** Any ping was answered. */
   replied?(): void;
@@ -42,11 +45,12 @@ export class Liveness {
   readonly #options: LivenessOptions;
   #quietSamples: number[] = [];
   #pingsInFlight = 0;
+  /** The pings that were in flight when the host answered a later request. While there are any, knocks replace pings. */
+  #ignoredPings = 0;
   /** Since when a ping has been in flight with no reply to any. */
   #awaitingReplySince = 0;
   #previousRttMs = 0;
   #replies = 0;
-  #hasAnswered = false;
   #lastHeardAt = performance.now();
   #cancelKeepalive: Cancel | undefined;
   #awaitingByte = false;
@@ -76,17 +80,24 @@ export class Liveness {
     return this.#replies >= (plain ? 1 : QUIET_SAMPLES) ? this.baseRttMs : undefined;
   }
 
-  /**
-   * It sends no pings, and so takes the tunnel to be alive: they are off, or the host has answered a later request and
-   * never a ping. Some devices ignore them. A reply that comes after all ends this.
-   */
+  /** Pings are turned off, so it takes the tunnel to be alive. */
   get pingless(): boolean {
-    return this.#options.pings === false || (this.#hasAnswered && this.#replies === 0);
+    return this.#options.pings === false;
   }
 
-  /** The host has answered something that was sent after the first ping. */
+  /** Call it at the host's first answer. Some devices ignore pings, and then that answer is to a later request. */
   answered(): void {
-    this.#hasAnswered = true;
+    if (this.#replies > 0) return;
+    this.#ignoredPings = this.#pingsInFlight;
+    this.#pingsInFlight = 0;
+  }
+
+  /** Asks for a channel that cannot exist, which even a host that ignores pings answers. */
+  knock(answered: () => void): void {
+    this.#connection.open(NOWHERE, 0, (result) => {
+      if (!('code' in result)) result.close();
+      answered();
+    });
   }
 
   heard(): void {
@@ -105,8 +116,8 @@ export class Liveness {
   }
 
   /** While it is `pingless`, the time of a round trip stands in for the reply. */
-  ping(replied?: (rttMs: number) => void, idle = false): void {
-    if (!this.pingless) this.sendPing(replied, idle);
+  ping(replied?: (rttMs: number) => void): void {
+    if (!this.pingless) this.sendPing(replied);
     else if (replied) detached(() => setTimeout(replied, this.baseRttMs, this.baseRttMs).unref());
   }
 
@@ -118,7 +129,13 @@ export class Liveness {
     // Pings that overlap wait in the same queue, or through the same pause, and are no independent samples.
     const alone = this.#pingsInFlight++ === 0;
     if (alone) this.#awaitingReplySince = sentAt;
-    this.#connection.ping(() => {
+    const knocks = this.#ignoredPings > 0;
+    const onReply = (): void => {
+      if (!knocks) {
+        // The host does answer pings, so any that it seemed to ignore are only late.
+        this.#pingsInFlight += this.#ignoredPings;
+        this.#ignoredPings = 0;
+      }
       this.#pingsInFlight--;
       this.#previousRttMs = this.rttMs;
       this.#awaitingReplySince = performance.now();
@@ -132,7 +149,9 @@ export class Liveness {
       this.#replies++;
       this.#options.replied?.();
       replied?.(rttMs);
-    }, idle);
+    };
+    if (knocks) this.knock(onReply);
+    else this.#connection.ping(onReply, idle);
   }
 
   /** Keepalive counts from now. */
@@ -148,19 +167,23 @@ export class Liveness {
   }
 
   #keepAlive(): void {
-    const { intervalMs, timeoutMs } = this.#options.keepalive;
+    if (this.pingless) return;
+    const { intervalMs } = this.#options.keepalive;
     // Tunnels that are due at about the same time ping in one turn. Waking up costs more than a ping does.
     const gridMs = intervalMs / GRID_STEPS;
-    const now = performance.now();
-    const dueAt = (this.pingless ? now : this.#lastHeardAt) + intervalMs;
-    if (dueAt > now) {
-      const waitMs = Math.min(MAX_TIMER_MS, Math.ceil(Math.ceil(dueAt / gridMs) * gridMs - now));
-      this.#cancelKeepalive = afterWallTime(waitMs, () => this.#keepAlive());
-      return;
-    }
+    const dueAt = this.#lastHeardAt + intervalMs;
+    const waitMs = Math.ceil(Math.ceil(dueAt / gridMs) * gridMs - performance.now());
+    this.#cancelKeepalive = afterWallTime(Math.max(1, Math.min(MAX_TIMER_MS, waitMs)), () => {
+      if (this.#lastHeardAt + intervalMs > performance.now()) this.#keepAlive();
+      else this.#sendKeepalive();
+    });
+  }
+
+  #sendKeepalive(): void {
     this.#awaitingByte = true;
-    this.ping(undefined, true);
-    this.#cancelKeepalive = afterRunTime(timeoutMs, () => {
+    this.sendPing(undefined, true);
+    this.#options.keepaliveSent?.();
+    this.#cancelKeepalive = afterRunTime(this.#options.keepalive.timeoutMs, () => {
       const excuseMs = this.#options.excuseMs?.() ?? 0;
       if (excuseMs > 0) this.#cancelKeepalive = afterRunTime(excuseMs, () => this.#options.dead());
       else this.#options.dead();

@@ -26,8 +26,14 @@ const QUEUED_BYTES = 32 * 1024;
 
 /** Traffic has stopped once a whole step of this length has had none. */
 const LULL_STEP_MS = 450;
-/** Past this many steps, a socket that waits for its reply is left to keepalive. */
+/** Past this many steps, keepalive's pings serve for a socket that waits for its reply. */
 const MAX_LULL_STEPS = 32;
+
+interface Sockets {
+  anyOpen(): boolean;
+  /** Whether one has received nothing since its last write. */
+  anyAwaitsReply(): boolean;
+}
 
 export interface SilenceOptions {
   hedgeMs: number;
@@ -38,9 +44,8 @@ export interface SilenceOptions {
   unconfirmedMs: number;
   /** Whether something other than a dead link may explain the silence. */
   isExcused(): boolean;
-  hasSockets(): boolean;
-  /** Whether a socket has received nothing since its last write. */
-  awaitsReply(): boolean;
+  /** Without this, it does not ping when traffic has stopped. */
+  sockets?: Sockets;
   /** `silent` or `overdue` has changed. */
   changed(): void;
 }
@@ -89,7 +94,7 @@ export class SilenceDetector {
   #test: Test | undefined;
   #testEndedAt = -Infinity;
   #cancelWait: Cancel | undefined;
-  /** How many steps have ended since a socket's last byte. */
+  /** How many whole steps will have had no traffic when the timer ends. */
   #lullSteps = 0;
   #cancelLull: Cancel | undefined;
 
@@ -137,8 +142,14 @@ export class SilenceDetector {
 
   /** A socket has opened, or has sent or received bytes. */
   moved(): void {
+    // The timer of a long wait would not see this traffic stop.
+    if (this.#lullSteps > 2) {
+      this.#cancelLull?.();
+      this.#cancelLull = undefined;
+    }
     this.#lullSteps = 0;
-    if (this.#options && !this.#liveness.pingless) this.#cancelLull ??= this.#awaitLull(this.#options);
+    if (this.#options?.sockets && !this.#liveness.pingless)
+      this.#cancelLull ??= this.#awaitLull(this.#options);
   }
 
   heard(bytes: number): void {
@@ -171,6 +182,11 @@ export class SilenceDetector {
     if (!this.#options) return Promise.resolve(false);
     const { waiting } = this.#startTest(this.#options);
     return new Promise((resolve) => waiting.push(resolve));
+  }
+
+  /** While a socket waits for its reply, keepalive's ping starts a test too. */
+  keepaliveSent(): void {
+    if (!this.#test && this.#options?.sockets?.anyAwaitsReply()) this.#timeTest(this.#options);
   }
 
   /** Pings now. Unless a test is under way, this ping starts one. */
@@ -208,11 +224,12 @@ export class SilenceDetector {
 
   /** Pings once when traffic has stopped. While a socket waits for its reply, it pings whenever that wait has doubled. */
   #awaitLull(options: SilenceOptions): Cancel {
-    return backgroundTimer(LULL_STEP_MS, () => {
+    return backgroundTimer(LULL_STEP_MS * Math.max(1, this.#lullSteps / 2), () => {
       this.#cancelLull = undefined;
-      const steps = this.#lullSteps++;
-      if (Number.isInteger(Math.log2(steps))) {
-        if (!(steps === 1 ? options.hasSockets() : options.awaitsReply())) return;
+      const steps = this.#lullSteps;
+      this.#lullSteps = 2 * steps || 1;
+      if (steps > 0) {
+        if (!(steps === 1 ? options.sockets?.anyOpen() : options.sockets?.anyAwaitsReply())) return;
         this.#startTest(options);
       }
       if (steps < MAX_LULL_STEPS) this.#cancelLull = this.#awaitLull(options);
@@ -221,20 +238,28 @@ export class SilenceDetector {
 
   #startTest(options: SilenceOptions, replied?: (rttMs: number) => void): Test {
     if (this.#test) return this.#test;
-    const test: Test = (this.#test = { bytes: 0, thinPeriods: 0, late: false, waiting: [] });
-    // No other answer will do, since it may be to something that was sent before the write.
-    this.#unconfirmedWriteAt = undefined;
-    for (const expected of this.#expected) if (expected.abandoned) this.#expected.delete(expected);
     // Only the reply to this ping shows that the host has had those opens, and for that long.
     const slowSince = performance.now() - SLOW_HEDGES * this.#hedgeMs(options);
-    const behindUpload = this.#uploads.unconfirmedBytes > QUEUED_BYTES;
-    const replacedMs = Math.max(options.replacedMs, behindUpload ? options.timeoutMs : 0);
-    detached(() => {
+    const test = this.#timeTest(options);
+    detached(() =>
       this.#liveness.ping((rttMs) => {
         if (this.#liveness.pingless) this.answered();
         this.#reportSlow(slowSince);
         replied?.(rttMs);
-      });
+      }),
+    );
+    return test;
+  }
+
+  /** Sets the timers of a test whose ping leaves now. */
+  #timeTest(options: SilenceOptions): Test {
+    const test: Test = (this.#test = { bytes: 0, thinPeriods: 0, late: false, waiting: [] });
+    // No other answer will do, since it may be to something that was sent before the write.
+    this.#unconfirmedWriteAt = undefined;
+    for (const expected of this.#expected) if (expected.abandoned) this.#expected.delete(expected);
+    const behindUpload = this.#uploads.unconfirmedBytes > QUEUED_BYTES;
+    const replacedMs = Math.max(options.replacedMs, behindUpload ? options.timeoutMs : 0);
+    detached(() => {
       this.#awaitPeriod(test, { ...options, replacedMs });
       this.#awaitOverdue(test, replacedMs);
     });

@@ -29,8 +29,6 @@ const log = logger('ssh');
 
 /** How long the first ping may go unanswered before the host is asked in another way. */
 const KNOCK_MS = 5000;
-/** No socket can be at this path. A host refuses it, if only because it does not know this kind of channel. */
-const NOWHERE = { path: '/' };
 
 type State =
   | { name: 'open' }
@@ -42,6 +40,8 @@ type State =
 /** How a pool keeps an eye on a tunnel. */
 export interface TunnelWatcher {
   hedgeMs: number;
+  /** Whether it pings when traffic has stopped. A carrier must not, or each keepalive that it carries would set that off. */
+  pingsAfterTraffic?: boolean;
   /** `silent`, `paused`, `overdue`, `needsReplacement` or `usable` may have changed. */
   changed(): void;
   /** It has answered its first dial, is `full`, or carries `bulk` traffic. The last two come again while they last. */
@@ -146,7 +146,7 @@ export class SshTunnel {
     const firstAnswerMs = Math.max(settings.deadlines.dialMs, silenceMs);
     const knockMs = Math.min(KNOCK_MS, settings.keepalive.timeoutMs);
     this.#cancelFirstAnswer = afterRunTime(knockMs, () => {
-      this.#knock();
+      this.liveness.knock(() => this.#onAnswer());
       this.#cancelFirstAnswer = afterRunTime(firstAnswerMs - knockMs, () =>
         this.giveUp(`the host accepted the login, and then answered nothing for ${formatMs(firstAnswerMs)}`),
       );
@@ -167,6 +167,7 @@ export class SshTunnel {
         this.hasAnswered
           ? Math.max(lookups.excuseMs, underlay ? settings.keepalive.timeoutMs : 0)
           : firstAnswerMs,
+      keepaliveSent: () => this.#silence.keepaliveSent(),
       dead: () => {
         const time = formatMs(silenceMs);
         this.giveUp(`no byte for ${time}, and no answer to a keepalive`);
@@ -278,6 +279,11 @@ export class SshTunnel {
     return !this.stopped && this.#isToBlame && this.#silence.overdue;
   }
 
+  /** Whether sshd's lookup of a name may explain a silence. */
+  get mayBeResolving(): boolean {
+    return this.#lookups.excuseMs > 0;
+  }
+
   /** Whether the last bytes of a closed socket are still on their way. */
   get delivering(): boolean {
     return this.#delivering.size > 0;
@@ -323,15 +329,18 @@ export class SshTunnel {
   /** From now on it tests for silence. */
   watch(watcher: TunnelWatcher): void {
     const { intervalMs, timeoutMs, replacedMs = timeoutMs } = this.settings.keepalive;
+    const sockets = {
+      anyOpen: () => this.#openChannels > 0,
+      anyAwaitsReply: () => [...this.#channels].some((channel) => channel.open && channel.awaitsReply),
+    };
     this.#watcher = watcher;
     this.#silence.start({
       hedgeMs: watcher.hedgeMs,
       replacedMs,
       timeoutMs,
       unconfirmedMs: intervalMs,
-      isExcused: () => this.#lookups.excuseMs > 0,
-      hasSockets: () => this.#openChannels > 0,
-      awaitsReply: () => [...this.#channels].some((channel) => channel.open && channel.awaitsReply),
+      isExcused: () => this.mayBeResolving,
+      sockets: watcher.pingsAfterTraffic ? sockets : undefined,
       changed: () => {
         if (this.underlay && this.#isToBlame) this.#testCarrier(this.underlay);
         this.#tellIfSilent();
@@ -465,14 +474,6 @@ export class SshTunnel {
 
   #tellIfSilent(): void {
     if (this.silent) for (const channel of this.#channels) channel.tell('silent');
-  }
-
-  /** Tells a host that ignores pings from one that answers nothing. */
-  #knock(): void {
-    this.#connection.open(NOWHERE, 0, (result) => {
-      if (!('code' in result)) result.close();
-      this.#onAnswer();
-    });
   }
 
   /** The host has reacted to something that we sent. */

@@ -66,7 +66,7 @@ export interface TunnelOptions {
   };
   /**
    * A ping follows `intervalMs` of silence (15 s). The tunnel is lost after `timeoutMs` more (10 s). With `false` no ping
-   * is sent, so only TCP notices a dead link. A host that ignores every ping is treated so by itself.
+   * is sent, so only TCP notices a dead link.
    */
   keepalive?:
     | false

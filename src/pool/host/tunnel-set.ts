@@ -1,4 +1,5 @@
-import { backgroundTimer, type Cancel } from '../../core/time/clock.js';
+import { detached } from '../../core/context.js';
+import { afterRunTime, backgroundTimer, type Cancel } from '../../core/time/clock.js';
 import { allowsSeveralConnections } from '../../ssh/quirks.js';
 import type { SshTunnel } from '../../ssh/tunnel.js';
 import type { TunnelError } from '../../core/errors.js';
@@ -42,7 +43,7 @@ interface Member {
   superseded: boolean;
   /** Each is called when it no longer takes dials. */
   onLeave: Set<() => void>;
-  /** Set while it is overdue, and witnesses are asked. */
+  /** Set while it is overdue: cancels the next ping of a witness, or the wait after one has answered. */
   cancelInquiry?: Cancel;
 }
 
@@ -145,6 +146,7 @@ export class TunnelSet {
     tunnel.onStop(() => member.cancelInquiry?.());
     tunnel.watch({
       hedgeMs: this.#settings.hedgeMs,
+      pingsAfterTraffic: true,
       changed: () => this.#onChange(member),
       needChanged: () => this.#events.needChanged(),
       loadChanged: () => this.#events.loadChanged(),
@@ -214,21 +216,35 @@ export class TunnelSet {
     this.#events.changed();
     if (!tunnel.overdue) return;
     for (const other of this.members)
-      if (other !== tunnel && !other.liveness.pingless)
-        this.#loseIfAnswered(tunnel, (replied) => other.testPing(replied));
+      if (other !== tunnel && !other.liveness.pingless) this.#loseIfOtherAnswers(tunnel, other);
     // Until its first answer, a host may only be slow to start a session. No other host can tell.
-    if (tunnel.hasAnswered && !member.cancelInquiry) this.#askWitnesses(member);
+    if (tunnel.hasAnswered && !member.cancelInquiry) this.#askWitnesses(member, performance.now());
   }
 
   /** A witness gets a bare ping, which starts no test of its own. Or an outage would make every idle host log in anew. */
-  #askWitnesses(member: Member): void {
-    const { tunnel } = member;
+  #askWitnesses(member: Member, since: number): void {
     member.cancelInquiry = undefined;
+    if (!member.tunnel.overdue) return;
+    const witness = this.#events.witness()?.liveness;
+    if (witness && !witness.pingless) witness.ping(() => this.#onWitness(member, since));
+    member.cancelInquiry = backgroundTimer(WITNESS_MS, () => this.#askWitnesses(member, since));
+  }
+
+  /**
+   * If it took a while for a witness to answer, our own network may only just be back. So the tunnel has that long again
+   * to answer, up to `replacedMs` and a round trip.
+   */
+  #onWitness(member: Member, since: number): void {
+    const { tunnel } = member;
     if (!tunnel.overdue) return;
-    const witness = this.#events.witness();
-    if (witness && !witness.liveness.pingless)
-      this.#loseIfAnswered(tunnel, (replied) => witness.liveness.ping(replied));
-    member.cancelInquiry = backgroundTimer(WITNESS_MS, () => this.#askWitnesses(member));
+    const { timeoutMs, replacedMs = timeoutMs } = tunnel.settings.keepalive;
+    const graceMs = Math.min(performance.now() - since, replacedMs + tunnel.liveness.baseRttMs);
+    const decide = (): void => {
+      member.cancelInquiry = undefined;
+      loseIfOverdue(tunnel);
+    };
+    member.cancelInquiry?.();
+    member.cancelInquiry = detached(() => afterRunTime(graceMs, decide));
   }
 
   /** Of a tunnel and its replacements, the first that answers stays. */
@@ -255,11 +271,11 @@ export class TunnelSet {
   }
 
   /** That another tunnel worked once is no proof now, and nor is a late answer: the whole link may have been down. */
-  #loseIfAnswered(overdue: SshTunnel, ping: (replied: (rttMs: number) => void) => void): void {
+  #loseIfOtherAnswers(overdue: SshTunnel, other: SshTunnel): void {
     const { timeoutMs, replacedMs = timeoutMs } = overdue.settings.keepalive;
-    ping((rttMs) => {
+    other.testPing((rttMs) => {
       if (rttMs <= Math.max(replacedMs, this.#settings.hedgeMs)) loseIfOverdue(overdue);
-      else if (overdue.overdue) this.#loseIfAnswered(overdue, ping);
+      else if (overdue.overdue) this.#loseIfOtherAnswers(overdue, other);
     });
   }
 

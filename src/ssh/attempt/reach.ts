@@ -14,6 +14,9 @@ import { queryName } from './dns-query.js';
 import { type CommandStream, type Phases, RUNS_COMMAND } from './phases.js';
 import { connectTcp } from './tcp.js';
 
+/** With `keepalive: false`, the kernel probes a link that has been idle for this long, or a dead one would never end. */
+const TCP_KEEPALIVE_MS = 300_000;
+
 function unreachable(phases: Phases, cause: unknown, text = messageOf(cause)): never {
   const { bindAddress } = phases.settings;
   let cure = '';
@@ -115,6 +118,7 @@ export async function reachByTcp(
     (time) =>
       `no answer to the TCP connect within ${time}. Is the host down, or does a firewall drop the port?`,
   );
+  if (!phases.settings.pings) reached.socket.setKeepAlive(true, TCP_KEEPALIVE_MS);
   phases.complete(`from port ${reached.socket.localPort ?? 'unknown'}`);
   return reached;
 }

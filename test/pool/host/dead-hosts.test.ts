@@ -38,7 +38,7 @@ scene('dead and idle hosts do not hide a live one', { ...TWO, hosts: [...'abcd']
   await wait(5000);
   kill(world, 'a', 'b', 'c');
   kept.socket.write('query');
-  await wait(1300);
+  await wait(1800);
   isError(t, kept.error, ...LOST);
 });
 
@@ -51,7 +51,7 @@ scene('a host that comes up later counts too', TWO, async ({ t, world, pool, dia
   await wait(3000);
   t.equal(kept.error, undefined);
   pool.update(['a', 'b']);
-  await wait(300);
+  await wait(850);
   isError(t, kept.error, ...LOST);
 });
 
@@ -73,6 +73,30 @@ scene(
   },
 );
 
+for (const [options, outageMs] of [
+  [TWO, 3000],
+  [{ hosts: TWO.hosts }, 13_000],
+]) {
+  scene(
+    `after ${outageMs} ms with no network, a host need not be the first to answer`,
+    options,
+    async (play) => {
+      const { t, world, dial, wait } = play;
+      const kept = dial(undefined, { hosts: ['a'] });
+      await wait(2000);
+      kill(world, 'a', 'b');
+      kept.socket.write('query');
+      await wait(outageMs);
+      for (const name of ['b', 'a']) {
+        for (const connection of world.on(name)) connection.speak();
+        await wait(300);
+      }
+      await wait(30_000);
+      t.equal(kept.error, undefined);
+    },
+  );
+}
+
 scene('a download that stops is noticed', TWO, async ({ t, world, dial, wait }) => {
   const kept = dial(undefined, { hosts: ['a'] });
   await wait(5000);
@@ -83,7 +107,7 @@ scene('a download that stops is noticed', TWO, async ({ t, world, dial, wait }) 
   isError(t, kept.error, ...LOST);
 });
 
-for (const waitedMs of [300, 1500, 5000, 12_000]) {
+for (const waitedMs of [300, 1500, 5000, 12_000, 16_000, 600_000]) {
   scene(`so is a socket that has waited ${waitedMs} ms for its reply`, TWO, async (play) => {
     const { t, world, dial, wait } = play;
     const kept = dial(undefined, { hosts: ['a'], port: PORTS.reading });
@@ -91,7 +115,7 @@ for (const waitedMs of [300, 1500, 5000, 12_000]) {
     kept.socket.write('query');
     await wait(waitedMs);
     kill(world, 'a');
-    await wait(waitedMs + 1200);
+    await wait(Math.min(waitedMs, 16_000) + 1200);
     isError(t, kept.error, ...LOST);
   });
 }
@@ -110,6 +134,26 @@ scene('the end of traffic costs one ping, and none without a socket', {}, async 
   t.equal(await pingsAfter(() => kept.socket.write('query')), 1);
   t.equal(await pingsAfter(() => kept.socket.once('data', () => kept.socket.destroy()).write('query')), 0);
 });
+
+for (const [name, port] of [
+  ['no socket', PORTS.refusing],
+  ['an idle socket', PORTS.open],
+  ['a socket that waits for its reply', PORTS.reading],
+]) {
+  scene(`with ${name}, only keepalive pings and wakes the process`, {}, async (play) => {
+    const { t, world, clock, dial, wait } = play;
+    const kept = dial(undefined, { port });
+    await wait(100);
+    kept.socket?.write('query');
+    await wait(60_000);
+    const [connection] = world.connections;
+    const { pings } = connection;
+    let wakes = 0;
+    for (; connection.pings < pings + 10; wakes++) await clock.nextAsync();
+    // Nine of these are the host's replies.
+    t.equal(wakes, 19);
+  });
+}
 
 scene('a host that is slow to start a session is not judged by another', TWO, async (play) => {
   const { t, world, dial, wait } = play;

@@ -51,12 +51,36 @@ scene(
   },
 );
 
+for (const afterMs of [30, 60_000]) {
+  scene(
+    `one that freezes after ${afterMs} ms loses its idle socket`,
+    {},
+    async ({ t, world, dial, wait }) => {
+      world.onLogin = ignorePings;
+      const kept = dial();
+      await wait(afterMs);
+      for (const connection of world.connections) connection.silence();
+      await wait(27_000);
+      t.ok(kept.socket);
+      isError(t, kept.error, { reason: 'lost', phase: 'keepalive' });
+    },
+  );
+}
+
+scene('a forgotten tunnel to one is replaced', {}, async ({ t, world, dial, wait }) => {
+  world.onLogin = ignorePings;
+  await wait(6000);
+  for (const connection of world.connections) connection.silence();
+  const next = dial();
+  await wait(1000);
+  t.equal(next.socket?.via, 'a');
+});
+
 scene(
-  'it is no witness for another host',
-  { hosts: ['a', 'b'], keepalive: { replacedMs: 500 } },
+  'a host with keepalive off is no witness for another',
+  { hosts: ['a', { host: 'b', name: 'b', keepalive: false }], keepalive: { replacedMs: 500 } },
   async (play) => {
     const { t, world, dial, wait } = play;
-    world.onLogin = (connection) => connection.host === 'b' && ignorePings(connection);
     const kept = dial(undefined, { hosts: ['a'] });
     await wait(6000);
     world.modes.set('a', 'stuck');

@@ -25,7 +25,7 @@ export function scene(name, { onDemand, ...options }, play) {
         }, fail);
         return result;
       };
-      await play({ t, world, pool, logins, dial, wait: (ms) => clock.tickAsync(ms) });
+      await play({ t, world, clock, pool, logins, dial, wait: (ms) => clock.tickAsync(ms) });
       await Promise.all([pool.close({ drainMs: 0 }).catch(() => {}), clock.tickAsync(1000)]);
       t.equal(clock.countTimers(), 0, 'no timer is left');
     }),
