@@ -39,7 +39,7 @@ export class Dispatcher {
   readonly #queue: DialQueue;
   readonly #dialContext: DialContext;
   readonly #dials = new Set<HedgedDial>();
-  /** The timers of `waitMs`, for dials that have no open on a tunnel that answers. */
+  /** The timers of `waitMs`, for dials that wait for a host. */
   readonly #waits = new Map<HedgedDial, Cancel>();
   /** When the queue moves next: `soon` is at the end of this tick, and `later` in the next turn of the event loop. */
   #pass: 'none' | 'soon' | 'later' = 'none';
@@ -205,7 +205,7 @@ export class Dispatcher {
       if (!openingOn && !refusal) this.#throwIfInVain(dial, choice);
       if (dial.triedEnough) this.#queue.remove(dial);
       else this.#queue.wait(dial, choice.candidates);
-      if (dial.onLiveTunnel) this.#liftWaitLimit(dial);
+      if (dial.awaitsTarget) this.#liftWaitLimit(dial);
       else this.#limitWait(dial, choice.candidates);
       const joins = (isNew || refusal !== undefined) && !openingOn;
       if (joins && this.#queue.counted > this.#settings.waitingDials) this.#shed(this.#queue.surplus(dial));

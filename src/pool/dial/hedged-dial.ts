@@ -54,6 +54,12 @@ function factsOf({ opens, failure }: Try): TryFacts {
   return { open, failure: failure?.kind ?? 'none' };
 }
 
+/** A host whose tunnel fell silent on a name, and which then had another for it, is up and slow to resolve that name. */
+function seemsToResolve({ opens }: Try): boolean {
+  const frozen = [...opens.keys()].filter(({ mayBeResolving }) => mayBeResolving);
+  return frozen.length >= OPENS_PER_HOST && frozen.some(({ hasAnswered }) => hasAnswered);
+}
+
 function prospectOf(host: Host): RefusalFacts['untried'][number] {
   if (host.tunnel?.usable) return 'busy';
   if (host.starting || host.tunnel?.silent) return 'soon';
@@ -129,6 +135,11 @@ export class HedgedDial {
   /** Whether a host that still answers has one of its opens. */
   get onLiveTunnel(): boolean {
     return this.#tries.some((record) => factsOf(record).open === 'live');
+  }
+
+  /** Whether it waits for its target, and not for a host. */
+  get awaitsTarget(): boolean {
+    return this.onLiveTunnel || this.#tries.some(seemsToResolve);
   }
 
   get wantsAnother(): boolean {

@@ -1,6 +1,6 @@
 import { isError } from '../../fixtures/scene.js';
 import { scene } from '../model/scene.js';
-import { PORTS, SLOW_TARGET_MS } from '../model/world.js';
+import { HANGING_NAME, PORTS, SLOW_TARGET_MS } from '../model/world.js';
 
 const deadlines = { waitMs: 300 };
 
@@ -22,14 +22,17 @@ scene('waitMs ends a dial that no host can take', { hosts: ['a', 'b'], deadlines
   for (const { error } of dials) isError(t, error, { reason: 'no-host', phase: 'wait' }, /within 300 ms/);
 });
 
-scene('and one whose tunnels are all silent', { deadlines }, async ({ t, world, dial, wait }) => {
-  await wait(100);
-  world.modes.set('a', 'stuck');
-  for (const connection of world.connections) connection.silence();
-  const late = dial();
-  await wait(850);
-  isError(t, late.error, { reason: 'no-host' }, /gone silent/);
-});
+for (const target of ['192.0.2.1', 'db.test']) {
+  const options = { deadlines, tunnels: { min: 2 } };
+  scene(`and one to ${target} whose tunnels are all silent`, options, async ({ t, world, dial, wait }) => {
+    await wait(5000);
+    world.modes.set('a', 'stuck');
+    for (const connection of world.connections) connection.silence();
+    const late = dial(target);
+    await wait(850);
+    isError(t, late.error, { reason: 'no-host' }, /gone silent/);
+  });
+}
 
 scene('and one that waits for room', { deadlines, limits: { socketsPerHost: 1 } }, async (play) => {
   const { t, dial, wait } = play;
@@ -46,6 +49,13 @@ scene('a slow target keeps its time, also after a wait', { deadlines }, async ({
   t.same(never, {});
   await wait(1000);
   isError(t, never.error, { reason: 'timeout', phase: 'channel' });
+});
+
+scene('and so does a name that the host is slow to resolve', { deadlines }, async ({ t, dial, wait }) => {
+  await wait(100);
+  const slow = dial(HANGING_NAME);
+  await wait(13_000);
+  t.same([slow.error, slow.socket?.via], [undefined, 'a']);
 });
 
 scene('without it, a dial waits for all of its timeoutMs', {}, async (play) => {
