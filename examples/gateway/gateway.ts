@@ -1,4 +1,5 @@
-import { STATUS_CODES } from 'node:http';
+import { type ClientRequest, STATUS_CODES } from 'node:http';
+import type { Socket } from 'node:net';
 import proxy from '@fastify/http-proxy';
 import type { FastifyError, FastifyInstance, FastifyRequest } from 'fastify';
 import { TunnelError, type TunnelPool } from 'tunnelpool';
@@ -28,6 +29,16 @@ function forwarded({ ip, host, protocol }: FastifyRequest): Record<string, strin
   return { 'x-forwarded-for': ip, 'x-forwarded-host': host, 'x-forwarded-proto': protocol };
 }
 
+/** To an HTTP/1.0 client, such as nginx by default, a plain close would look like the end of the body. */
+function reset(socket: Socket): void {
+  try {
+    socket.resetAndDestroy();
+  } catch {
+    // Node cannot reset a TLS or unix socket.
+    socket.destroy();
+  }
+}
+
 /**
  * The proxy closes a client with an error's text as the reason. That would name the bastion, and past 123 bytes it
  * would crash the process. The upstream's own reasons come as Buffers, and pass.
@@ -48,6 +59,8 @@ export async function gateway(
     // WebSockets do not use the dispatcher. Without an agent they would go around the tunnel.
     agent: secure ? httpsAgent(pool) : httpAgent(pool),
     handshakeTimeout: timeoutMs,
+    // The proxy would keep the connection of a refused handshake open.
+    finishRequest: (request: ClientRequest) => request.on('response', (refusal) => refusal.destroy()).end(),
     rewriteRequestHeaders: (_own: unknown, request: FastifyRequest) => {
       const { cookie, authorization } = request.headers;
       return { ...(cookie && { cookie }), ...(authorization && { authorization }), ...forwarded(request) };
@@ -86,8 +99,7 @@ export async function gateway(
         expect: undefined,
       }),
       onResponse(request, reply, { stream }) {
-        // To an HTTP/1.0 client, such as nginx by default, a plain close would look like the end of the body.
-        stream.on('error', () => reply.raw.headersSent && request.socket.resetAndDestroy());
+        stream.on('error', () => reply.raw.headersSent && reset(request.socket));
         reply.send(stream);
       },
     },

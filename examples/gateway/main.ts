@@ -49,6 +49,12 @@ async function main(): Promise<void> {
 
   const app = Fastify({ logger: true });
   pool.on('state', (event) => app.log[event.error ? 'warn' : 'info'](event, 'bastion'));
+  let stopping = false;
+  // A closing server ends only the connections that are idle, and would keep the others after their responses.
+  app.addHook('onResponse', (request, _reply, done) => {
+    if (stopping) request.socket.destroySoon();
+    done();
+  });
   await app.register(gateway, { pool, upstream, timeoutMs });
   const clients = new Set<Socket>();
   app.server.on('connection', (socket: Socket) =>
@@ -56,7 +62,6 @@ async function main(): Promise<void> {
   );
 
   // On a port of their own, these hide none of the upstream's paths, and clients cannot read them.
-  let stopping = false;
   const admin = Fastify({ forceCloseConnections: true });
   admin.get('/readyz', (_request, reply) => {
     const isReady = !stopping && pool.status().some(({ state }) => state === 'ready');
@@ -73,8 +78,6 @@ async function main(): Promise<void> {
 
   await stop;
   stopping = true;
-  // Node closes only the connections that are idle now, and would keep the others after their responses.
-  setInterval(() => app.server.closeIdleConnections(), 100).unref();
   setTimeout(() => clients.forEach((socket) => socket.resetAndDestroy()), graceMs).unref();
   // The requests end first, since they need the tunnels.
   await app.close();

@@ -1,10 +1,13 @@
 // Runs the code of docs/gateway.md as it stands on the page.
+import dns from 'node:dns/promises';
+import { isIP } from 'node:net';
 import { join } from 'node:path';
+import tls from 'node:tls';
 import t from 'tap';
 import { knownHosts } from 'tunnelpool';
-import { startDns } from '../fixtures/dns.js';
-import { testGateway } from '../fixtures/gateways.js';
+import { testGateway, testOnUnixSocket } from '../fixtures/gateways.js';
 import { freePort, listen } from '../fixtures/listen.js';
+import { hasIpv6 } from '../fixtures/needs.js';
 import { saveBlocks } from '../fixtures/pages.js';
 import { startRelay } from '../fixtures/relay.js';
 import { NEVER_MS, own, poolOf, statesOf } from '../fixtures/scene.js';
@@ -18,20 +21,30 @@ const { createGateway } = await import(join(folder, 'gateway.js'));
 const { follow } = await import(join(folder, 'follow.js'));
 const sshd = await own(t, startSshd());
 const logged = [];
-console.error = (line) => logged.push(line);
+console.error = (line) => void logged.push(line);
 
-testGateway(t, sshd, async (t, { bastions, upstream, timeoutMs, waitMs }) => {
+testGateway(t, sshd, async (t, { bastions, upstream, timeoutMs, waitMs, authority }) => {
+  // NODE_EXTRA_CA_CERTS is read only when a process starts.
+  const { createSecureContext } = tls;
+  if (authority)
+    t.capture(tls, 'createSecureContext', (options) => createSecureContext({ ...options, ca: authority.ca }));
   const pool = poolOf(t, sshd, { hosts: bastions, deadlines: { waitMs } });
   const { address } = await own(t, listen(createGateway(pool, new URL(upstream), timeoutMs)));
   return { url: `http://${address}` };
 });
 
+testOnUnixSocket(t, sshd, async (_t, pool, upstream) => createGateway(pool, upstream));
+
 t.test("a pool follows a name's addresses", async (t) => {
   const [echo, port] = [await own(t, startEcho()), await freePort('127.0.0.2')];
-  const [a, b] = ['127.0.0.2', '127.0.0.3'];
+  const [a, b] = ['127.0.0.2', hasIpv6 ? '::1' : '127.0.0.3'];
   const [first, second] = await Promise.all([a, b].map((host) => own(t, startRelay(sshd, { host, port }))));
   const names = { 'bastions.test': [a] };
-  await own(t, startDns(names));
+  // The system's resolver cannot be pointed at a test's name server.
+  t.capture(dns, 'lookup', async (name) => {
+    if (!names[name]) throw Object.assign(new Error(name), { code: 'ENOTFOUND' });
+    return names[name].map((address) => ({ address, family: isIP(address) }));
+  });
   const hostKeys = knownHosts({
     files: [fileWith(`[bastions.test]:${port} ${sshd.hostKeys[0].publicKey}\n`)],
   });

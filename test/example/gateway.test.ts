@@ -1,8 +1,10 @@
 // examples/gateway, as a process of its own.
 import { once } from 'node:events';
 import { join } from 'node:path';
+import Fastify from 'fastify';
 import t from 'tap';
-import { gatewayScene, testGateway } from '../fixtures/gateways.js';
+import { gateway as plugin } from '../../examples/gateway/gateway.js';
+import { gatewayScene, testGateway, testOnUnixSocket } from '../fixtures/gateways.js';
 import { killTree, spawnOwned } from '../fixtures/processes.js';
 import { own } from '../fixtures/scene.js';
 import { fileWith } from '../fixtures/ssh-client.js';
@@ -12,10 +14,10 @@ import { rejection, until, within } from '../fixtures/waits.js';
 
 const sshd = await own(t, startSshd());
 
-function run(t, ...args) {
+function run(t, args, env = {}) {
   const child = spawnOwned(process.execPath, ['--import=tsx', 'examples/gateway/main.ts', ...args], {
     cwd: join(import.meta.dirname, '../..'),
-    env: { HOME: process.env.HOME },
+    env: { HOME: process.env.HOME, ...env },
   });
   t.teardown(() => killTree(child));
   const output = { stdout: '', stderr: '' };
@@ -28,15 +30,15 @@ function run(t, ...args) {
   return { child, output, ended };
 }
 
-async function start(t, { bastions, upstream, timeoutMs, waitMs }, grace = '600') {
+async function start(t, { bastions, upstream, timeoutMs, waitMs, authority }, grace = '600') {
   const known = bastions.map((at) => `${at.replace(/(.*):/, '[$1]:')} ${sshd.hostKeys[0].publicKey}\n`);
-  const running = run(
-    t,
+  const args = [
     ...['--upstream', upstream, '--key', sshd.userKey.path, '--known-hosts', fileWith(known.join(''))],
     ...['--port', '0', '--admin-port', '0', '--grace', grace],
     ...['--timeout', String(timeoutMs / 1000), '--wait', String(waitMs / 1000)],
     ...bastions.map((address) => `${sshd.username}@${address}`),
-  );
+  ];
+  const running = run(t, args, { NODE_EXTRA_CA_CERTS: authority?.caFile });
   const started = () => {
     if (running.child.exitCode !== null) throw new Error(running.output.stderr);
     return /^.*"msg":"started"\}$/m.exec(running.output.stdout);
@@ -47,6 +49,13 @@ async function start(t, { bastions, upstream, timeoutMs, waitMs }, grace = '600'
 }
 
 testGateway(t, sshd, start);
+
+testOnUnixSocket(t, sshd, async (t, pool, upstream) => {
+  const app = Fastify();
+  t.teardown(() => app.close());
+  await app.register(plugin, { pool, upstream, timeoutMs: 60_000 }).ready();
+  return app.server;
+});
 
 t.test('a stop lets requests finish, closes WebSockets, and exits', async (t) => {
   const { gateway, ask, nextHeld, webSocket, serving } = await gatewayScene(t, sshd, start);
@@ -89,5 +98,8 @@ t.test('without a bastion it is not ready, and its log says why', async (t) => {
 });
 
 t.test('a bad argument is named', async (t) => {
-  t.match(await run(t, '--upstream', 'api.internal:80').ended(), { code: 2, stderr: /^--upstream must be/ });
+  t.match(await run(t, ['--upstream', 'api.internal:80']).ended(), {
+    code: 2,
+    stderr: /^--upstream must be/,
+  });
 });
