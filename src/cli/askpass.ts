@@ -1,9 +1,11 @@
 // SSH_ASKPASS: a program that answers prompts in place of a terminal.
 import { spawn } from 'node:child_process';
+import { createInterface } from 'node:readline';
 import { ignore } from '../core/callback.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import { formatMs, printable } from '../core/text.js';
 import { boundedWait } from '../core/time/deadline.js';
+import { report } from './output/report.js';
 
 const ANSWER_MS = 120_000;
 /** ssh reads no more. */
@@ -26,11 +28,14 @@ export function runAskpass(program: string, prompt: string, signal: AbortSignal)
     defaultMs: ANSWER_MS,
     late: (ms) => failure(`gave no answer within ${formatMs(ms)}`),
     start(resolve, reject) {
-      const child = spawn(program, [printable(prompt)], { stdio: ['inherit', 'pipe', 'inherit'] });
+      const stderr = report.isJson ? 'pipe' : 'inherit';
+      const child = spawn(program, [printable(prompt)], { stdio: ['inherit', 'pipe', stderr] });
       child.on('error', (error) => reject(failure(`did not start: ${codeOf(error) ?? messageOf(error)}`)));
       if (child.pid === undefined) return ignore;
+      if (child.stderr)
+        createInterface(child.stderr).on('line', (line) => report.info(`(SSH_ASKPASS) ${line}`));
       let output = '';
-      child.stdout.setEncoding('utf8').on('data', (text: string) => {
+      child.stdout?.setEncoding('utf8').on('data', (text: string) => {
         output = (output + text).slice(0, MAX_ANSWER_LENGTH);
       });
       child.on('close', (code, killedBy) => {
@@ -39,7 +44,8 @@ export function runAskpass(program: string, prompt: string, signal: AbortSignal)
       });
       return () => {
         child.kill('SIGKILL');
-        child.stdout.destroy();
+        child.stdout?.destroy();
+        child.stderr?.destroy();
       };
     },
   });

@@ -1,12 +1,13 @@
 // --probe, --drain and --log-format.
 import { once } from 'node:events';
-import { readFileSync } from 'node:fs';
+import { chmodSync, readFileSync } from 'node:fs';
 import { connect } from 'node:net';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { echoThrough, tunnelpool } from '../fixtures/command.js';
 import { echoed } from '../fixtures/keepers.js';
+import { makeKey } from '../fixtures/keys.js';
 import { freePort } from '../fixtures/listen.js';
 import { tempDir } from '../fixtures/processes.js';
 import { startRelay } from '../fixtures/relay.js';
@@ -182,4 +183,15 @@ t.test("so is a log file under -f, with a ProxyCommand's words, Node's warning a
     { level: 'warn', msg: 'warning: two\\x0alines' },
     { level: 'fatal', msg: /^Error: a bug.* at / },
   ]);
+});
+
+t.test("so are the words of SSH_ASKPASS's program", async (t) => {
+  const SSH_ASKPASS = fileWith('#!/bin/sh\necho the vault is sealed >&2\nexit 1\n');
+  chmodSync(SSH_ASKPASS, 0o700);
+  const args = ['check', '--log-format', 'json', '-F', config, '-i', makeKey({ passphrase: 'secret' }).path];
+  const { stderr } = await tunnelpool(t, [...args, 'open'], {
+    SSH_ASKPASS,
+    SSH_ASKPASS_REQUIRE: 'force',
+  }).ended();
+  t.equal(linesOf(stderr)[0].msg, '(SSH_ASKPASS) the vault is sealed');
 });

@@ -30,6 +30,10 @@ class Report {
   /** Hears every line too. */
   copy: ((line: string) => void) | undefined;
 
+  get isJson(): boolean {
+    return this.#isJson;
+  }
+
   /** In JSON, even a crash is a line of the log. */
   setFormat(name: 'text' | 'json'): void {
     this.#isJson = name === 'json';
