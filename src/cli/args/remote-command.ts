@@ -1,4 +1,5 @@
 // ssh takes every word after the destination as a command. Here such a word may be another destination.
+import { maskPassword } from '../../core/address.js';
 import { sshSettings } from '../../ssh-config/index.js';
 import { UsageError } from './usage-error.js';
 
@@ -10,7 +11,7 @@ const COMMAND_WORD =
   /^(\d+|sleep|cat|tail|read|true|false|yes|exit|echo|date|uptime|hostname|whoami|ls|top|watch|ping|while|exec|sudo|nohup|sh|bash|zsh|screen|tmux)$/;
 
 function refusal(word: string): string {
-  return `"${word}" is no destination, and tunnelpool runs no remote command. Leave the command out`;
+  return `"${maskPassword(word)}" is no destination, and tunnelpool runs no remote command. Leave the command out`;
 }
 
 /** Splits off a final `sleep N`, which does nothing but hold ssh's session open. */
@@ -27,7 +28,7 @@ export function checkDestinationWords(destinations: string[]): void {
   const command = destinations.slice(1).find((word) => NO_HOST_NAME.test(word));
   if (command !== undefined) throw new UsageError(refusal(command));
   const repeated = destinations.find((word, index) => destinations.indexOf(word) < index);
-  if (repeated !== undefined) throw new UsageError(`${repeated} is given twice`);
+  if (repeated !== undefined) throw new UsageError(`${maskPassword(repeated)} is given twice`);
 }
 
 /** Refuses a word after the first that looks like a command, unless ssh's configuration gives it a HostName. */

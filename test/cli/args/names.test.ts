@@ -40,6 +40,16 @@ t.test('a colon in the user is told of -l, and what follows it is not shown', as
   }
 });
 
+t.test('nor is it shown in any other complaint about a destination', (t) => {
+  for (const words of [
+    ['ann:db1@gate', 'ann:db1@gate'],
+    ['gate', 'ann:db1 x@gate'],
+  ]) {
+    t.throws(() => parseArguments(words), { message: /ann:\*\*\*@gate/ });
+  }
+  t.end();
+});
+
 t.test("a target's name passes as ssh passes it, as long as it stays text", async (t) => {
   for (const host of ['svc/db', 'Db_1.', 'db#2']) {
     const printed = execFileSync('ssh', ['-GT', ...login, '-L', `80:${host}:90`, 'gate'], {
