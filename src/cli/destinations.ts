@@ -2,7 +2,9 @@
 import { existsSync } from 'node:fs';
 import { isIP } from 'node:net';
 import { join } from 'node:path';
+import { isatty } from 'node:tty';
 import createDebug from 'debug';
+import { codeOf } from '../core/errors.js';
 import type { HostOptions, TunnelPool } from '../index.js';
 import { type ResolveHostOptions, sshSettings, type SshSettings } from '../ssh-config/index.js';
 import { resolveHostIn } from '../ssh-config/resolve-host.js';
@@ -20,11 +22,20 @@ import { UsageError } from './args/usage-error.js';
 /** A person may have to follow a link in the banner, or approve the login on a phone. */
 const ATTENDED_LOGIN_MS = 120_000;
 
+/** `createDebug.enable` overwrites this variable. */
+const USERS_DEBUG = process.env.DEBUG ?? '';
+
 export interface Destination {
   /** As written, and the host's name in the pool. */
   name: string;
   host: HostOptions;
   settings: SshSettings;
+}
+
+/** A missing ssh fails this way too, if the PATH has a folder that this user may not search. */
+function whyForbidden(error: unknown): string | undefined {
+  const isForbidden = error instanceof Error && codeOf(error.cause) === 'EACCES';
+  return isForbidden ? 'the PATH has no ssh that this user may run' : undefined;
 }
 
 function noteUnreadConfiguration(configFile: string | undefined, why: string): void {
@@ -37,14 +48,15 @@ function noteUnreadConfiguration(configFile: string | undefined, why: string): v
 async function resolve(name: string, args: Arguments, shared: ResolveHostOptions): Promise<Destination> {
   const options = optionsFor(args, name);
   let own: SshSettings | undefined;
-  const sharesTerminal = terminal() !== undefined;
+  // With stderr elsewhere the command outlives a hang-up, which would end a ProxyCommand that shared its terminal.
+  const sharesTerminal = terminal() !== undefined && isatty(2);
   const host = await resolveHostIn({ sharesTerminal, whyNoPrompt: whyNoPrompt() }, name, {
     ...shared,
     options,
     // The destination is read first, and its jump hosts after it.
     async readSettings(destination, given) {
       const settings = await sshSettings(destination, given).catch((error: unknown) => {
-        const why = whyNoSsh(error);
+        const why = whyNoSsh(error) ?? whyForbidden(error);
         if (why === undefined) throw error;
         noteUnreadConfiguration(given.configFile, why);
         // The question for ssh's own defaults has no options, and gains none.
@@ -75,15 +87,17 @@ function verbosityOf(settings: SshSettings): Verbosity | undefined {
 }
 
 function setVerbosity(verbosity: Verbosity | undefined): void {
-  if (verbosity) report.verbosity = verbosity;
+  if (verbosity === undefined || verbosity === report.verbosity) return;
   if (verbosity === 'debug') createDebug.enable('tunnelpool:*');
+  else if (report.verbosity === 'debug') createDebug.enable(USERS_DEBUG);
+  report.verbosity = verbosity;
 }
 
 export async function resolveDestinations(
   args: Arguments,
   ask: Ask | undefined,
   stop?: AbortSignal,
-  /** Answers are remembered by this function, so a caller that reads again keeps one. */
+  /** For a caller that reads again, and wants earlier answers to count. */
   askPassphrase?: ResolveHostOptions['askPassphrase'],
 ): Promise<Destination[]> {
   setVerbosity(args.verbosity);
@@ -100,6 +114,9 @@ export async function resolveDestinations(
   try {
     await checkNoCommand(args.destinations, args.configFile, signal);
     const destinations = await Promise.all(args.destinations.map((name) => resolve(name, args, shared)));
+    // A reload may have taken a LogLevel away.
+    if (!args.verbosity && !destinations.some(({ settings }) => verbosityOf(settings)))
+      setVerbosity('normal');
     // This waits for the configuration, whose LogLevel may hush it.
     const ignored = [...new Set(args.ignored), ...(args.command === 'run' ? ignoredVariables() : [])];
     if (ignored.length > 0) report.warn(`ignoring ${ignored.join(', ')}`);

@@ -46,6 +46,29 @@ export function prompts(ask: Ask | undefined, signal: AbortSignal, goesToBackgro
   return ask ? terminalPrompts(ask, signal, goesToBackground) : {};
 }
 
+/**
+ * Gives the `askPassphrase` for each reading of the configuration. `resolveHost` never puts a question to one function
+ * twice, which suits a person. A program may have an answer that it lacked before, so each reading asks it anew, unless
+ * its latest answer opens the key.
+ */
+export function passphrasesByReading(
+  ask: Ask | undefined,
+  signal: AbortSignal,
+): () => Prompts['askPassphrase'] {
+  const { askPassphrase } = prompts(ask, signal, false);
+  if (!askPassphrase || askpassProgram(ask !== undefined) === undefined) return () => askPassphrase;
+  const latest = new Map<string, string>();
+  return () => {
+    const untried = new Map(latest);
+    return async (file) => {
+      const answer = untried.get(file) ?? (await askPassphrase(file));
+      untried.delete(file);
+      if (answer) latest.set(file, answer);
+      return answer;
+    };
+  };
+}
+
 export function whyNoPrompt(): string {
   return process.env.SSH_ASKPASS
     ? 'there is no terminal, and SSH_ASKPASS is not asked. Set SSH_ASKPASS_REQUIRE=force'

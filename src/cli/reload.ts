@@ -62,14 +62,14 @@ export class Reloader {
     const read = await subject.read();
     // A mistake in a forward shows now, while nothing has changed.
     forwards.plan(read);
-    this.#running.mayGiveUp = false;
     const outcomes = await Promise.all(
       destinations.map((each, index) => this.#renew(each, read[index] ?? each, destinations)),
     );
     this.#running.signal.throwIfAborted();
     outcomes.push(await forwards.replace(forwards.plan(destinations)));
-    const ok = outcomes.every(Boolean);
-    report.info(ok ? 'reload done' : 'reload done, with failures', { event: 'reload', ok });
+    this.#running.signal.throwIfAborted();
+    if (outcomes.every(Boolean)) report.info('reload done', { event: 'reload', ok: true });
+    else report.alert('reload done, with failures', { event: 'reload', ok: false });
   }
 
   /** Gives whether it has logged in under the new settings. */

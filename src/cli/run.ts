@@ -16,7 +16,7 @@ import { report } from './output/report.js';
 import { serveStatus } from './output/status-server.js';
 import type { Ask } from './output/terminal.js';
 import { ignoreSignal } from './program.js';
-import { prompts } from './prompts.js';
+import { passphrasesByReading } from './prompts.js';
 import { Reloader } from './reload.js';
 
 /** Under -f, `detach` is called once the start has succeeded. */
@@ -50,15 +50,15 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
 
   // The pool starts empty, so that a busy port is found before anything logs in.
   const pool = createPool({ hosts: [], tunnels: args.tunnels });
-  const running: Running = { args, pool, signal, listeners: new Set(), mayGiveUp: !outlastsRefusal() };
+  const running: Running = { args, pool, signal, listeners: new Set() };
   pool.setMaxListeners(0);
   const forwards = new OpenForwards(running);
   const reloader = new Reloader(running);
   let status: BoundListener | undefined;
   let losses: string[];
   try {
-    const { askPassphrase } = prompts(ask, signal, args.background);
-    const read = (): Promise<Destination[]> => resolveDestinations(args, ask, signal, askPassphrase);
+    const passphrases = passphrasesByReading(ask, signal);
+    const read = (): Promise<Destination[]> => resolveDestinations(args, ask, signal, passphrases());
     const destinations = await read();
     const plan = forwards.plan(destinations);
     if (plan.length === 0) report.warn('nothing is forwarded. Add -L, -R, -D or --http-connect');
@@ -66,15 +66,18 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
     const { remote } = forwards;
     if (args.status) status = await serveStatus(running, forwards, args.status, destinations);
     connect(running, destinations);
+    let mayGiveUp = !outlastsRefusal();
+    const granted = Promise.all(remote.map((each) => each.open(() => mayGiveUp)));
     // Rejects if the command should give up, which may be after something else has thrown.
-    const ended = Promise.race([stopped, Promise.all(remote.map((each) => each.open())).then(() => stopped)]);
+    const ended = Promise.race([stopped, granted.then(() => stopped)]);
     ended.catch(() => undefined);
     if (detach) await Promise.race([ended, awaitFirstAttempts(pool, remote)]);
     signal.throwIfAborted();
     // Only now, so that a second copy which fails to start leaves the first one's file alone.
     writePidFile();
     detach?.();
-    if (detach) running.mayGiveUp = false;
+    // In the background nobody would hear of an exit, and nothing would start the command again.
+    if (detach) mayGiveUp = false;
     reloader.start({ destinations, forwards, read });
     await ended;
   } catch (error) {

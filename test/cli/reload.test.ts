@@ -255,9 +255,41 @@ t.test('a new forward that cannot open ends nothing', async (t) => {
   ];
   command.edit(...loginBlock('a', sshd, 'ExitOnForwardFailure yes', ...lines));
   t.match(await command.reloadUnderLoad(), /LocalForward .*(EADDRINUSE|in use)[^]*with failures/);
-  await command.waitFor(/RemoteForward .* is refused/);
+  command.edit(...loginBlock('a', sshd, `RemoteForward /no/other/socket ${echo.address}`));
+  t.match(await command.reload(), /other.* is refused[^]*with failures/, 'a refused -R is a failure too');
   t.equal(await echoThrough(command.port), 'hello');
   t.equal((await command.stop()).exitCode, 0);
+});
+
+t.test('a listener stays open through changes that do not concern it', async (t) => {
+  const [local, remote] = [await freePort(), await freePort()];
+  const forward = `RemoteForward ${remote} ${echo.address}`;
+  const second = await own(t, startSshd({ flavour: 'openssh', config: ['AllowTcpForwarding local'] }));
+  const lines = (forA, forB) => [
+    ...loginBlock('a', sshd, forward, `LocalForward 127.0.0.1:${local} ${echo.address}`, ...forA),
+    ...loginBlock('b', second, ...forB),
+  ];
+  const command = await start(t, lines([], []), ['--replicas', 'a', 'b']);
+  await command.waitFor(/a: listening on/);
+  await command.waitFor(/b: ready/);
+  command.edit(...lines(['StreamLocalBindMask 0077'], [forward]));
+  const log = await command.reloadUnderLoad([command.port, local, remote]);
+  t.match(log, /RemoteForward .* is refused.* b /);
+  t.notMatch(log, /no longer|listening/);
+  command.edit(...lines([], []));
+  t.match(
+    await command.reloadUnderLoad([remote]),
+    /b: RemoteForward .* no longer forwarded\n.*reload done\n/,
+  );
+});
+
+t.test('LogLevel is raised, and lowered again', async (t) => {
+  const command = await start(t, loginBlock('a', sshd));
+  command.edit(...loginBlock('a', sshd, 'LogLevel DEBUG3'));
+  t.match(await command.reload(), /tunnelpool:ssh /);
+  command.edit(...loginBlock('a', sshd));
+  await command.reload();
+  t.notMatch(await command.reload(), /tunnelpool:|attempt took/);
 });
 
 /** A line with which ssh waits, when it reads its configuration, until `open` is called. */
@@ -299,6 +331,19 @@ t.test('a signal during the start is kept for after it', async (t) => {
   await command.waitFor(/SIGHUP: reading/);
   open();
   t.ok(await command.waitFor(/a: ready[^]*reload done\n/));
+});
+
+t.test('a signal during the start leaves ExitOnForwardFailure in force', async (t) => {
+  const { line, reached, open } = gate();
+  // A slow login lets the reload begin before the refusal comes.
+  const proxy = `ProxyCommand sh -c 'sleep 1; exec ${netcat} %h %p'`;
+  const config = sshConfig(...loginBlock('a', sshd, 'ExitOnForwardFailure yes', proxy), line);
+  const command = tunnelpool(t, ['-F', config, '-R', `/no/such/socket:${echo.address}`, 'a']);
+  await reached();
+  command.child.kill('SIGHUP');
+  await command.waitFor(/SIGHUP: reading/);
+  open();
+  t.match(await command.ended(), { exitCode: 1, stderr: /tunnelpool: -R / });
 });
 
 t.test('a stop ends a reload, and a signal during the stop changes nothing', async (t) => {

@@ -12,8 +12,6 @@ export interface Running {
   signal: AbortSignal;
   /** Each is added as it opens, so that all are closed whatever fails. */
   listeners: Set<BoundListener>;
-  /** Not in the background, where nobody would hear of an exit, and nothing would start the command again. */
-  mayGiveUp: boolean;
 }
 
 export interface PlannedForward extends Forward {

@@ -3,6 +3,7 @@ import { messageOf } from '../../core/errors.js';
 import { checkLocalPath } from '../../proxy/bind.js';
 import { valueOf } from '../../ssh-config/ssh-settings.js';
 import type { BoundListener } from '../../index.js';
+import type { Bind } from '../args/forward-spec.js';
 import type { Destination } from '../destinations.js';
 import { report } from '../output/report.js';
 import { planForwards, type PlannedForward, type Running } from './forward-plan.js';
@@ -16,16 +17,18 @@ interface OpenForward {
   via: BoundListener | RemoteForward;
 }
 
-const LISTEN_SETTINGS = ['addressfamily', 'gatewayports', 'streamlocalbindmask'];
+/** The keywords that decide how this machine listens at an address. */
+function keywordsFor(at: Bind): string[] {
+  if ('path' in at) return ['streamlocalbindmask'];
+  if (at.host === undefined) return ['addressfamily', 'gatewayports'];
+  return at.host === 'localhost' || at.host === '*' ? ['addressfamily'] : [];
+}
 
 /** Equal for two forwards if the listeners of one can serve the other. */
-function placeOf({ side, listen, to, destinations }: PlannedForward): string {
-  const where =
-    side === 'local'
-      ? LISTEN_SETTINGS.map((keyword) => valueOf(destinations[0].settings, keyword))
-      : destinations.map(({ name }) => name);
+function placeOf({ side, listen, to, destinations: [{ settings }] }: PlannedForward): string {
+  const how = side === 'local' ? keywordsFor(listen).map((keyword) => valueOf(settings, keyword)) : [];
   const isAnyPort = 'port' in listen && listen.port === 0;
-  return JSON.stringify([side, listen, where, typeof to === 'object' && !isAnyPort ? 'fixed' : to]);
+  return JSON.stringify([side, listen, how, typeof to === 'object' && !isAnyPort ? 'fixed' : to]);
 }
 
 /** The forwards that the command has, which follow ssh's configuration. */
@@ -54,13 +57,12 @@ export class OpenForwards {
   }
 
   /** A remote forward asks no host until its `open` is called. */
-  async add(forward: PlannedForward): Promise<OpenForward['via']> {
+  async add(forward: PlannedForward): Promise<void> {
     const via =
       forward.side === 'local'
         ? await openLocalForward(forward, this.#running)
         : new RemoteForward(forward, this.#running);
     this.#open.push({ forward, place: placeOf(forward), via });
-    return via;
   }
 
   /** From now on it has these. Connections that are open run to their end. Gives whether all could be opened. */
@@ -74,32 +76,52 @@ export class OpenForwards {
       if (kept) this.#open.push({ ...kept, forward: Object.assign(kept.forward, forward) });
       else missing.push(forward);
     }
-    for (const each of unwanted) this.#remove(each);
-
-    let isWhole = true;
-    for (const forward of missing) {
-      try {
-        const via = await this.add(forward);
-        if (via instanceof RemoteForward) via.open().catch((error: unknown) => this.#tell(error));
-      } catch (error) {
-        isWhole = false;
-        this.#tell(error);
+    for (const { forward, via } of unwanted) {
+      if (via instanceof RemoteForward) this.#close(via.keepOnly([]));
+      else {
+        report.info(`${forward.label} is no longer forwarded`);
+        this.#close([via]);
       }
     }
-    return isWhole;
+    for (const { forward, via } of this.#open) {
+      if (via instanceof RemoteForward) this.#close(via.keepOnly(forward.destinations));
+    }
+
+    const outcomes: boolean[] = [];
+    for (const forward of missing) outcomes.push(await this.#succeeds(this.add(forward)));
+    outcomes.push(...(await Promise.all(this.remote.map((each) => this.#ask(each)))));
+    return outcomes.every(Boolean);
   }
 
-  #remove({ forward, via }: OpenForward): void {
-    report.info(`${forward.label} is no longer forwarded`);
-    for (const listener of via instanceof RemoteForward ? via.abandon() : [via]) {
-      void listener
-        .close({ drainMs: ENDLESS_DRAIN.ms })
-        .catch((error: unknown) => this.#tell(error))
-        .then(() => this.#running.listeners.delete(listener));
+  /** Waits for the answers of its new hosts that are up. Those that are down, or refuse, are asked again meanwhile. */
+  async #ask(forward: RemoteForward): Promise<boolean> {
+    const ready = this.#running.pool.status().filter(({ state }) => state === 'ready');
+    const names = forward.unasked
+      .map(({ name }) => name)
+      .filter((name) => ready.some((up) => up.name === name));
+    await Promise.race([
+      this.#succeeds(forward.open()),
+      Promise.all(names.map((name) => forward.answered(name))),
+    ]);
+    return names.every((name) => forward.isServedBy(name));
+  }
+
+  #close(listeners: BoundListener[]): void {
+    for (const listener of listeners) {
+      void this.#succeeds(listener.close({ drainMs: ENDLESS_DRAIN.ms })).then(() =>
+        this.#running.listeners.delete(listener),
+      );
     }
   }
 
-  #tell(error: unknown): void {
-    if (!this.#running.signal.aborted) report.alert(messageOf(error), { error });
+  /** Logs a failure. */
+  async #succeeds(work: Promise<void>): Promise<boolean> {
+    try {
+      await work;
+      return true;
+    } catch (error) {
+      if (!this.#running.signal.aborted) report.alert(messageOf(error), { error });
+      return false;
+    }
   }
 }

@@ -1,4 +1,3 @@
-import { setMaxListeners } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { formatAddress, type Endpoint } from '../../core/address.js';
 import { onAbort } from '../../core/abort.js';
@@ -17,6 +16,12 @@ import { report } from '../output/report.js';
 const RETRY_MS = 2000;
 const CONNECT_MS = 10_000;
 
+/** A -R on one of its destinations. */
+interface Share {
+  dropped: AbortController;
+  listener?: BoundListener;
+}
+
 /**
  * One -R, on each of its destinations. It asks each host until that has granted the address once. From then on
  * the pool renews the listener, and the log and /readyz follow the pool's `listener` event.
@@ -29,18 +34,13 @@ export class RemoteForward {
   readonly #refused = new Set<string>();
   /** By destination, who waits for the end of its next request. */
   readonly #awaited = new Map<string, () => void>();
-  readonly #listeners: BoundListener[] = [];
-  readonly #abandoned = new AbortController();
-  /** Aborts when it is abandoned, or the command stops. */
-  readonly #signal: AbortSignal;
+  readonly #shares = new Map<string, Share>();
   #wasGranted = false;
 
   constructor(forward: PlannedForward, running: Running) {
     const { listen, label, to } = forward;
     this.#forward = forward;
     this.#running = running;
-    this.#signal = AbortSignal.any([running.signal, this.#abandoned.signal]);
-    setMaxListeners(0, this.#signal);
     const host = ('port' in listen ? listen.host : undefined) ?? 'localhost';
     this.#listen = 'path' in listen ? listen : { host: host === '*' ? '0.0.0.0' : host, port: listen.port };
     const isPrivate = host === 'localhost' || isLoopback(host);
@@ -56,19 +56,40 @@ export class RemoteForward {
     return this.#serving.size > 0;
   }
 
-  /** Resolves once every destination has granted it. Rejects at a stop, or for ExitOnForwardFailure while the command `mayGiveUp`. */
-  async open(): Promise<void> {
-    try {
-      await Promise.all(this.#forward.destinations.map((destination) => this.#openOn(destination)));
-    } catch (error) {
-      if (!this.#abandoned.signal.aborted) throw error;
-    }
+  /** Those of its destinations that `open` has yet to ask. */
+  get unasked(): Destination[] {
+    return this.#forward.destinations.filter(({ name }) => !this.#shares.has(name));
   }
 
-  /** Stops asking, and gives the listeners that the caller is to close. */
-  abandon(): BoundListener[] {
-    this.#abandoned.abort();
-    return this.#listeners;
+  isServedBy(name: string): boolean {
+    return this.#serving.has(name);
+  }
+
+  /**
+   * Asks each destination that it has not asked yet, and resolves once those have granted it. Rejects at a stop, or for
+   * ExitOnForwardFailure while the command `mayGiveUp`.
+   */
+  async open(mayGiveUp = (): boolean => false): Promise<void> {
+    await Promise.all(
+      this.unasked.map(async (destination) => {
+        const share: Share = { dropped: new AbortController() };
+        this.#shares.set(destination.name, share);
+        await this.#openOn(destination, share, mayGiveUp).catch((error: unknown) => {
+          if (!share.dropped.signal.aborted) throw error;
+        });
+      }),
+    );
+  }
+
+  /** Stops asking all other destinations, and gives their listeners, which the caller is to close. */
+  keepOnly(destinations: Destination[]): BoundListener[] {
+    const others = [...this.#shares].filter(([name]) => !destinations.some((each) => each.name === name));
+    return others.flatMap(([name, { dropped, listener }]) => {
+      report.info(`${name}: ${this.label} is no longer forwarded`, { host: name });
+      dropped.abort();
+      for (const byName of [this.#shares, this.#serving, this.#refused]) byName.delete(name);
+      return listener ?? [];
+    });
   }
 
   /** Resolves once this destination has granted or refused it, or a request to it has failed. */
@@ -78,14 +99,14 @@ export class RemoteForward {
     return new Promise((resolve) => this.#awaited.set(name, resolve));
   }
 
-  async #openOn(destination: Destination): Promise<void> {
+  async #openOn(destination: Destination, share: Share, mayGiveUp: () => boolean): Promise<void> {
     const { pool, listeners } = this.#running;
-    const signal = this.#signal;
-    const listener = await this.#requestUntilGranted(destination);
+    const signal = AbortSignal.any([this.#running.signal, share.dropped.signal]);
+    const listener = await this.#requestUntilGranted(destination, signal, mayGiveUp);
     if (signal.aborted) await listener.close({ drainMs: 0 });
     signal.throwIfAborted();
     listeners.add(listener);
-    this.#listeners.push(listener);
+    share.listener = listener;
     this.#noteGrant(destination, listener.address);
     const follow = ({ address, error }: PoolEvents['listener']): void => {
       // Two forwards may want one address on one host, so an equal address is not enough.
@@ -97,10 +118,13 @@ export class RemoteForward {
     onAbort(signal, () => pool.off('listener', follow));
   }
 
-  async #requestUntilGranted(destination: Destination): Promise<BoundListener> {
+  async #requestUntilGranted(
+    destination: Destination,
+    signal: AbortSignal,
+    mayGiveUp: () => boolean,
+  ): Promise<BoundListener> {
     const forward = this.#forward;
     const { args, pool } = this.#running;
-    const signal = this.#signal;
     const remote = pool.host(destination.name);
     for (;;) {
       try {
@@ -113,7 +137,7 @@ export class RemoteForward {
       } catch (error) {
         signal.throwIfAborted();
         if (!(error instanceof TunnelError) || error.reason === 'config') throw error;
-        this.#noteFailure(destination, error);
+        this.#noteFailure(destination, error, mayGiveUp());
         this.#awaited.get(destination.name)?.();
         await sleep(RETRY_MS, undefined, { signal });
       }
@@ -131,7 +155,7 @@ export class RemoteForward {
     });
   }
 
-  #noteFailure(destination: Destination, error: TunnelError): void {
+  #noteFailure(destination: Destination, error: TunnelError, mayGiveUp = false): void {
     const { label, destinations } = this.#forward;
     const wasServing = this.#serving.delete(destination.name);
     const fields = { event: 'listener', host: destination.name, error };
@@ -143,7 +167,7 @@ export class RemoteForward {
     const isNews = !this.#refused.has(destination.name);
     this.#refused.add(destination.name);
     const isRefusedByAll = !this.#wasGranted && this.#refused.size === destinations.length;
-    if (isRefusedByAll && isOn(destination.settings, 'exitonforwardfailure') && this.#running.mayGiveUp) {
+    if (isRefusedByAll && isOn(destination.settings, 'exitonforwardfailure') && mayGiveUp) {
       throw new Error(`${label}: ${error.message}`, { cause: error });
     }
     // After a grant, a refusal is most likely sshd holding the port for a dead connection, which passes.

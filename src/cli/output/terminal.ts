@@ -1,6 +1,7 @@
 import { createInterface } from 'node:readline/promises';
 import { Writable } from 'node:stream';
 import { isatty } from 'node:tty';
+import { TunnelError } from '../../core/errors.js';
 import { printable } from '../../core/text.js';
 import { report } from './report.js';
 
@@ -28,6 +29,7 @@ export function terminal(): Ask | undefined {
 
 async function askNow({ prompt: text, echo, linesAbove }: Question, signal: AbortSignal): Promise<string> {
   signal.throwIfAborted();
+  if (!isatty(0)) throw new TunnelError('auth', 'the terminal has closed, and nobody can be asked');
   const prompt = printable(text.replace(/\r?\n/g, ' '));
   const screen = isatty(2) ? process.stderr : process.stdout;
   const nowhere = new Writable({ write: (_chunk, _encoding, done) => done() });

@@ -1,9 +1,14 @@
+import { readFileSync } from 'node:fs';
+import { connect } from 'node:net';
 import t from 'tap';
+import { echoed } from '../../fixtures/keepers.js';
+import { own } from '../../fixtures/scene.js';
+import { until } from '../../fixtures/waits.js';
 import { echoThrough, tunnelpool, tunnelpoolOnTerminal } from '../../fixtures/command.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { freePort } from '../../fixtures/listen.js';
 import { childrenOf } from '../../fixtures/processes.js';
-import { hostBlock, loginBlock, sshConfig } from '../../fixtures/ssh-client.js';
+import { fileWith, hostBlock, loginBlock, netcat, sshConfig } from '../../fixtures/ssh-client.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startEcho } from '../../fixtures/targets.js';
 
@@ -107,4 +112,30 @@ t.test('asks for a password, unless PasswordAuthentication is off', async (t) =>
   const quiet = await tunnelpoolOnTerminal(t, [...args, 'PasswordAuthentication=no']);
   t.equal((await quiet.ended()).exitCode, 1);
   t.notMatch(quiet.output(), /Password for/);
+});
+
+t.test('with its log in a file, it outlives the terminal, and asks that nothing more', async (t) => {
+  const host = await own(t, startSshd({ flavour: 'openssh', password: 'plain' }));
+  const [port, log] = [await freePort(), fileWith('')];
+  const logged = (pattern) => until(() => pattern.exec(readFileSync(log, 'utf8'))?.[0]);
+  const lines = hostBlock('node', host, `ProxyCommand ${netcat} %h %p`);
+  const args = ['-F', sshConfig(...lines), '-L', `${port}:${echo.address}`, 'node'];
+  const command = await tunnelpoolOnTerminal(t, args, log);
+  await command.waitFor(/Password for/);
+  command.child.stdin.write('plain\r');
+  await logged(/node: ready/);
+  const socket = connect(port, '127.0.0.1').on('error', () => {});
+  t.teardown(() => socket.destroy());
+  await echoed(socket);
+
+  const [pid] = childrenOf(command.child);
+  command.child.kill('SIGKILL');
+  await command.ended();
+  await logged(/reload done/);
+  t.match(await logged(/could not log in anew.*/), /keeps its earlier login.*terminal has closed/);
+  // A shell passes the hang-up on to the whole job.
+  process.kill(-pid, 'SIGHUP');
+  await logged(/reload done[^]*Z reload /);
+  t.equal(await echoed(socket), 'x');
+  t.notMatch(host.log(), /Failed password/);
 });
