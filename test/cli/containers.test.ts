@@ -2,6 +2,7 @@
 import { execFile } from 'node:child_process';
 import fs, { chmodSync, readFileSync } from 'node:fs';
 import { syncBuiltinESMExports } from 'node:module';
+import { dirname } from 'node:path';
 import { promisify } from 'node:util';
 import t from 'tap';
 import { connect } from 'tunnelpool';
@@ -11,8 +12,17 @@ import { makeKey } from '../fixtures/keys.js';
 import { needs } from '../fixtures/needs.js';
 import { tempDir } from '../fixtures/processes.js';
 import { condaForge, debian } from '../fixtures/programs.js';
-import { fileWith, hostBlock, loginBlock, netcat, sshConfig, startSshAgent } from '../fixtures/ssh-client.js';
+import {
+  fileWith,
+  hostBlock,
+  isRunning,
+  loginBlock,
+  netcat,
+  sshConfig,
+  startSshAgent,
+} from '../fixtures/ssh-client.js';
 import { startSshd } from '../fixtures/sshd.js';
+import { until } from '../fixtures/waits.js';
 
 const SECRET = 'open sesame';
 const locked = makeKey({ passphrase: SECRET });
@@ -32,6 +42,7 @@ const NO_ASKPASS = { SSH_ASKPASS: '', SSH_ASKPASS_REQUIRE: '', DISPLAY: '', WAYL
 const destination = `${sshd.username}@${sshd.address}`;
 const flags = ['-i', sshd.userKey.path, '-o', `UserKnownHostsFile=${sshd.dir}/known_hosts`];
 const check = (t, args, env) => tunnelpool(t, ['check', ...args], { ...NO_ASKPASS, ...env }).ended();
+const forced = ({ path }) => ({ SSH_ASKPASS: path, SSH_ASKPASS_REQUIRE: 'force' });
 const logIn = async (host, options = undefined) => (await connect(await host, options)).close();
 
 function askpass(ending = `echo '${SECRET}'; echo more`) {
@@ -47,6 +58,8 @@ t.test('gets in by its flags with no account, home, ssh, shell variable or tempo
   for (const [args, env] of [
     [['-F', 'none', ...flags], NO_ACCOUNT],
     [flags, bare],
+    // A folder on the PATH that this user may not search gives the same error, EACCES.
+    [flags, { PATH: dirname(fileWith('', 'ssh')) }],
     [proxied, { ...bare, HOME: '', SHELL: '/no/such/shell', TMPDIR: '/no/such/folder' }],
   ]) {
     t.match(await check(t, [...args, destination], env), { exitCode: 0, stderr: /^$/ });
@@ -115,9 +128,8 @@ t.test('SSH_ASKPASS is asked what ssh asks it', async (t) => {
   ]) {
     const [ours, theirs] = [askpass(), askpass()];
     const args = ['-F', sshConfig(...lines), 'node'];
-    const env = ({ path }) => ({ SSH_ASKPASS: path, SSH_ASKPASS_REQUIRE: 'force' });
-    await promisify(execFile)('ssh', [...args, 'true'], { env: { ...process.env, ...env(theirs) } });
-    t.match(await check(t, args, env(ours)), { exitCode: 0 });
+    await promisify(execFile)('ssh', [...args, 'true'], { env: { ...process.env, ...forced(theirs) } });
+    t.match(await check(t, args, forced(ours)), { exitCode: 0 });
     t.equal(ours.asked(), theirs.asked());
   }
 });
@@ -136,6 +148,48 @@ t.test("SSH_ASKPASS is asked under ssh's conditions, and otherwise the error say
     t.match(await check(t, args, env), { exitCode: 1, stdout });
   }
 });
+
+const unlocking = ['-F', sshConfig(...hostBlock('node', sshd, `IdentityFile ${locked.path}`)), 'node'];
+
+t.test("a stop ends SSH_ASKPASS's program, and what that waits for", async (t) => {
+  for (const args of [unlocking, ['check', ...unlocking]]) {
+    const file = fileWith('');
+    const command = tunnelpool(t, args, forced(askpass(`sleep 60 2>&- & echo $$ $! > ${file}; wait`)));
+    const pids = await until(() => /(\d+) (\d+)\n/.exec(readFileSync(file, 'utf8'))?.slice(1));
+    await command.stop();
+    await t.resolves(until(() => !pids.some(isRunning)));
+  }
+});
+
+t.test("SSH_ASKPASS's answer counts though it has started a daemon, which is left running", async (t) => {
+  const file = fileWith('');
+  const program = askpass(`sleep 60 >&- & echo $! > ${file}; echo '${SECRET}'`);
+  t.match(await check(t, ['--log-format', 'json', ...unlocking], forced(program)), { exitCode: 0 });
+  const daemon = Number(readFileSync(file, 'utf8'));
+  t.ok(isRunning(daemon));
+  process.kill(daemon);
+});
+
+t.test(
+  'SIGHUP asks again for a passphrase that was missing or wrong, and not for one that worked',
+  async (t) => {
+    const vault = fileWith('');
+    const program = askpass(`cat ${vault}`);
+    const command = tunnelpool(t, ['-vv', '-oPasswordAuthentication=no', ...unlocking], forced(program));
+    await command.waitFor(/node: backoff/);
+    const questions = [];
+    for (const answer of ['a slip', SECRET, 'another slip']) {
+      fs.writeFileSync(vault, answer);
+      const before = program.asked().length;
+      command.child.kill('SIGHUP');
+      await command.waitFor(/Z reload /, questions.length + 1);
+      questions.push(program.asked().slice(before).split('\n').length - 1);
+    }
+    t.same(questions, [3, 1, 0]);
+    t.match(command.output(), /reload done, with failures[^]*reload done\n[^]*reload done\n/);
+    t.notMatch(command.output(), / slip|open sesame/);
+  },
+);
 
 t.test('resolveHost names the setting that kept a password from being tried', async (t) => {
   const askPrompt = async () => SECRET;

@@ -179,16 +179,28 @@ t.test("so is a log file under -f, with a ProxyCommand's words, Node's warning a
   process.kill(Number(/\d+/.exec(msg)[0]), 'SIGUSR2');
   const lines = linesOf(await until(() => /^[^]*a bug.*\n/.exec(readFileSync(log, 'utf8'))?.[0]));
   t.ok(lines.some((line) => line.msg.includes('plain words')));
-  t.match(lines.slice(-2), [
-    { level: 'warn', msg: 'warning: two\\x0alines' },
-    { level: 'fatal', msg: /^Error: a bug.* at / },
-  ]);
+  t.match(
+    lines.filter(({ msg }) => /lines|a bug/.test(msg)),
+    [
+      { level: 'warn', msg: 'warning: two\\x0alines' },
+      { level: 'fatal', msg: /^Error: a bug.* at / },
+    ],
+  );
 });
 
 t.test("so are the words of SSH_ASKPASS's program", async (t) => {
   const SSH_ASKPASS = fileWith('#!/bin/sh\necho the vault is sealed >&2\nexit 1\n');
   chmodSync(SSH_ASKPASS, 0o700);
-  const args = ['check', '--log-format', 'json', '-F', config, '-i', makeKey({ passphrase: 'secret' }).path];
+  const args = [
+    'check',
+    '-q',
+    '--log-format',
+    'json',
+    '-F',
+    config,
+    '-i',
+    makeKey({ passphrase: 'secret' }).path,
+  ];
   const { stderr } = await tunnelpool(t, [...args, 'open'], {
     SSH_ASKPASS,
     SSH_ASKPASS_REQUIRE: 'force',

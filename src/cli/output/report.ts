@@ -53,8 +53,8 @@ class Report {
     this.write(this.#lineOf('error', message, fields));
   }
 
-  /** What a ProxyCommand says, which may be a link to sign in at. -q does not hush it. */
-  relay(message: string, fields: Fields): void {
+  /** What another program says, which may be a link to sign in at. -q does not hush it. */
+  relay(message: string, fields?: Fields): void {
     this.write(this.#lineOf('info', message, fields));
   }
 
