@@ -15,7 +15,7 @@ const TLS_HANDSHAKE_MS = 10_000;
 
 /** What a plain socket has of a TunnelSocket, and TLS passes on. */
 export type Tunneled = Pick<TunnelSocket, 'via' | 'draining' | 'confirmAlive' | 'adoptContext' | 'abandon'>;
-export type HttpSocket = Socket & Tunneled;
+export type HttpSocket = Socket & Tunneled & { alpnProtocol?: unknown };
 
 /** Destroys a socket whose dial failed or whose stream was cut, in the way that its HTTP client understands. */
 export type Fail = (socket: Socket, error: Error) => void;

@@ -27,7 +27,7 @@ async function* byFrame(chunks: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
 }
 
 /** The socket to give undici: this one or, if it speaks HTTP/2, a stream over it that passes one frame at a time. */
-export function forUndici(socket: HttpSocket & { alpnProtocol?: unknown }): HttpSocket {
+export function forUndici(socket: HttpSocket): HttpSocket {
   if (socket.alpnProtocol !== 'h2') return socket;
   const outer = new Duplex({
     read: ignore,

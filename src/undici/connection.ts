@@ -2,11 +2,14 @@ import { type buildConnector, Client, errors } from 'undici';
 import { ignore } from '../core/callback.js';
 import { asError, TunnelError } from '../core/errors.js';
 import { formatMs } from '../core/text.js';
-import { afterRunTime } from '../core/time/clock.js';
+import { afterRunTime, backgroundTimer, type Cancel } from '../core/time/clock.js';
 import type { HttpSocket } from '../http/connection.js';
 import { forUndici } from '../http/http2-frames.js';
 import type { Open, Origin } from '../http/undici-connector.js';
 import type { Attempt } from './exchange.js';
+
+/** undici's default. */
+const KEEP_ALIVE_MS = 4000;
 
 export interface ConnectionSettings {
   open: Open;
@@ -42,6 +45,7 @@ export class Connection {
   /** The Client has no room beside the attempts that it has. */
   #busy = false;
   #wasSilent = false;
+  #cancelIdleTimer: Cancel | undefined;
   /** It waits for a ping, and the Client does not have it yet. */
   #confirming: Attempt | undefined;
 
@@ -73,6 +77,7 @@ export class Connection {
         refused();
       }
     };
+    this.#cancelIdleTimer?.();
     this.#attempts.add(attempt);
     attempt.onOver = (upgraded) => this.#release(attempt, upgraded);
     const verdict = this.#isFitFor(attempt);
@@ -96,6 +101,7 @@ export class Connection {
       if (replay) attempt.replay(this.#socket?.via);
       attempt.fail(error);
     }
+    this.#cancelIdleTimer?.();
     this.#given?.destroy(new errors.ClientDestroyedError());
     this.#socket?.destroy();
     // undici fails an assertion if it is destroyed before it has seen an HTTP/2 socket with requests close.
@@ -120,7 +126,15 @@ export class Connection {
     }
     // Its caller has heard how it ended, so the pool's `close` has no lost bytes to report.
     if (this.#wasSilent) this.#socket?.abandon();
+    if (this.#attempts.size === 0) this.#startIdleTimer();
     this.#reviewSoon();
+  }
+
+  /** undici 7 keeps an idle HTTP/2 socket for ever, which would keep a tenant of an on-demand pool connected. */
+  #startIdleTimer(): void {
+    if (this.#given?.alpnProtocol !== 'h2') return;
+    const ms = this.#settings.client.keepAliveTimeout ?? KEEP_ALIVE_MS;
+    this.#cancelIdleTimer = backgroundTimer(ms, () => this.retire());
   }
 
   #dispatch(attempt: Attempt): void {
@@ -168,7 +182,7 @@ export class Connection {
     socket.once('connect', () => (dialed = true));
     socket.once(secure ? 'secureConnect' : 'connect', () => {
       cancelTimeout();
-      if (h2c && !secure) Object.assign(socket, { alpnProtocol: 'h2' });
+      if (h2c && !secure) socket.alpnProtocol = 'h2';
       this.#given = forUndici(socket.off('error', onError));
       done(null, this.#given);
     });

@@ -104,6 +104,18 @@ t.test('HTTP/2 runs GETs side by side on one socket, with or without TLS', async
   t.equal(await (await fetch(`http://${plain.address}`, { dispatcher })).text(), '2.0');
 });
 
+t.test('HTTP/2: an idle socket closes after keepAliveTimeout, and a busy one does not', async (t) => {
+  const { pool, seen, text } = await setUp(t, 'h2', { keepAliveTimeout: 1 });
+  const sockets = () => pool.status()[0].sockets;
+  const slow = text('/slow');
+  await until(() => seen[0]);
+  await text();
+  await until(() => sockets() === 1);
+  seen[0].response.end('slow');
+  t.equal(await slow, 'slow');
+  await until(() => sockets() === 0);
+});
+
 t.test('HTTP/2: a body that arrives in one packet with its headers is not lost', async (t) => {
   const { a, pool, web, origin, dispatcher } = await setUp(t, 'h2');
   const connect = undiciConnector(pool, { ca, ALPNProtocols: ['h2'] });

@@ -27,7 +27,7 @@ const byUndici = (make) => (t, pool, limit) => {
 };
 const dispatcher = (allowH2) =>
   byUndici((pool, connections) =>
-    createDispatcher(pool, { tls: { ca }, allowH2, connections, replay: false }),
+    createDispatcher(pool, { tls: { ca }, allowH2, connections, replay: false, keepAliveTimeout: NEVER_MS }),
   );
 const connector = byUndici(
   (pool, connections) => new Agent({ connect: undiciConnector(pool, { ca }), connections }),

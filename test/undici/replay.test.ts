@@ -117,7 +117,8 @@ t.test('a POST on a silent tunnel waits, and is answered if that comes back', as
 t.test('a GET keeps its first attempt, in case the replay finds no tunnel', async (t) => {
   const { a, pool, origin } = await setUp(t, 'http', {}, QUICK);
   let dials = 0;
-  const dial = (...args) => (++dials === 1 ? pool.dial(...args) : Promise.reject(new Error('no tunnel')));
+  const dial = (...args) =>
+    ++dials === 1 ? pool.host('a').dial(...args) : Promise.reject(new Error('no tunnel'));
   const dispatcher = createDispatcher({ dial: (...args) => dial(...args).finally(() => a.blackHole()) });
   t.teardown(() => dispatcher.destroy());
   const answered = dispatcher.request({ origin, path: '/', method: 'GET' });
@@ -131,10 +132,9 @@ t.test('a POST is not written to a quiet tunnel that was forgotten', async (t) =
   await text();
   const now = performance.now.bind(performance);
   t.capture(performance, 'now', () => now() + 60_000);
-  const before = seen.length;
   a.forget();
   t.equal(await within(text('/', { method: 'POST', body: Readable.from(['x']) }), 'the POST'), 'hello');
-  t.equal(seen.length - before, 1);
+  t.equal(seen.filter(({ request }) => request.method === 'POST').length, 1);
 });
 
 for (const [fault, poolOptions] of [['reset'], ['blackHole', QUICK]]) {

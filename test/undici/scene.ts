@@ -6,7 +6,7 @@ import { createDispatcher } from 'tunnelpool/undici';
 import { makeCertificates } from '../fixtures/certificates.js';
 import { listen } from '../fixtures/listen.js';
 import { startRaceScene } from '../fixtures/pools.js';
-import { own } from '../fixtures/scene.js';
+import { NEVER_MS, own } from '../fixtures/scene.js';
 
 export const PROTOCOLS = ['http', 'https', 'h2'];
 
@@ -33,7 +33,12 @@ export async function startDispatcherScene(root) {
       { a, b },
       { route: () => ['a', 'b'], hedgeMs: 60_000, ...poolOptions },
     );
-    const dispatcher = createDispatcher(pool, { tls: { ca }, allowH2: protocol === 'h2', ...options });
+    const dispatcher = createDispatcher(pool, {
+      tls: { ca },
+      allowH2: protocol === 'h2',
+      keepAliveTimeout: NEVER_MS,
+      ...options,
+    });
     t.teardown(() => dispatcher.destroy());
     const origin = `${protocol === 'http' ? 'http' : 'https'}://localhost:${web.port}`;
     const request = (path = '/', more = {}) => dispatcher.request({ origin, path, method: 'GET', ...more });
