@@ -427,7 +427,6 @@ export class SshTunnel {
   }
 
   #stop(error: TunnelError): void {
-    this.#silence.stop();
     this.#resolveAnswered(false);
     const callbacks = [...this.#onStop];
     this.#onStop.clear();
@@ -520,6 +519,7 @@ export class SshTunnel {
     this.#state = { name: 'ended', error };
     log(error.message);
     this.liveness.stop();
+    this.#silence.stop();
     this.#cancelFirstAnswer();
     if (before.name === 'draining') before.drain.stop();
     else this.#stop(error);

@@ -2,6 +2,7 @@
 import { Readable } from 'node:stream';
 import t from 'tap';
 import { createDispatcher } from 'tunnelpool/undici';
+import { named, NEVER_MS } from '../fixtures/scene.js';
 import { rejection, until, within } from '../fixtures/waits.js';
 import { PROTOCOLS, startDispatcherScene } from './scene.js';
 
@@ -54,6 +55,17 @@ for (const protocol of PROTOCOLS) {
     await t.resolves(within(pool.close({ drainMs: 0 }), 'the close'), 'the first attempt is no loss');
   });
 }
+
+t.test('a GET leaves a host that dies while it drains', async (t) => {
+  const { a, b, pool, seen, text } = await setUp(t, 'http', {}, { ...QUICK, drainMs: NEVER_MS });
+  const answer = text('/slow');
+  await until(() => seen[0]);
+  a.blackHole();
+  pool.update(named({ b }));
+  (await until(() => seen[1], 'the replay')).response.end('again');
+  t.equal(await answer, 'again');
+  a.reset();
+});
 
 t.test("a replay takes no kept socket of its host's other tunnels, which may be dead too", async (t) => {
   const { a, pool, web, seen, text } = await setUp(t, 'http', {}, { tunnels: { min: 2, max: 2 } });
