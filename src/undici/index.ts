@@ -1,1 +1,3 @@
+import './webassembly.js';
+
 export { createDispatcher } from './dispatcher.js';

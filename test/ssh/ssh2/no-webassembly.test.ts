@@ -60,8 +60,7 @@ for (const [name, runtime] of Object.entries(RUNTIMES)) {
   );
 }
 
-// tunnelpool/undici is left out: undici's own parser is WebAssembly.
-t.test('each entry point, and the command, loads alone under --jitless', async (t) => {
+t.test('each entry point, and the command, loads alone under --jitless or says why not', async (t) => {
   const run = async (...args) =>
     (
       await promisify(execFile)(process.execPath, ['--jitless', ...args], {
@@ -76,6 +75,7 @@ t.test('each entry point, and the command, loads alone under --jitless', async (
     );
   for (const name of ['http', 'proxy', 'ssh-config']) t.equal(await load(name), 'loaded\n', name);
   t.match(await load('testing', 'await entry.startTestHost().catch(String)'), /needs WebAssembly/);
+  await t.rejects(load('undici'), { stderr: /undici needs WebAssembly.*--jitless/ });
   const config = sshConfig(...loginBlock('node', sshd));
   t.match(await run('dist/cli/main.js', 'check', '-F', config, 'node'), /^node +ok/m);
 });
