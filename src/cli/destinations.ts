@@ -4,7 +4,6 @@ import { isIP } from 'node:net';
 import { join } from 'node:path';
 import { isatty } from 'node:tty';
 import createDebug from 'debug';
-import { codeOf } from '../core/errors.js';
 import type { HostOptions, TunnelPool } from '../index.js';
 import { type ResolveHostOptions, sshSettings, type SshSettings } from '../ssh-config/index.js';
 import { resolveHostIn } from '../ssh-config/resolve-host.js';
@@ -32,12 +31,6 @@ export interface Destination {
   settings: SshSettings;
 }
 
-/** A missing ssh fails this way too, if the PATH has a folder that this user may not search. */
-function whyForbidden(error: unknown): string | undefined {
-  const isForbidden = error instanceof Error && codeOf(error.cause) === 'EACCES';
-  return isForbidden ? 'the PATH has no ssh that this user may run' : undefined;
-}
-
 function noteUnreadConfiguration(configFile: string | undefined, why: string): void {
   if (configFile === 'none' || configFile === '/dev/null') return;
   if (configFile !== undefined) throw new UsageError(`-F ${configFile} needs ssh, and ${why}`);
@@ -56,7 +49,7 @@ async function resolve(name: string, args: Arguments, shared: ResolveHostOptions
     // The destination is read first, and its jump hosts after it.
     async readSettings(destination, given) {
       const settings = await sshSettings(destination, given).catch((error: unknown) => {
-        const why = whyNoSsh(error) ?? whyForbidden(error);
+        const why = whyNoSsh(error);
         if (why === undefined) throw error;
         noteUnreadConfiguration(given.configFile, why);
         // The question for ssh's own defaults has no options, and gains none.

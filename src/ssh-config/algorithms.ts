@@ -1,15 +1,8 @@
 import { configError } from '../core/check.js';
 import { clip } from '../core/text.js';
 import type { HostOptions } from '../index.js';
-import { DEFAULT_ALGORITHMS, supportedAlgorithms } from '../ssh/transport/algorithms.js';
+import { DEFAULT_ALGORITHMS, KINDS, SSH_KEYWORDS, supportedAlgorithms } from '../ssh/transport/algorithms.js';
 import { valueOf, type SshSettings } from './ssh-settings.js';
-
-const KEYWORDS = [
-  ['kex', 'KexAlgorithms'],
-  ['hostKey', 'HostKeyAlgorithms'],
-  ['cipher', 'Ciphers'],
-  ['mac', 'MACs'],
-] as const;
 
 /** ssh -G prints every list, chosen or not. Only one that differs from ssh's own default replaces ours. */
 export async function algorithmsOf(
@@ -19,7 +12,8 @@ export async function algorithmsOf(
   onWarning: (message: string) => void,
 ): Promise<Pick<HostOptions, 'algorithms'>> {
   const algorithms: NonNullable<HostOptions['algorithms']> = {};
-  for (const [kind, keyword] of KEYWORDS) {
+  for (const kind of KINDS) {
+    const keyword = SSH_KEYWORDS[kind];
     const list = valueOf(settings, keyword.toLowerCase());
     if (list === undefined) continue;
     const usual = valueOf(await readDefaults(), keyword.toLowerCase());

@@ -27,6 +27,8 @@ const NO_ACCOUNT = 'ssh does not run under a uid that has no account';
 export function whyNoSsh(error: unknown): string | undefined {
   const code = codeOf((error as Error | undefined)?.cause);
   if (code === 'ENOUSER') return NO_ACCOUNT;
+  // A missing ssh fails this way too, if the PATH has a folder that this user may not search.
+  if (code === 'EACCES') return 'the PATH has no ssh that this user may run';
   return code === 'ENOENT' ? 'ssh is not on the PATH' : undefined;
 }
 

@@ -85,7 +85,7 @@ t.test("no common algorithm lists both sides'", async (t) => {
     { reason: 'protocol', code: 'EPROTO', phase: 'handshake' },
     /aes128-ctr/,
   );
-  t.match(error.message, /aes256-ctr/);
+  t.match(error.message, /trust aes256-ctr, add it to algorithms.cipher, or to ssh's Ciphers/);
 });
 
 t.test('a host is verified unless the caller opts out by name, and gets no login before', async (t) => {

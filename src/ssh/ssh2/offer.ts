@@ -57,3 +57,11 @@ export const DEFAULT_ALGORITHMS = withOurs({
   // That one signs with SHA-1, which OpenSSH has refused since 8.8.
   hostKey: usual.hostKey.filter((name) => name !== 'ssh-rsa'),
 });
+
+/** What ssh's configuration calls each list. */
+export const SSH_KEYWORDS: Record<keyof Algorithms, string> = {
+  kex: 'KexAlgorithms',
+  hostKey: 'HostKeyAlgorithms',
+  cipher: 'Ciphers',
+  mac: 'MACs',
+};

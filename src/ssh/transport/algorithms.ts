@@ -5,9 +5,9 @@ import { keyTypeOf } from '../../trust/keys/public-key.js';
 import { type Algorithms, DEFAULT_ALGORITHMS, SUPPORTED_ALGORITHMS } from '../ssh2/offer.js';
 
 export { type Algorithms, DEFAULT_ALGORITHMS };
-export { hasWebAssembly } from '../ssh2/offer.js';
+export { hasWebAssembly, SSH_KEYWORDS } from '../ssh2/offer.js';
 
-const KINDS = ['kex', 'hostKey', 'cipher', 'mac'] as const;
+export const KINDS = ['kex', 'hostKey', 'cipher', 'mac'] as const;
 
 export function supportedAlgorithms(kind: keyof Algorithms): readonly string[] {
   return SUPPORTED_ALGORITHMS[kind];

@@ -4,7 +4,7 @@
 import { encode, Reader } from '../../../core/encoding.js';
 import { clip } from '../../../core/text.js';
 import { withoutCertificate } from '../../../trust/keys/certificate.js';
-import { type Algorithms, ML_KEM, SUPPORTED_ALGORITHMS } from '../offer.js';
+import { type Algorithms, ML_KEM, SSH_KEYWORDS, SUPPORTED_ALGORITHMS } from '../offer.js';
 import { CHACHA, needsWebAssembly } from '../webassembly.js';
 
 /** The message's number and its cookie. */
@@ -39,7 +39,9 @@ function choose(ours: Algorithms, kind: keyof Algorithms, list = ''): string {
   throw new Error(
     `no common ${kind} algorithm. We offer ${ours[kind].join(', ')}. ` +
       `The host offers ${clip(theirs.join(', '), 1000)}. ` +
-      (usable ? `Add ${usable} to algorithms.${kind} if you trust it` : 'Enable one of ours on the host'),
+      (usable
+        ? `If you trust ${usable}, add it to algorithms.${kind}, or to ssh's ${SSH_KEYWORDS[kind]}`
+        : 'Enable one of ours on the host'),
   );
 }
 
