@@ -64,7 +64,8 @@ async function main(): Promise<void> {
   // On a port of their own, these hide none of the upstream's paths, and clients cannot read them.
   const admin = Fastify({ forceCloseConnections: true });
   admin.get('/readyz', (_request, reply) => {
-    const isReady = !stopping && pool.status().some(({ state }) => state === 'ready');
+    const isReady =
+      !stopping && pool.status().some((host) => host.state === 'ready' && host.paused < host.tunnels);
     return reply.code(isReady ? 200 : 503).send();
   });
   admin.get('/metrics', async (_request, reply) =>

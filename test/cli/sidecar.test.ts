@@ -6,7 +6,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { echoThrough, tunnelpool } from '../fixtures/command.js';
-import { echoed } from '../fixtures/keepers.js';
+import { echoed, startKeeperHost } from '../fixtures/keepers.js';
 import { makeKey } from '../fixtures/keys.js';
 import { freePort } from '../fixtures/listen.js';
 import { tempDir } from '../fixtures/processes.js';
@@ -50,6 +50,22 @@ const linesOf = (text) =>
     .replace(/\n$/, '')
     .split('\n')
     .map((line) => JSON.parse(line));
+
+t.test('/readyz fails while the only tunnel is paused', async (t) => {
+  const host = await own(t, startKeeperHost());
+  const relay = await own(t, startRelay(host));
+  const viaRelay = sshConfig(...loginBlock('kept', host));
+  const { get, port } = await start(t, '-F', viaRelay, '-p', `${relay.port}`, '--resume', 'kept');
+  const socket = await openConnection(port);
+  t.teardown(() => socket.destroy());
+  relay.blackHole();
+  const answer = echoed(socket);
+  await until(async () => (await get('/readyz')).startsWith('503 no destination is connected'));
+  relay.resume();
+  relay.forget();
+  t.equal(await answer, 'x');
+  await until(async () => (await get('/readyz')).startsWith('200'));
+});
 
 t.test('--probe fails /readyz while the host forbids forwards, unless another allows them', async (t) => {
   const alone = await start(t, '--probe', echo.address, 'closed');

@@ -35,7 +35,9 @@ async function metricsOf(pool: TunnelPool): Promise<() => Promise<Answer>> {
 /** Gives nothing while the command can carry traffic. */
 function whyNotReady({ pool, signal }: Running, { remote }: OpenForwards): string | undefined {
   if (signal.aborted) return 'shutting down';
-  if (!pool.status().some(({ state }) => state === 'ready')) return 'no destination is connected';
+  // With --resume a host stays ready while its tunnels wait for a new connection.
+  const connected = pool.status().some(({ state, paused, tunnels }) => state === 'ready' && paused < tunnels);
+  if (!connected) return 'no destination is connected';
   const unserved = remote.find(({ isServed }) => !isServed);
   return unserved && `no destination listens for ${unserved.label}`;
 }
