@@ -1,11 +1,12 @@
 // Runs the code of docs/gateway.md as it stands on the page.
+import { once } from 'node:events';
 import dns from 'node:dns/promises';
 import { isIP } from 'node:net';
 import { join } from 'node:path';
 import tls from 'node:tls';
 import t from 'tap';
 import { knownHosts } from 'tunnelpool';
-import { testGateway, testOnUnixSocket } from '../fixtures/gateways.js';
+import { gatewayScene, testGateway, testOnUnixSocket } from '../fixtures/gateways.js';
 import { freePort, listen } from '../fixtures/listen.js';
 import { hasIpv6 } from '../fixtures/needs.js';
 import { saveBlocks } from '../fixtures/pages.js';
@@ -18,6 +19,7 @@ import { until, within } from '../fixtures/waits.js';
 
 const folder = saveBlocks(t, 'docs/gateway.md');
 const { createGateway } = await import(join(folder, 'gateway.js'));
+const { createApp } = await import(join(folder, 'fastify.js'));
 const { follow } = await import(join(folder, 'follow.js'));
 const sshd = await own(t, startSshd());
 const logged = [];
@@ -34,6 +36,22 @@ testGateway(t, sshd, async (t, { bastions, upstream, timeoutMs, waitMs, authorit
 });
 
 testOnUnixSocket(t, sshd, async (_t, pool, upstream) => createGateway(pool, upstream));
+
+t.test('the short Fastify recipe uses the tunnel, and tells a client nothing of an outage', async (t) => {
+  const { ask, webSocket, relays } = await gatewayScene(t, sshd, async (t, { bastions, upstream }) => {
+    const pool = poolOf(t, sshd, { hosts: bastions, deadlines: { waitMs: 100 } });
+    await pool.ready({ count: 2 });
+    const app = await createApp(pool, upstream);
+    t.teardown(() => app.close());
+    return { url: await app.listen({ host: '127.0.0.1', port: 0 }) };
+  });
+  await until(async () => (await ask('/')).status === 200);
+
+  await Promise.all(relays.map((relay) => relay.close()));
+  t.strictSame(await ask('/'), { status: 502, body: '' });
+  const [, reason] = await within(once(webSocket(), 'close'), 'the WebSocket to close');
+  t.equal(String(reason), '');
+});
 
 t.test("a pool follows a name's addresses", async (t) => {
   const [echo, port] = [await own(t, startEcho()), await freePort('127.0.0.2')];
