@@ -6,6 +6,7 @@ import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { transformSync } from 'esbuild';
 import t from 'tap';
+import { download, upload } from '../../examples/commands/copy.js';
 import { killTree, spawnOwned, tempDir } from '../fixtures/processes.js';
 import { startRelay } from '../fixtures/relay.js';
 import { MiB, own, tunnelTo } from '../fixtures/scene.js';
@@ -94,7 +95,6 @@ t.test('a tail prints lines as they come, ends on SIGINT, and throws if it is cu
 });
 
 t.test('a file is copied both ways, and a copy that fails never gets its name', async (t) => {
-  const { download, upload } = await import(recipe('copy'));
   const tunnel = await tunnelTo(t, sshd, { address: relay.address });
   const [original, copy] = [join(project, 'original'), join(project, 'copy')];
   const remote = join(onHost, `it's a "$(name)"`);

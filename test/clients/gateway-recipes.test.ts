@@ -1,4 +1,4 @@
-// Runs the code of docs/gateway.md as it stands on the page.
+// Runs the code of docs/gateway.md as it stands on the page, and the file that it links to.
 import { once } from 'node:events';
 import dns from 'node:dns/promises';
 import { isIP } from 'node:net';
@@ -6,6 +6,7 @@ import { join } from 'node:path';
 import tls from 'node:tls';
 import t from 'tap';
 import { knownHosts } from 'tunnelpool';
+import { follow } from '../../examples/gateway/follow.js';
 import { gatewayScene, testGateway, testOnUnixSocket } from '../fixtures/gateways.js';
 import { freePort, listen } from '../fixtures/listen.js';
 import { hasIpv6 } from '../fixtures/needs.js';
@@ -20,7 +21,6 @@ import { until, within } from '../fixtures/waits.js';
 const folder = saveBlocks(t, 'docs/gateway.md');
 const { createGateway } = await import(join(folder, 'gateway.js'));
 const { createApp } = await import(join(folder, 'fastify.js'));
-const { follow } = await import(join(folder, 'follow.js'));
 const sshd = await own(t, startSshd());
 const logged = [];
 console.error = (line) => void logged.push(line);
