@@ -37,6 +37,8 @@ export interface Failures extends Streak {
   cause: TunnelError | undefined;
   /** Since the latest, a dial that has nowhere else to go has waited for the host. */
   awaited: boolean;
+  /** Since the latest, a check has logged in with the host's settings. */
+  mended: boolean;
 }
 
 /** Of further tunnels, while the host had one that worked. */
@@ -174,10 +176,11 @@ function freeAt(times: readonly number[], allowed: number): number {
 }
 
 function retryDelay(
-  { count, random, cause, awaited }: Failures,
+  { count, random, cause, awaited, mended }: Failures,
   demand: Snapshot['demand'],
   backoff: BackoffPolicy,
 ): number {
+  if (mended) return 0;
   // On demand, a new call suggests that somebody has mended something, such as a pin.
   const refused = cause !== undefined && (demand ? isRefusedLogin(cause) : !cause.retryable);
   if (demand && refused) return AFTER_REFUSAL_MS;

@@ -53,7 +53,7 @@ export class History implements Past {
     // One tunnel of several may fail again and again while the host stays up.
     const isOver = this.#hasLasted && at - (this.failures?.at ?? 0) >= this.#backoff.resetAfterMs;
     const count = isOver ? 1 : (this.failures?.count ?? 0) + 1;
-    this.failures = { count, at, random: Math.random(), cause, awaited };
+    this.failures = { count, at, random: Math.random(), cause, awaited, mended: false };
   }
 
   /** A further tunnel has failed: to log in or, with `livedMs`, to last. */

@@ -282,6 +282,14 @@ export class Host implements NamedHost {
     queueMicrotask(() => this.#changed());
   }
 
+  /** A check has logged in with its settings, so the next attempt need not wait. If that fails, the streak goes on. */
+  skipDelay(): void {
+    const { failures } = this.#history;
+    if (!failures?.cause) return;
+    failures.mended = true;
+    this.#changed();
+  }
+
   /** A tunnel that has reached no target failed one that another then reached. A host may admit logins that it does not serve. */
   dropUseless(tunnel: SshTunnel): void {
     const { members } = this.tunnels;

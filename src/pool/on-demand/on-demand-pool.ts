@@ -58,9 +58,7 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
     super();
     const events = new Events(this);
     this.#settings = settings;
-    this.#checks = new TenantChecks(settings, open, (login) =>
-      this.#forgetRefusals((each) => each.endsWith(login)),
-    );
+    this.#checks = new TenantChecks(settings, open, (login) => this.#onCheckLoggedIn(login));
     this.#idle = new ExpiringMap(settings.idleMs, (tenant) => this.#dismissIdle(tenant));
     this.#context = {
       settings,
@@ -138,6 +136,11 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
+  }
+
+  #onCheckLoggedIn(login: string): void {
+    this.#forgetRefusals((each) => each.endsWith(login));
+    for (const tenant of this.#tenants.values()) tenant.skipDelay(login);
   }
 
   #forgetRefusals(matches: (refusalKey: string) => boolean): void {

@@ -148,6 +148,12 @@ export class Tenant {
     return this.#logins.get(loginOf(settings))?.host?.tunnel?.usable === true;
   }
 
+  /** A check has logged in with this `loginOf`. The ids that `idWithout` makes of it count too. */
+  skipDelay(checked: string): void {
+    for (const { id, host } of this.#logins.values())
+      if (id === checked || id.startsWith(`${checked} not `)) host?.skipDelay();
+  }
+
   open<T>(
     settings: HostSettings,
     request: ChannelRequest,

@@ -13,6 +13,7 @@ const [silent, bulk] = [
 const failed = (count, reason, awaited = false) => ({
   failures: { count, at: 1000, random: 0, awaited, cause: reason && new TunnelError(reason, 'failed') },
 });
+const mended = (reason) => ({ failures: { ...failed(20, reason).failures, mended: true } });
 const extra = (count) => ({ extraFailures: { count, at: 1000, random: 0.5, lost: false } });
 const mute = { unresponsive: true, loggedInAt: [1, 2, 3, 4, 5] };
 
@@ -59,6 +60,9 @@ const TABLE = {
   'on demand, with no call': [{ ...failed(1, 'unreachable'), demand: 'unwanted' }, undefined],
   'on demand, with only sockets': [{ tunnels: [silent], demand: 'unwanted' }, ['replacement', 0]],
   'on demand, after a refusal': [{ ...failed(20, 'auth'), demand: 'wanted' }, ['first', 6000]],
+  'which a check has passed since': [{ ...mended('auth'), demand: 'wanted' }, ['first', 1000]],
+  'but that needs a call': [{ ...mended('auth'), demand: 'unwanted' }, undefined],
+  'and lifts no limit on logins': [{ ...mended('lost'), ...mute, demand: 'wanted' }, ['first', 30_501]],
   'on demand, after a wrong pin': [{ ...failed(1, 'host-key-changed'), demand: 'wanted' }, ['first', 1250]],
   'fewer than min': [{ tunnels: [quiet, silent], min: 2, startedAt: [1, 2, 3, 4] }, ['minimum', 0]],
   'after an extra was turned away': [{ tunnels: [quiet], min: 2, ...extra(3) }, ['minimum', 61_000]],

@@ -192,14 +192,32 @@ t.test('it disturbs no tenant, even in a full pool', async (t) => {
   t.strictSame([states, pool.status().map(({ name }) => name)], [[], ['acme']]);
 });
 
-t.test("once a check has logged in, a tenant's calls no longer fail by an earlier refusal", async (t) => {
-  const pool = poolFor(t);
-  const { privateKey, publicKey } = await generateKeyPair();
-  const host = { ...bastion, auth: { privateKey } };
-  await t.rejects(pool.host('acme', host).dial(echo.address), { reason: 'auth' });
-  sshd.authorize(publicKey);
+t.test(
+  "once a check has logged in, a tenant's calls neither fail nor wait by an earlier refusal",
+  async (t) => {
+    const pool = poolFor(t);
+    const { privateKey, publicKey } = await generateKeyPair();
+    const host = { ...bastion, auth: { privateKey } };
+    await t.rejects(pool.host('acme', host).dial(echo.address), { reason: 'auth' });
+    sshd.authorize(publicKey);
+    t.has(await pool.check(host), { ok: true });
+    const dialed = pool.host('acme', host).dial(echo.address);
+    t.equal(pool.status()[0].state, 'connecting', 'its attempt begins with the call');
+    t.equal(await roundTrip(await dialed), 'hello');
+  },
+);
+
+t.test('nor do they wait out the backoff of an outage that is over', async (t) => {
+  const server = await own(t, startSshd({ flavour: 'openssh' }));
+  const pool = poolFor(t, { backoff: { initialMs: NEVER_MS, maxMs: NEVER_MS } });
+  const host = { host: server.address, ...server.options };
+  await server.stop();
+  const dialed = pool.host('acme', host).dial(echo.address, { timeoutMs: NEVER_MS });
+  await until(() => pool.status()[0].state === 'backoff', 'the attempt to fail');
+  await server.start();
   t.has(await pool.check(host), { ok: true });
-  t.equal(await roundTrip(await pool.host('acme', host).dial(echo.address)), 'hello');
+  t.not(pool.status()[0].state, 'backoff');
+  t.equal(await roundTrip(await dialed), 'hello');
 });
 
 t.test('at most maxHosts run at once, and limits.waitingDials wait', async (t) => {
