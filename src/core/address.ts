@@ -1,5 +1,5 @@
 import { isIPv6, SocketAddress } from 'node:net';
-import { checkInteger, checkObject, checkString, optionError, wrongValue } from './check.js';
+import { checkInteger, checkObject, checkString, checkTrimmed, optionError, wrongValue } from './check.js';
 import { clip } from './text.js';
 
 /** `"db:5432"`, `"[::1]:80"`, or a unix socket if the string starts with `/`. */
@@ -94,11 +94,11 @@ function split(
   return { host: check(name, host), port };
 }
 
-/** A name that is pasted, or read from a file, often has white space around it. A path may really end in a space. */
+/** A path may really end in a space, so only its start is trimmed. */
 function parse(name: string, value: unknown, minPort: number, check: CheckHost): Endpoint {
   if (typeof value === 'string') {
     if (value.trimStart().startsWith('/')) return { path: checkPath(name, value.trimStart()) };
-    const { host, port } = split(name, value.trim(), minPort, check);
+    const { host, port } = split(name, checkTrimmed(name, value), minPort, check);
     if (port === undefined) throw bad(name, value, 'has no port. Write host:port, [IPv6]:port or /path');
     return { host, port };
   }
@@ -108,7 +108,7 @@ function parse(name: string, value: unknown, minPort: number, check: CheckHost):
   if ('path' in value) return { path: checkPath(`${name}.path`, checkObject(name, value, ['path']).path) };
   const { host, port } = checkObject(name, value, ['host', 'port']);
   return {
-    host: check(`${name}.host`, typeof host === 'string' ? host.trim() : host),
+    host: check(`${name}.host`, checkTrimmed(`${name}.host`, host)),
     port: checkInteger(`${name}.port`, port, minPort, 65535),
   };
 }
@@ -131,7 +131,7 @@ export function parseDestination(
   check: CheckHost = checkHostname,
   cure = 'Pass that in auth. If the colon is part of the user, pass that in username',
 ): { username?: string; host: string; port?: number } {
-  const text = checkString(name, value).trim();
+  const text = checkTrimmed(name, value);
   const at = text.lastIndexOf('@');
   if (at < 0 || text.includes('://')) return split(name, text, 1, check);
   // To guess that it is a user would send a password in the wrong field, and put it in logs.
@@ -145,7 +145,7 @@ export function parseDestination(
 }
 
 export function checkUsername(name: string, value: unknown): string {
-  const user = checkString(name, value);
+  const user = checkTrimmed(name, value);
   if (user.length > MAX_USER_LENGTH) throw optionError(name, `is longer than ${MAX_USER_LENGTH} characters`);
   if (/\p{Cc}/u.test(user)) throw optionError(name, 'holds a control character');
   return user;

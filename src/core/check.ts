@@ -44,12 +44,12 @@ export function optionError(name: string, problem: string, cause?: unknown): Tun
 
 function describe(value: unknown): string {
   if (value === null || ['undefined', 'number', 'boolean'].includes(typeof value)) return String(value);
-  if (value === '') return 'an empty string';
   if (Array.isArray(value)) return value.length === 0 ? 'an empty array' : 'an array';
   return typeof value === 'object' ? 'an object' : `a ${typeof value}`;
 }
 
 export function wrongValue(name: string, expected: string, value: unknown): TunnelError {
+  if (value === '') return optionError(name, `is empty. It must be ${expected}`);
   return optionError(name, `must be ${expected}, not ${describe(value)}`);
 }
 
@@ -94,8 +94,14 @@ export function checkDrainMs(name: string, value: unknown): number {
 }
 
 export function checkString(name: string, value: unknown): string {
-  if (typeof value === 'string' && value !== '') return value;
-  throw wrongValue(name, 'a string that is not empty', value);
+  if (value === '') throw optionError(name, 'is empty');
+  if (typeof value === 'string') return value;
+  throw wrongValue(name, 'a string', value);
+}
+
+/** A name that is pasted, or read from a file, often has white space around it. */
+export function checkTrimmed(name: string, value: unknown): string {
+  return checkString(name, typeof value === 'string' ? value.trim() : value);
 }
 
 export function checkBoolean(name: string, value: unknown): boolean {

@@ -318,8 +318,9 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
     nesting.depth > 0 || [given.via ?? base.via, given.jump ?? base.jumps].flat().some(Boolean);
   const checkHost = isRelayed && !nesting.bounds ? checkHostAlias : checkHostname;
   const { host: hostname, ...inline } = parseDestination('host', given.host, checkHost);
+  const apart = { port: given.port, username: optional('username', given.username, checkUsername) };
   for (const key of ['port', 'username'] as const) {
-    if (inline[key] !== undefined && given[key] !== undefined && inline[key] !== given[key]) {
+    if (inline[key] !== undefined && apart[key] !== undefined && inline[key] !== apart[key]) {
       throw configError(`host and ${key} each give a ${key}, and the two differ`, undefined, key);
     }
   }

@@ -28,10 +28,10 @@ function unreachable(phases: Phases, cause: unknown, text = messageOf(cause)): n
 
 /** It names no address, since that may be the service's own. Nor does it tell a stranger whether the name exists. */
 function noAllowedAddress(phases: Phases, cause: unknown, why = ''): TunnelError {
-  const hint = phases.settings.isStrangers
-    ? '. It needs a public name or address, unless allowAddress says otherwise'
-    : '';
-  return phases.error('config', `host has no address that is allowed${why}${hint}`, {
+  const { isStrangers } = phases.settings;
+  const unknown = isStrangers ? 'was not found, or ' : '';
+  const rule = isStrangers ? '. By default, only public addresses are (see allowAddress)' : '';
+  return phases.error('config', `host ${unknown}has no address that is allowed${why || rule}`, {
     cause,
     option: 'host',
   });

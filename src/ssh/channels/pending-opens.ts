@@ -57,6 +57,9 @@ interface Open {
   behind: number;
 }
 
+/** They forbid a forward with the same answer as sshd's own configuration does. */
+export const KEY_OPTIONS = "the key's options in authorized_keys (such as restrict)";
+
 export function describeRequest(request: ChannelRequest): string {
   return request === 'session' ? 'a session' : formatAddress(request);
 }
@@ -76,11 +79,11 @@ function explain(request: ChannelRequest, { code, description }: Refusal): [Reas
   if (code === 1 || code === 3) {
     return [
       'target-prohibited',
-      `it forbids a channel to ${target}${said}. See AllowTcpForwarding and PermitOpen`,
+      `it forbids a channel to ${target}${said}. See sshd's AllowTcpForwarding and PermitOpen, and ${KEY_OPTIONS}`,
     ];
   }
   const doubts = [
-    ...('path' in request ? ['AllowStreamLocalForwarding forbids it'] : []),
+    ...('path' in request ? [`AllowStreamLocalForwarding or ${KEY_OPTIONS} forbid it`] : []),
     ...(description === FAILED_AT_ONCE
       ? ['it has run out of file descriptors (its ulimit -n, or LimitNOFILE)']
       : []),

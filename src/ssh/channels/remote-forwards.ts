@@ -5,6 +5,7 @@ import { boundedWait } from '../../core/time/deadline.js';
 import { hostError, type TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import type { Channel } from './channel.js';
+import { KEY_OPTIONS } from './pending-opens.js';
 import type { Connection, RawChannel } from '../connection.js';
 import type { WindowBudget, WindowLease } from '../flow/window-budget.js';
 import type { HostSettings } from '../settings.js';
@@ -103,7 +104,9 @@ export class RemoteForwards {
         this.#listen(at, (binding) => {
           expectation.met();
           if (!binding) {
-            const causes = 'The address is in use, or sshd forbids it: it does not say which';
+            const causes =
+              'The address is in use, or sshd forbids it: it does not say which. ' +
+              `See its AllowTcpForwarding and PermitListen, and ${KEY_OPTIONS}`;
             reject(error('target-prohibited', `it refused to listen at ${address}. ${causes}`));
           } else if (wanted) resolve(this.#route(binding, onIncoming));
         });

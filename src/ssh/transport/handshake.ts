@@ -1,4 +1,4 @@
-import { messageOf } from '../../core/errors.js';
+import { codeOf, messageOf } from '../../core/errors.js';
 import { printable } from '../../core/text.js';
 import type { HostKey } from '../../trust/host-keys/policy.js';
 import { hostKeyOf, keyTypeOf } from '../../trust/keys/public-key.js';
@@ -67,7 +67,10 @@ export class Handshake {
   explainHangUp(cause: Error | undefined): Failure {
     const said = this.pastVersion ? undefined : this.#greeting.otherText;
     if (said === undefined) {
-      return { kind: 'hangup', message: cause ? this.quoteStreamError(cause) : 'the host hung up', cause };
+      const message = cause ? this.quoteStreamError(cause) : 'the host hung up';
+      // A database closes or resets the connection without a word when it reads our version line.
+      const mayBeOther = !this.pastVersion && (!cause || codeOf(cause) === 'ECONNRESET');
+      return { kind: 'hangup', message: mayBeOther ? `${message}. Is this the SSH port?` : message, cause };
     }
     if (TURNED_AWAY.test(said)) {
       const message = `sshd said "${said}". See its MaxStartups and PerSourcePenalties`;

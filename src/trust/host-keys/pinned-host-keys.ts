@@ -1,4 +1,4 @@
-import { checkArray, checkString, optionError, wrongValue } from '../../core/check.js';
+import { checkArray, checkString, checkTrimmed, optionError, wrongValue } from '../../core/check.js';
 import type { HostKey, HostKeyPolicy } from './policy.js';
 import { isCertificateType } from '../keys/certificate.js';
 import { withoutEncodingMarks } from '../keys/pasted-text.js';
@@ -15,7 +15,7 @@ interface Pin {
 
 /** The words of one pasted line. `wanted` says what to give in place of a private key. */
 export function wordsOfKeyLine(name: string, value: unknown, wanted: string): string[] {
-  const text = withoutEncodingMarks(checkString(name, value)).trim();
+  const text = checkTrimmed(name, withoutEncodingMarks(checkString(name, value)));
   if (text.length > MAX_PIN_LENGTH) throw optionError(name, `is longer than ${MAX_PIN_LENGTH} characters`);
   if (/PRIVATE KEY|PuTTY-User-Key/.test(text)) throw optionError(name, `is a private key. Give ${wanted}`);
   const lines = text.split(/[\r\n]+/).filter((line) => !/^\s*(?:#|$)/.test(line));

@@ -10,7 +10,7 @@ import { runScript } from '../../fixtures/script.js';
 import { startSshd } from '../../fixtures/sshd.js';
 import { startStall, startSynDropper } from '../../fixtures/stalls.js';
 import { roundTrip, startEcho, startTarget } from '../../fixtures/targets.js';
-import { nextEvent, rejection, until } from '../../fixtures/waits.js';
+import { nextEvent, rejection, until, within } from '../../fixtures/waits.js';
 
 const [OUTSIDE, INSIDE] = ['127.0.0.1', '127.0.0.2'];
 const sshd = await own(t, startSshd({ flavour: 'openssh' }));
@@ -104,7 +104,11 @@ t.test('its answer is the same for a private name and an unknown one', async (t)
     for (const hostKeys of [bastion.hostKeys, undefined]) {
       const answerFor = async (name) => {
         const result = await pool.check({ ...bastion, hostKeys, ...entryOf(name) });
-        t.match(result.error, { reason: 'config', option: /host$/ });
+        t.match(result.error, {
+          reason: 'config',
+          option: /host$/,
+          message: /not found, or .*public.*allowAddress/,
+        });
         return JSON.stringify(result).replaceAll(name, 'NAME');
       };
       t.equal(await answerFor('internal.test'), await answerFor('unknown.test'));
@@ -213,11 +217,11 @@ t.test('nor do they wait out the backoff of an outage that is over', async (t) =
   const host = { host: server.address, ...server.options };
   await server.stop();
   const dialed = pool.host('acme', host).dial(echo.address, { timeoutMs: NEVER_MS });
-  await until(() => pool.status()[0].state === 'backoff', 'the attempt to fail');
+  await until(() => pool.status()[0]?.state === 'backoff', 'the attempt to fail');
   await server.start();
   t.has(await pool.check(host), { ok: true });
   t.not(pool.status()[0].state, 'backoff');
-  t.equal(await roundTrip(await dialed), 'hello');
+  t.equal(await roundTrip(await within(dialed, 'the dial')), 'hello');
 });
 
 t.test('at most maxHosts run at once, and limits.waitingDials wait', async (t) => {

@@ -2,12 +2,12 @@
 import { once } from 'node:events';
 import { PassThrough } from 'node:stream';
 import t from 'tap';
-import { createOnDemandPool } from 'tunnelpool';
+import { createOnDemandPool, pinnedHostKeys } from 'tunnelpool';
 import { plainDialer } from '../../fixtures/dialers.js';
 import { makeKey } from '../../fixtures/keys.js';
 import { fails, isError, own, tunnelTo } from '../../fixtures/scene.js';
 import { startSshd } from '../../fixtures/sshd.js';
-import { roundTrip, startEcho } from '../../fixtures/targets.js';
+import { roundTrip, startEcho, startTarget } from '../../fixtures/targets.js';
 import { record } from '../../fixtures/waits.js';
 
 const sshd = await own(t, startSshd());
@@ -28,6 +28,58 @@ t.test("an empty user is refused, and does not become the process's own", async 
   for (const empty of [null, ''])
     await fails(t, dial(pool, 'a', { username: empty }), { reason: 'config', option: 'username' });
   t.same(pool.status(), []);
+});
+
+t.test('a field that is empty or blank is called empty', async (t) => {
+  const pool = poolFor(t);
+  for (const blank of ['', ' \n']) {
+    for (const option of ['host', 'username']) {
+      const { error } = await pool.check({ ...bastion, [option]: blank });
+      t.has(error, { option, message: `${option} is empty` });
+    }
+    t.equal((await pool.check(bastion, { target: blank })).error.message, 'target is empty');
+    t.throws(() => pinnedHostKeys([blank]), /keys\[0\] is empty$/);
+  }
+  t.match(
+    (await pool.check({ ...bastion, port: '', host: sshd.host })).error.message,
+    /^port is empty\. It must/,
+  );
+});
+
+t.test('a user works with white space around it', async (t) => {
+  const pool = poolFor(t);
+  const username = ` ${sshd.username} \n`;
+  for (const host of [sshd.address, `${sshd.username} @${sshd.address}`])
+    t.equal(await roundTrip(await dial(pool, 'a', { host, username })), 'hello');
+});
+
+t.test("what the key's options forbid names authorized_keys", async (t) => {
+  const key = makeKey();
+  const strict = await own(
+    t,
+    startSshd({ flavour: 'openssh', authorizedKeys: [`restrict ${key.publicKey}`] }),
+  );
+  const host = { ...strict.options, host: strict.address, auth: { privateKey: key.privateKey } };
+  const remote = poolFor(t).host('a', host);
+  const named = { message: /authorized_keys \(such as restrict\)/ };
+  await t.rejects(remote.dial(echo.address), named);
+  await t.rejects(remote.dial(`${strict.dir}/socket`), named);
+  await t.rejects(
+    remote.listen(0, () => {}),
+    named,
+  );
+});
+
+t.test('a service that hangs up without a word may be on another port than SSH', async (t) => {
+  const pool = poolFor(t);
+  for (const hangUp of ['end', 'resetAndDestroy']) {
+    const { address } = await own(
+      t,
+      startTarget((socket) => socket.once('data', () => socket[hangUp]())),
+    );
+    const { error } = await pool.check({ ...bastion, host: address });
+    t.match(error, { reason: 'unreachable', message: /\. Is this the SSH port\?$/ }, hangUp);
+  }
 });
 
 t.test('an empty or mistaken credential names its field, and reaches no host', async (t) => {

@@ -40,7 +40,7 @@ t.test('a config error has the path of its option', async (t) => {
     ['host', { host: 'ssh://127.0.0.1' }],
     ['port', { port: 1 }],
     ['port', { host: '127.0.0.1', port: '22' }],
-    ['username', { username: 'a\n' }],
+    ['username', { username: 'a\nb' }],
     ['colour', { colour: 1 }],
     ['deadlines.soonMs', { deadlines: { soonMs: 1 } }],
     ['algorithms.kex', { algorithms: { kex: ['none'] } }],
