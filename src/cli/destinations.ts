@@ -8,7 +8,7 @@ import type { HostOptions, TunnelPool } from '../index.js';
 import { type ResolveHostOptions, sshSettings, type SshSettings } from '../ssh-config/index.js';
 import { resolveHostIn } from '../ssh-config/resolve-host.js';
 import { isOn, whyNoSsh } from '../ssh-config/ssh-settings.js';
-import { homeFolder } from '../trust/ssh-folder.js';
+import { homeFolder } from '../core/ssh-folder.js';
 import { optionsFor, type Arguments } from './args/arguments.js';
 import { flagSettings, optionsForJumps } from './args/flag-settings.js';
 import { checkNoCommand } from './args/remote-command.js';

@@ -3,7 +3,7 @@ import { createHash } from 'node:crypto';
 import { hostname, userInfo } from 'node:os';
 import { configError } from '../core/check.js';
 import { clip } from '../core/text.js';
-import { homeFolder, programData } from '../trust/ssh-folder.js';
+import { homeFolder, programData } from '../core/ssh-folder.js';
 import { valueOf, type SshSettings } from './ssh-settings.js';
 
 /** Where `withConnectionHash` keeps its answer. No keyword looks like it. */

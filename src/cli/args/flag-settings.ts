@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { parseSshDestination } from '../../ssh-config/destination.js';
 import type { SshSettings } from '../../ssh-config/index.js';
 import { supportOf } from '../../ssh-config/keywords.js';
-import { homeFolder } from '../../trust/ssh-folder.js';
+import { homeFolder } from '../../core/ssh-folder.js';
 import { unquote } from './ssh-options.js';
 import { UsageError } from './usage-error.js';
 

@@ -9,7 +9,7 @@ import { KeyProblem } from '../keys/key-problem.js';
 import type { KeyReading } from '../keys/work/key-reading.js';
 import { keySigners } from './key-signers.js';
 import type { Login, SessionProof, Signer } from './logins.js';
-import { sshFolder } from '../ssh-folder.js';
+import { sshFolder } from '../../core/ssh-folder.js';
 
 /** The names that ssh tries, in its order. They go first, as a host allows few tries. */
 const USUAL_NAMES = ['id_rsa', 'id_ecdsa', 'id_ecdsa_sk', 'id_ed25519', 'id_ed25519_sk'];

@@ -16,7 +16,7 @@ import { recordName, type Entry, hashedName } from './known-hosts-line.js';
 import { bareKeyOf, certificateType } from '../keys/certificate.js';
 import { CA_ALGORITHMS, CERTIFICATE_TYPES, HostCertificate } from './host-certificate.js';
 import { bestFirst, decodePublicKey, fingerprintOf } from '../keys/public-key.js';
-import { homeFolder, sshFolder, systemSshFolder } from '../ssh-folder.js';
+import { homeFolder, sshFolder, systemSshFolder } from '../../core/ssh-folder.js';
 
 export interface KnownHostsOptions {
   /** Default: ssh's own, `~/.ssh/known_hosts` and `/etc/ssh/ssh_known_hosts`, and each with a `2` after it. */
