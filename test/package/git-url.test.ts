@@ -13,7 +13,7 @@ process.env.CFLAGS = process.env.CXXFLAGS = '-O0';
 function keepOnlyBuildTools(path) {
   const manifest = JSON.parse(readFileSync(path, 'utf8'));
   const tools = Object.entries(manifest.devDependencies).filter(([name]) =>
-    /^(typescript|esbuild|prom-client|@types\/.*)$/.test(name),
+    /^(typescript|esbuild|prom-client|undici|@types\/.*)$/.test(name),
   );
   writeFileSync(path, JSON.stringify({ ...manifest, devDependencies: Object.fromEntries(tools) }));
 }
