@@ -97,6 +97,8 @@ export class SilenceDetector {
   /** How many whole steps will have had no traffic when the timer ends. */
   #lullSteps = 0;
   #cancelLull: Cancel | undefined;
+  /** When the host was last heard before the present lull. Replies to the lull's own pings do not end it. */
+  #heardBeforeLullAt: number | undefined;
 
   constructor(liveness: Liveness, uploads: SendScheduler) {
     this.#uploads = uploads;
@@ -148,6 +150,7 @@ export class SilenceDetector {
       this.#cancelLull = undefined;
     }
     this.#lullSteps = 0;
+    this.#heardBeforeLullAt = undefined;
     if (this.#options?.sockets && !this.#liveness.pingless)
       this.#cancelLull ??= this.#awaitLull(this.#options);
   }
@@ -173,7 +176,8 @@ export class SilenceDetector {
   /** Whether the tunnel can be trusted with a request. One that has been quiet must answer a ping first. */
   confirm(): boolean | Promise<boolean> {
     const { lastHeardAt, baseRttMs, pingless } = this.#liveness;
-    const quiet = performance.now() - lastHeardAt > Math.max(QUIET_MS, QUIET_ROUND_TRIPS * baseRttMs);
+    const quietMs = performance.now() - (this.#heardBeforeLullAt ?? lastHeardAt);
+    const quiet = quietMs > Math.max(QUIET_MS, QUIET_ROUND_TRIPS * baseRttMs);
     return !this.#options || this.silent || !quiet || pingless ? !this.silent : this.test();
   }
 
@@ -230,6 +234,7 @@ export class SilenceDetector {
       this.#lullSteps = 2 * steps || 1;
       if (steps > 0) {
         if (!(steps === 1 ? options.sockets?.anyOpen() : options.sockets?.anyAwaitsReply())) return;
+        this.#heardBeforeLullAt ??= this.#liveness.lastHeardAt;
         this.#startTest(options);
       }
       if (steps < MAX_LULL_STEPS) this.#cancelLull = this.#awaitLull(options);

@@ -178,3 +178,13 @@ scene(
     t.same([kept.error, other.pings], [undefined, pings]);
   },
 );
+
+scene('the ping after traffic stops does not vouch for a kept socket', TWO, async (play) => {
+  const { t, world, dial, wait } = play;
+  const kept = dial(undefined, { hosts: ['a'] });
+  await wait(1500);
+  kill(world, 'a');
+  const verdict = kept.socket.confirmAlive();
+  await wait(600);
+  t.equal(await verdict, false);
+});
