@@ -64,12 +64,12 @@ t.test(
         '-R',
         `${there}:${echoPath.address}`,
         '-R',
-        `0:${echo6.address}`,
+        `127.0.0.1:0:${echo6.address}`,
         `--http-connect=${proxy}`,
         ...node(),
       ],
     ]);
-    const [, picked] = await command.waitFor(/node: listening on localhost:(\d+)/);
+    const [, picked] = await command.waitFor(/node: listening on 127.0.0.1:(\d+)/);
     await command.waitFor(/node: listening on \//);
     for (const at of [here, toPath, { host: '::1', port: six }, there, Number(picked)]) {
       t.equal(await echoThrough(at), 'hello', JSON.stringify(at));

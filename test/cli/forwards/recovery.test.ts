@@ -54,16 +54,17 @@ t.test('a LocalForward that two of three destinations have fails over from a sil
 
 t.test('two ports that the host picked are each renewed once, and /readyz follows', async (t) => {
   const second = await own(t, startEcho());
+  // For localhost sshd picks a port that is free on ::1, which another server may have on 127.0.0.1.
   const { relay, command, readyz } = await scene(
     t,
     '-v',
     '-R',
-    `0:${echo.address}`,
+    `127.0.0.1:0:${echo.address}`,
     '-R',
-    `0:${second.address}`,
+    `127.0.0.1:0:${second.address}`,
   );
-  const granted = (): string[] => command.output().match(/(?<=: listening on localhost:).*/g) ?? [];
-  await command.waitFor(/: listening on localhost/, 2);
+  const granted = (): string[] => command.output().match(/(?<=: listening on 127.0.0.1:).*/g) ?? [];
+  await command.waitFor(/: listening on 127.0.0.1/, 2);
   const before = granted().sort();
 
   relay.blackHole();
@@ -71,7 +72,7 @@ t.test('two ports that the host picked are each renewed once, and /readyz follow
   await command.waitFor(/is down, and will be renewed/, 2);
   t.match(await readyz(), /503$/);
   relay.resume();
-  await command.waitFor(/: listening on localhost/, 4);
+  await command.waitFor(/: listening on 127.0.0.1/, 4);
   t.match(await readyz(), /200$/);
   for (const line of before) t.equal(await echoThrough(Number.parseInt(line)), 'hello');
   t.equal(second.accepted, 1, 'each leads to its own target');
