@@ -116,6 +116,7 @@ export interface Defaults {
   addressRules: readonly AllowAddress[];
   algorithms: Algorithms;
   deadlines: typeof DEADLINES;
+  /** `replacedMs` stays unset until an option gives it, so that it follows each host's own `timeoutMs`. */
   keepalive: typeof KEEPALIVE;
   /** False for `keepalive: false`. The times of `keepalive` then only bound other waits. */
   pings: boolean;
@@ -132,6 +133,7 @@ export interface HostSettings extends Omit<Defaults, 'keyring' | 'jumps'>, Named
   username: string;
   logins: LoginSource;
   hostKeys: HostKeyPolicy;
+  keepalive: Record<keyof typeof KEEPALIVE, number>;
   /** What the paths of its options start with: nothing, or for a jump host such as `jump[0].`. */
   optionPrefix: string;
   serves: string[];
@@ -360,6 +362,7 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
     username,
     logins,
     hostKeys,
+    keepalive: { ...own.keepalive, replacedMs: own.keepalive.replacedMs ?? own.keepalive.timeoutMs },
     optionPrefix: nesting.optionPrefix,
     serves: checkArray('serves', given.serves ?? [], checkTargetHost).map(canonicalHost),
     bindAddress: (given as { [BIND_ADDRESS]?: string })[BIND_ADDRESS],

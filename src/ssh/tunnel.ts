@@ -328,7 +328,7 @@ export class SshTunnel {
 
   /** From now on it tests for silence. */
   watch(watcher: TunnelWatcher): void {
-    const { intervalMs, timeoutMs, replacedMs = timeoutMs } = this.settings.keepalive;
+    const { intervalMs, timeoutMs, replacedMs } = this.settings.keepalive;
     const sockets = {
       anyOpen: () => this.#openChannels > 0,
       anyAwaitsReply: () => [...this.#channels].some((channel) => channel.open && channel.awaitsReply),
