@@ -320,19 +320,14 @@ function settle(entry: unknown, base: Defaults, nesting: Nesting): HostSettings 
     nesting.depth > 0 || [given.via ?? base.via, given.jump ?? base.jumps].flat().some(Boolean);
   const checkHost = isRelayed && !nesting.bounds ? checkHostAlias : checkHostname;
   const { host: hostname, ...inline } = parseDestination('host', given.host, checkHost);
-  const apart = { port: given.port, username: optional('username', given.username, checkUsername) };
+  const { bounds } = nesting;
+  const auth = bounds ? refuseAgent(given.auth) : given.auth;
+  const { keyring, jumps, ...own } = override({ ...base, ...inline }, { ...given, auth });
   for (const key of ['port', 'username'] as const) {
-    if (inline[key] !== undefined && apart[key] !== undefined && inline[key] !== apart[key]) {
+    if (inline[key] !== undefined && inline[key] !== own[key]) {
       throw configError(`host and ${key} each give a ${key}, and the two differ`, undefined, key);
     }
   }
-  const { bounds } = nesting;
-  const { keyring, jumps, ...own } = override(base, {
-    ...given,
-    auth: bounds ? refuseAgent(given.auth) : given.auth,
-    port: inline.port ?? given.port,
-    username: inline.username ?? given.username,
-  });
   const { logins, hostKeys } = own;
   if (!logins)
     throw optionError('auth', 'is needed, such as { privateKey } or { password }. It has no default here');
