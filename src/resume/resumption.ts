@@ -5,6 +5,7 @@ import { detailsOf, hostError, TunnelError } from '../core/errors.js';
 import type { HostKey } from '../core/host-key.js';
 import { formatMs } from '../core/text.js';
 import { backgroundTimer, type Cancel } from '../core/time/clock.js';
+import { waitAtMost } from '../core/time/deadline.js';
 import type { AttemptOptions, OpenTunnel } from '../ssh/attempt/attempt.js';
 import type { Channel } from '../ssh/channels/channel.js';
 import { resourcesForJumps } from '../ssh/resources.js';
@@ -94,13 +95,8 @@ class Resumption implements Underlay {
     const carrier = this.#carrier;
     if (carrier && !carrier.tunnel.silent) {
       // The command ends when the keeper has gone.
-      await new Promise<void>((resolve) => {
-        const cancel = backgroundTimer(GOODBYE_MS + carrier.tunnel.liveness.baseRttMs, resolve);
-        carrier.channel.onEnd(() => {
-          cancel();
-          resolve();
-        });
-      });
+      const ended = new Promise((resolve) => carrier.channel.onEnd(resolve));
+      await waitAtMost(GOODBYE_MS + carrier.tunnel.liveness.baseRttMs, ended);
     }
     this.#dropCarrier();
     await Promise.all(this.#closing);

@@ -79,6 +79,11 @@ export function sleep(ms: number, signal: AbortSignal): Promise<void> {
   return boundedWait({ signal, start: (resolve) => afterWallTime(ms, resolve) });
 }
 
+/** Waits for a promise, and goes on without it after `ms`. */
+export async function waitAtMost(ms: number, promise: Promise<unknown>): Promise<void> {
+  await pTimeout(promise, { milliseconds: Math.max(1, ms), message: false });
+}
+
 /** As `Promise.all`, but it rejects only once all have settled. */
 export async function settleAll(promises: Iterable<Promise<unknown>>): Promise<void> {
   for (const result of await Promise.allSettled(promises))

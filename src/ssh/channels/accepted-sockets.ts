@@ -4,6 +4,7 @@ import { checkFunction } from '../../core/check.js';
 import { currentContext } from '../../core/context.js';
 import type { DrainLimit } from '../../core/dialer.js';
 import { TunnelError } from '../../core/errors.js';
+import { waitAtMost } from '../../core/time/deadline.js';
 import type { Channel } from './channel.js';
 import { TunnelSocket } from '../../socket/tunnel-socket.js';
 
@@ -44,12 +45,7 @@ export class AcceptedSockets {
 
   /** Lets them end, and cuts the rest. What those have sent still reaches their clients, since the tunnel stays. */
   async drain({ ms, patient }: DrainLimit): Promise<void> {
-    let timer: NodeJS.Timeout | undefined;
-    await Promise.race([
-      allEnded([...this.#channels].filter((channel) => channel.holdsDrain)),
-      new Promise((resolve) => (timer = setTimeout(resolve, ms))),
-    ]);
-    clearTimeout(timer);
+    await waitAtMost(ms, allEnded([...this.#channels].filter((channel) => channel.holdsDrain)));
     for (const channel of [...this.#channels]) {
       const message = `${channel.via}: the listener was closed`;
       channel.evict(new TunnelError('closed', message, { phase: 'stream', host: channel.via }), patient);

@@ -1,7 +1,6 @@
-import pTimeout from 'p-timeout';
 import { type Endpoint, formatAddress } from '../../core/address.js';
 import type { Cancel } from '../../core/time/clock.js';
-import { boundedWait } from '../../core/time/deadline.js';
+import { boundedWait, waitAtMost } from '../../core/time/deadline.js';
 import { hostError, type TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import type { Channel } from './channel.js';
@@ -150,7 +149,7 @@ export class RemoteForwards {
     const cancel = async (): Promise<void> => {
       if (!binding.listeners.includes(listener)) return;
       drop();
-      await pTimeout(this.answered(), { milliseconds: UNLISTEN_MS, message: false });
+      await waitAtMost(UNLISTEN_MS, this.answered());
       this.#context.idle();
     };
     return { address: { ...binding.address }, cancel };

@@ -1,6 +1,7 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { copyOf } from '../../core/encoding.js';
+import { waitAtMost } from '../../core/time/deadline.js';
 import type { Pacer } from '../../core/time/pacer.js';
 
 /** A batch this large is written at once, so that the peer can work on it meanwhile. */
@@ -84,12 +85,8 @@ export class TransportWriter {
     const transport = this.#transport;
     if (transport.writable) {
       this.#flush();
-      let timer: NodeJS.Timeout | undefined;
-      await new Promise((resolve) => {
-        timer = setTimeout(resolve, GOODBYE_MS);
-        transport.once('end', resolve).once('close', resolve).end();
-      });
-      clearTimeout(timer);
+      const hungUp = new Promise((resolve) => transport.once('end', resolve).once('close', resolve).end());
+      await waitAtMost(GOODBYE_MS, hungUp);
     }
     this.destroy();
   }
