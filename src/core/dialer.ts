@@ -57,8 +57,7 @@ export interface DrainLimit {
   patient: boolean;
 }
 
-export const DEFAULT_DRAIN_MS = 5000;
-export const DEFAULT_DRAIN: DrainLimit = { ms: DEFAULT_DRAIN_MS, patient: true };
+export const DEFAULT_DRAIN: DrainLimit = { ms: 5000, patient: true };
 /** Sockets run to their end. */
 export const ENDLESS_DRAIN: DrainLimit = { ms: MAX_TIMER_MS, patient: true };
 

@@ -18,16 +18,16 @@ const NOWHERE = { path: '/' };
 
 export interface LivenessOptions {
   keepalive: { intervalMs: number; timeoutMs: number };
-  /** Whether it may send any. Default: true. */
-  pings?: boolean;
+  /** Whether it may send any. */
+  pings: boolean;
   /** An upper bound of the round trip, to go by until the first ping is back. */
   firstGuessMs: number;
   /** Asked once when keepalive's time is up: for how much longer something else may explain the silence. */
-  excuseMs?(): number;
-  keepaliveSent?(): void;
+  excuseMs(): number;
+  keepaliveSent(): void;
   dead(): void;
   /** Any ping was answered. */
-  replied?(): void;
+  replied(): void;
 }
 
 /**
@@ -82,7 +82,7 @@ export class Liveness {
 
   /** Pings are turned off, so it takes the tunnel to be alive. */
   get pingless(): boolean {
-    return this.#options.pings === false;
+    return !this.#options.pings;
   }
 
   /** Call it at the host's first answer. Some devices ignore pings, and then that answer is to a later request. */
@@ -147,7 +147,7 @@ export class Liveness {
       }
       this.baseRttMs = Math.min(this.baseRttMs, rttMs);
       this.#replies++;
-      this.#options.replied?.();
+      this.#options.replied();
       replied?.(rttMs);
     };
     if (knocks) this.knock(onReply);
@@ -182,9 +182,9 @@ export class Liveness {
   #sendKeepalive(): void {
     this.#awaitingByte = true;
     this.sendPing(undefined, true);
-    this.#options.keepaliveSent?.();
+    this.#options.keepaliveSent();
     this.#cancelKeepalive = afterRunTime(this.#options.keepalive.timeoutMs, () => {
-      const excuseMs = this.#options.excuseMs?.() ?? 0;
+      const excuseMs = this.#options.excuseMs();
       if (excuseMs > 0) this.#cancelKeepalive = afterRunTime(excuseMs, () => this.#options.dead());
       else this.#options.dead();
     });

@@ -38,6 +38,9 @@ export const MSG = {
   CHANNEL_FAILURE: 100,
 } as const;
 
+/** The codes with which an open is refused (RFC 4254, section 5.1). Dropbear has no room past 1,000 channels. */
+export const REFUSED = { prohibited: 1, connectFailed: 2, unknownType: 3, noRoom: 4 };
+
 /** What a host may say to a client about its login, or about the extensions that bear on that. */
 export function isLoginMessage(type: number): boolean {
   if (type === MSG.SERVICE_ACCEPT || type === MSG.EXT_INFO || type === MSG.USERAUTH_METHOD_REPLY) return true;

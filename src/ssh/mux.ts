@@ -14,6 +14,7 @@ import {
   readOptionalText,
   readSignal,
   type Receipt,
+  REFUSED,
 } from './messages.js';
 import { isOpenSsh, maxCommandBytes } from './quirks.js';
 
@@ -29,7 +30,6 @@ const MAX_ID = 2 ** 32 - 1;
 const STDERR = 1;
 /** sshd's DEBUG message before it refuses an address that PermitListen lacks. */
 const FORBIDDEN_TO_LISTEN = 'port forwarding refused';
-const REFUSED = { connectFailed: 2, unknownType: 3, noRoom: 4 };
 const PING = encodeMessage(MSG.GLOBAL_REQUEST, 'keepalive@openssh.com', true);
 
 export interface MuxContext {

@@ -168,10 +168,7 @@ export class SshTunnel {
           ? Math.max(lookups.excuseMs, underlay ? settings.keepalive.timeoutMs : 0)
           : firstAnswerMs,
       keepaliveSent: () => this.#silence.keepaliveSent(),
-      dead: () => {
-        const time = formatMs(silenceMs);
-        this.giveUp(`no byte for ${time}, and no answer to a keepalive`);
-      },
+      dead: () => this.giveUp(`no byte for ${formatMs(silenceMs)}, and no answer to a keepalive`),
     }));
     const scheduler = new SendScheduler(connection, liveness);
     const silence = (this.#silence = new SilenceDetector(liveness, scheduler));

@@ -6,7 +6,8 @@ t.test('pings that wait in one queue do not raise the round trip that hedging go
   t.capture(performance, 'now', () => now);
   const replies = [];
   const keepalive = { intervalMs: 1e6, timeoutMs: 1e6 };
-  const liveness = new Liveness({ ping: (reply) => replies.push(reply) }, { keepalive, firstGuessMs: 10 });
+  const options = { keepalive, pings: true, firstGuessMs: 10, replied() {} };
+  const liveness = new Liveness({ ping: (reply) => replies.push(reply) }, options);
   t.teardown(() => liveness.stop());
   const answerAfter = (ms) => ((now += ms), replies.splice(0).forEach((reply) => reply()));
 

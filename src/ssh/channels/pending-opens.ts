@@ -4,6 +4,7 @@ import { clip, formatMs } from '../../core/text.js';
 import type { Cancel } from '../../core/time/clock.js';
 import type { ChannelRequest, Connection, RawChannel, Refusal } from '../connection.js';
 import type { WindowBudget, WindowLease } from '../flow/window-budget.js';
+import { REFUSED } from '../messages.js';
 import type { HostSettings } from '../settings.js';
 import type { SilenceDetector } from '../silence.js';
 import type { Channel } from './channel.js';
@@ -23,9 +24,6 @@ const THRESHOLDS = [REPLACE_AFTER_ABANDONED, MAX_ABANDONED];
 const MIN_CHANNELS_WHEN_FULL = { tcp: 8, unix: 200 };
 /** For how long a tunnel counts as full after such a refusal. */
 const FULL_MS = 10_000;
-/** "Resource shortage", which Dropbear answers once it holds 1,000 channels. */
-const NO_ROOM = 4;
-const CONNECT_FAILED = 2;
 /** sshd's words for a failure that comes before any packet is sent, such as having no descriptor left. */
 const FAILED_AT_ONCE = 'open failed';
 
@@ -73,10 +71,10 @@ export function unansweredOpen(host: NamedHost, request: ChannelRequest, ms: num
 
 function explain(request: ChannelRequest, { code, description }: Refusal): [Reason, string] {
   const [target, said] = [describeRequest(request), description ? ` (${clip(description)})` : ''];
-  if (code === NO_ROOM) return ['overloaded', `it has no room for another channel, to ${target}${said}`];
+  if (code === REFUSED.noRoom)
+    return ['overloaded', `it has no room for another channel, to ${target}${said}`];
   if (request === 'session') return ['target-prohibited', `it refused a session${said}. See MaxSessions`];
-  // 1 is "administratively prohibited", and 3 a kind of channel that the host does not know.
-  if (code === 1 || code === 3) {
+  if (code === REFUSED.prohibited || code === REFUSED.unknownType) {
     return [
       'target-prohibited',
       `it forbids a channel to ${target}${said}. See sshd's AllowTcpForwarding and PermitOpen, and ${KEY_OPTIONS}`,
@@ -198,13 +196,10 @@ export class PendingOpens {
   /** sshd has no code for this. It refuses an address to which it has no route in the same words. */
   #noteIfFull({ behind }: Open, target: Endpoint, { code, description }: Refusal): void {
     const held = this.#context.channelCount() + Math.min(behind, this.awaited + this.#abandoned);
-    const failedAtOnce = code === CONNECT_FAILED && description === FAILED_AT_ONCE;
-    if (
-      !(code === NO_ROOM
-        ? held > 0
-        : failedAtOnce && held >= MIN_CHANNELS_WHEN_FULL['path' in target ? 'unix' : 'tcp'])
-    )
-      return;
+    const failedAtOnce = code === REFUSED.connectFailed && description === FAILED_AT_ONCE;
+    const holdsMany = held >= MIN_CHANNELS_WHEN_FULL['path' in target ? 'unix' : 'tcp'];
+    const isFull = code === REFUSED.noRoom ? held > 0 : failedAtOnce && holdsMany;
+    if (!isFull) return;
     this.#fullUntil = performance.now() + FULL_MS;
     this.#context.filled();
   }

@@ -87,7 +87,7 @@ t.test('a burst of pings past the limit leaves no wrong delay behind', async (t)
   const keepalive = { intervalMs: 1e6, timeoutMs: 1e6 };
   const liveness = new Liveness(
     { ping: (replied) => waiting.length < 16_384 && waiting.push(replied) },
-    { keepalive },
+    { keepalive, pings: true, replied() {} },
   );
   t.teardown(() => liveness.stop());
   for (let count = 0; count < 20_000; count++) liveness.ping();
