@@ -110,13 +110,8 @@ export function runKeeper(
         const [, verdict, detail = '', machine = ''] = match;
         if (verdict === 'failed') {
           const cure = "Let the host connect to its own sshd's address and write to /tmp";
-          reject(
-            cannotResume(
-              carrier,
-              `the keeper failed with ${clip(Buffer.from(detail, 'hex').toString(), 200)}`,
-              cure,
-            ),
-          );
+          const said = clip(Buffer.from(detail, 'hex').toString());
+          reject(cannotResume(carrier, `the keeper failed with ${said}`, cure));
           return;
         }
         if (verdict === 'ready') take = attached();
@@ -133,8 +128,9 @@ export function runKeeper(
       channel.requests.exec(KEEPER_COMMAND, (refused) => {
         if (refused) reject(cannotResume(carrier, 'the host refuses to run a command', ALLOW_COMMANDS));
       });
-      const line = `${[name, number, received, Math.ceil(forMs), Math.ceil(heartbeatMs), first?.folder, first?.machine].join(' ')}\n`;
-      channel.write(Buffer.concat([SOURCE, Buffer.from(line)]), ignore);
+      const times = [forMs, heartbeatMs].map(Math.ceil);
+      const line = [name, number, received, ...times, first?.folder, first?.machine].join(' ');
+      channel.write(Buffer.concat([SOURCE, Buffer.from(`${line}\n`)]), ignore);
       return () => (waiting = false);
     },
   });

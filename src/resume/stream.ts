@@ -158,14 +158,13 @@ export class ResumableStream extends Duplex {
   #pump(): void {
     if (this.#pumping) return;
     this.#pumping = true;
-    for (
-      let attached, frame;
-      (attached = this.#attached) && !attached.writing && (frame = this.#nextFrame(attached));
-    ) {
-      const writer = attached;
-      writer.writing = true;
-      writer.link.write(frame, () => {
-        writer.writing = false;
+    while (this.#attached && !this.#attached.writing) {
+      const attached = this.#attached;
+      const frame = this.#nextFrame(attached);
+      if (!frame) break;
+      attached.writing = true;
+      attached.link.write(frame, () => {
+        attached.writing = false;
         this.#pump();
       });
     }

@@ -485,7 +485,7 @@ export class TunnelSocket extends Duplex {
     this.destroy(this.#failOwner ? undefined : error);
   }
 
-  /** The owner's listeners run inside ssh2's parser, where a throw would take down the whole tunnel. */
+  /** The owner's listeners run while the connection handles a packet, where a throw would take down the whole tunnel. */
   #guard<T>(work: () => T): T | undefined {
     try {
       return this.#context.runInAsyncScope(work);

@@ -59,7 +59,7 @@ export interface ConnectionEvents {
   /** Bytes arrived, whatever they hold. */
   heard(bytes: number): void;
   /** The host has made room for more of an upload, which shows that our bytes reach it. */
-  acknowledged(): void;
+  windowAdjusted(): void;
   /** `congested` may have turned false. */
   drained(): void;
   failed(failure: Failure): void;

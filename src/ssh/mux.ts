@@ -37,13 +37,13 @@ export interface MuxContext {
   /** Sends one message in two parts, so that the data is copied only once. */
   sendData(head: Buffer, data: Buffer): void;
   /** The host can work on the last message while we prepare the next. */
-  hurry(): void;
+  flushEarly(): void;
   /** Whether what we send now waits for the end of a rekey. */
   exchangingKeys(): boolean;
   serverVersion(): string;
   incoming: ConnectionEvents['incoming'];
   /** The host may hold back its next message until this one is acknowledged, so some packet of ours must follow. */
-  received(): void;
+  acknowledge(): void;
   windowAdjusted(): void;
   /** The host has sent data that our window allowed, or granted window for data that we sent. */
   dataMoved(bytes: number): void;
@@ -140,7 +140,7 @@ class MuxChannel implements RawChannel {
     this.#send(MSG.CHANNEL_CLOSE);
     this.#sent = 'close';
     this.#closing?.add(this);
-    if (!this.#gotEof) this.#context.hurry();
+    if (!this.#gotEof) this.#context.flushEarly();
   }
 
   /** Takes a message of the host, after its field that names this channel. */
@@ -302,13 +302,13 @@ export class Mux {
     const context = this.#context;
     if (type === MSG.REQUEST_SUCCESS || type === MSG.REQUEST_FAILURE) {
       const request = this.#requests.shift();
-      if (request && !request.idle) context.received();
+      if (request && !request.idle) context.acknowledge();
       request?.answered(type === MSG.REQUEST_SUCCESS ? fields : undefined);
       this.#saidForbidden = false;
       return;
     }
     if (type === MSG.CHANNEL_WINDOW_ADJUST) context.windowAdjusted();
-    else context.received();
+    else context.acknowledge();
     switch (type) {
       case MSG.GLOBAL_REQUEST:
         fields.bytes();

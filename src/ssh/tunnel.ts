@@ -243,7 +243,7 @@ export class SshTunnel {
         liveness.heard();
         silence.heard(bytes);
       },
-      acknowledged: () => this.#onAnswer(),
+      windowAdjusted: () => this.#onAnswer(),
       drained: () => scheduler.pump(),
       failed: (failure) => this.#lose(failure, 'stream'),
       incoming: (at, from, accept) => this.forwards.incoming(at, from, accept),

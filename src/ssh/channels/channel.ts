@@ -63,7 +63,14 @@ const NO_SINK: ByteSink = {
   news: ignore,
 };
 
-/** One SSH channel, with flow control in both directions, and a cut that is told apart from an end. */
+/**
+ * One SSH channel, with flow control in both directions, and a cut that is told apart from an end.
+ *
+ * - In: the mux calls `#receive`. A chunk waits in `#unread` until the sink (a TunnelSocket) wants it, and only then does
+ *   `#window` let the host send more.
+ * - Out: `write` keeps the chunk and joins the scheduler's line. At each turn, `send` gives the mux a part of it.
+ *   `#delivery` then follows those bytes until the host has passed them on.
+ */
 export class Channel implements ByteStream, Upload {
   /** Whether a drain, or the end of its tunnel, has cut off bytes that were written to it. */
   lostBytes = false;
@@ -79,11 +86,11 @@ export class Channel implements ByteStream, Upload {
   #sink = NO_SINK;
   #onOutput: ((name: OutputName, chunk: Buffer) => void) | undefined;
   #onHostClose: (() => void)[] | undefined;
-  #wanted = true;
-  #delivering = false;
-  #eof: 'no' | 'received' | 'delivered' = 'no';
+  #sinkWantsMore = true;
+  #feedingSink = false;
+  #eof: 'no' | 'received' | 'told' = 'no';
   #overtime: Overtime | undefined;
-  #hasEnded = false;
+  #sentEof = false;
   #write: { rest: Buffer; done: () => void } | undefined;
   /** It has written since the host's EOF, and has not ended. */
   #uploadingHalfOpen = false;
@@ -107,7 +114,7 @@ export class Channel implements ByteStream, Upload {
         this.#countEnd();
         // Extended data is not bound to end with the main stream.
         if (!this.#onOutput) this.#window.end();
-        this.#deliver();
+        this.#feedSink();
       },
       granted: (bytes) => this.#delivery.granted(bytes),
       room: () => this.#enqueue(),
@@ -230,14 +237,14 @@ export class Channel implements ByteStream, Upload {
       return;
     }
     this.#uploadingHalfOpen = false;
-    this.#hasEnded = true;
+    this.#sentEof = true;
     if (this.#state.name === 'open') this.#raw.eof();
     done();
   }
 
   resume(): void {
-    this.#wanted = true;
-    this.#deliver();
+    this.#sinkWantsMore = true;
+    this.#feedSink();
   }
 
   confirmAlive(): boolean | Promise<boolean> {
@@ -312,7 +319,7 @@ export class Channel implements ByteStream, Upload {
 
   /** One that has ended its upload may wait for the target to end too. */
   get #awaitsEnd(): boolean {
-    return this.#hasEnded && this.#underWay;
+    return this.#sentEof && this.#underWay;
   }
 
   get #hasUnsent(): boolean {
@@ -340,7 +347,7 @@ export class Channel implements ByteStream, Upload {
     this.#raw.close();
     // Its signal queues behind all that was sent. If the tunnel closed first, its stdin would just end.
     this.#delivery.sent(0);
-    if (this.#hasEnded || !this.#delivery.onLink) this.#leave({ name: 'gone', error });
+    if (this.#sentEof || !this.#delivery.onLink) this.#leave({ name: 'gone', error });
     else this.#leave({ name: 'flushing', closeSent: true, abandoned: false, error });
     this.#watch();
   }
@@ -419,6 +426,7 @@ export class Channel implements ByteStream, Upload {
     this.#sink.fail(error ?? hostError(this.settings, 'lost', message, { phase: 'stream' }));
   }
 
+  /** Charges a chunk to the window, and counts it. False if it is to be dropped. */
   #admit(chunk: Buffer): boolean {
     if (this.#state.name !== 'open') return false;
     if (!this.#window.received(chunk.length)) {
@@ -440,27 +448,27 @@ export class Channel implements ByteStream, Upload {
   }
 
   #receive(chunk: Buffer): void {
-    this.#delivery.answered();
+    this.#delivery.targetAnswered();
     if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return;
     this.#delivery.inDoubt = false;
     this.#unread.push(chunk);
-    this.#deliver();
+    this.#feedSink();
   }
 
-  #deliver(): void {
-    if (this.#delivering) return;
-    this.#delivering = true;
-    while (this.#wanted) {
+  #feedSink(): void {
+    if (this.#feedingSink) return;
+    this.#feedingSink = true;
+    while (this.#sinkWantsMore) {
       const chunk = this.#unread.shift();
       if (!chunk) break;
       // Cleared first, since the sink may call `resume` before it returns.
-      this.#wanted = false;
-      if (this.#sink.data(chunk)) this.#wanted = true;
+      this.#sinkWantsMore = false;
+      if (this.#sink.data(chunk)) this.#sinkWantsMore = true;
       this.#window.consumed(chunk.length);
     }
-    this.#delivering = false;
+    this.#feedingSink = false;
     if (this.#eof === 'received' && this.#unread.empty) {
-      this.#eof = 'delivered';
+      this.#eof = 'told';
       this.#sink.eof();
     }
   }

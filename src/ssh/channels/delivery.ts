@@ -84,7 +84,7 @@ export class Delivery {
     this.#moved();
   }
 
-  answered(): void {
+  targetAnswered(): void {
     this.#answeredAt = performance.now();
   }
 

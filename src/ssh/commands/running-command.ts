@@ -200,7 +200,7 @@ export class RunningCommand {
     this.stderr.destroy(this.error('overloaded', message));
   }
 
-  /** The owner's listeners run inside ssh2's parser, where a throw would take down the whole tunnel. */
+  /** The owner's listeners run while the connection handles a packet, where a throw would take down the whole tunnel. */
   #guard(work: () => void): void {
     try {
       this.#caller.runInAsyncScope(work);

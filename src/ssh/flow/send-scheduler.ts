@@ -15,8 +15,7 @@ export interface Upload {
 }
 
 /**
- * Shares a connection among its uploads, in turns, and stops while the connection is congested, which ssh2
- * itself ignores.
+ * Shares a connection among its uploads, in turns, and stops while the connection is congested.
  *
  * It also sets pings among the data. On a slow link, megabytes wait in the kernel, the host has nothing to say
  * meanwhile, and a ping sent last is answered last. The replies to these show that the upload is moving.

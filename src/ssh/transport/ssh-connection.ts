@@ -74,7 +74,7 @@ export class SshConnection implements Connection {
     this.#jump = jump;
     this.#events = {
       heard: ignore,
-      acknowledged: ignore,
+      windowAdjusted: ignore,
       drained: ignore,
       incoming: ignore,
       failed: (failure) => failed(failure, handshake.pastVersion),
@@ -116,14 +116,14 @@ export class SshConnection implements Connection {
       sendData: (head, data) => {
         packets.send(head, undefined, data);
         // A short write may be a request, whose sender waits for the answer.
-        if (data.length < PACKET_BYTES) writer.hurry();
+        if (data.length < PACKET_BYTES) writer.flushEarly();
       },
-      hurry: () => writer.hurry(),
+      flushEarly: () => writer.flushEarly(),
       exchangingKeys: () => packets.keys.exchanging,
       serverVersion: () => handshake.serverVersion,
       incoming: (at, from, accept) => this.#events?.incoming(at, from, accept),
-      received: () => writer.acknowledge(),
-      windowAdjusted: () => this.#events?.acknowledged(),
+      acknowledge: () => writer.acknowledge(),
+      windowAdjusted: () => this.#events?.windowAdjusted(),
       dataMoved: (bytes) => rekeys.dataMoved(bytes),
     });
   }
@@ -152,7 +152,7 @@ export class SshConnection implements Connection {
   open(request: ChannelRequest, windowBytes: number, answered: (result: RawChannel | Refusal) => void): void {
     if (!this.#events) return;
     this.#mux.open(request, windowBytes, answered);
-    this.#writer.hurry();
+    this.#writer.flushEarly();
   }
 
   listen(at: Endpoint | number, answered: (bound: Endpoint | undefined) => void): void {

@@ -68,7 +68,7 @@ export class TransportWriter {
   }
 
   /** Somebody awaits an answer to the last write. It leaves now, unless other writes are likely to join it. */
-  hurry(): void {
+  flushEarly(): void {
     // Any other stream might bring the answer before its `write` returns.
     if (!(this.#transport instanceof Socket)) return;
     if (Math.max(this.#turnPackets, this.#lastTurnPackets) <= LONE_PACKETS) this.#flush();

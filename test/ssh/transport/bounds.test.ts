@@ -76,7 +76,7 @@ t.test('a host that never confirms the close of our own channels loses its tunne
 
 t.test('pings that a host never answers do not pile up', async (t) => {
   let sent = 0;
-  const mux = new Mux({ send: () => sent++, received() {} });
+  const mux = new Mux({ send: () => sent++, acknowledge() {} });
   for (let count = 0; count < MAX_UNANSWERED + 10; count++) mux.ping(() => {}, false);
   t.equal(sent, MAX_UNANSWERED);
   mux.handle(82);

@@ -27,10 +27,10 @@ async function connected(t) {
 t.test("a lone caller's request leaves at once, and one among other packets with them", async (t) => {
   const { writer, socket } = await connected(t);
   writer.write(PACKET);
-  writer.hurry();
+  writer.flushEarly();
   t.equal(socket.bytesWritten, PACKET.length);
   for (let count = 0; count < 5; count++) writer.write(PACKET);
-  writer.hurry();
+  writer.flushEarly();
   t.equal(socket.bytesWritten, PACKET.length);
   await nextTurn();
   t.equal(socket.bytesWritten, 6 * PACKET.length);
