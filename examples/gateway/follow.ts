@@ -2,7 +2,12 @@ import dns from 'node:dns';
 import { setTimeout } from 'node:timers/promises';
 import type { HostOptions, TunnelPool } from 'tunnelpool';
 
-/** Keeps a host in the pool for each address of `entry.host`, until `signal` aborts. */
+/**
+ * Keeps a host in the pool for each address of `entry.host`, until `signal` aborts. It replaces all other hosts, so start
+ * the pool with `hosts: []`. Abort the signal before you close the pool.
+ *
+ * List each machine's host key under the DNS name, or use host certificates.
+ */
 export async function follow(
   pool: TunnelPool,
   entry: HostOptions,

@@ -1,4 +1,4 @@
-// Runs the recipes of docs/recipes.md that use spawn, with a pool that logs in to a real sshd.
+// Runs the files of examples/commands, with a pool that logs in to a real sshd.
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { appendFileSync, existsSync, mkdirSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
@@ -7,6 +7,7 @@ import { text } from 'node:stream/consumers';
 import { transformSync } from 'esbuild';
 import t from 'tap';
 import { download, upload } from '../../examples/commands/copy.js';
+import { tail } from '../../examples/commands/tail.js';
 import { killTree, spawnOwned, tempDir } from '../fixtures/processes.js';
 import { startRelay } from '../fixtures/relay.js';
 import { MiB, own, tunnelTo } from '../fixtures/scene.js';
@@ -14,7 +15,6 @@ import { startSshd } from '../fixtures/sshd.js';
 import { until, within } from '../fixtures/waits.js';
 
 const root = join(import.meta.dirname, '../..');
-const page = readFileSync(join(root, 'docs/recipes.md'), 'utf8');
 const [project, onHost] = [tempDir(), tempDir()];
 const sshd = await own(t, startSshd());
 const relay = await own(t, startRelay(sshd));
@@ -32,16 +32,18 @@ writeFileSync(
   export const pool = createPool({ hosts: ${JSON.stringify(hosts)}, hostKeys });`,
 );
 
-/** Saves a recipe, with something else in place of what only its reader's host has. */
-function recipe(name, theirs = '', ours = '') {
-  const [, code] = new RegExp(`^// ${name}\\.ts\n(.*?)^\`\`\`$`, 'ms').exec(page);
-  const file = join(project, `${name}.js`);
+/** Copies an example into the project, and saves a program that calls its function. */
+function program(name, code) {
+  const source = readFileSync(join(root, `examples/commands/${name}.ts`), 'utf8');
+  writeFileSync(join(project, `${name}.js`), transformSync(source, { loader: 'ts' }).code);
+  const file = join(project, 'main.js');
   writeFileSync(
     file,
-    transformSync(
-      code.replace(theirs, () => ours),
-      { loader: 'ts' },
-    ).code,
+    `import { ${name} } from './${name}.js';
+    import { pool } from './pool.js';
+    const host = pool.host('deploy@bastion.example.com');
+    ${code}
+    await pool.close();`,
   );
   return file;
 }
@@ -60,7 +62,8 @@ function run(t, file) {
 t.test('a dump gets its name only if it is whole', async (t) => {
   const [source, saved] = [join(onHost, 'dump'), join(project, 'app.dump')];
   writeFileSync(source, bytes);
-  const dump = (line) => run(t, recipe('dump', 'pg_dump -Fc app', line)).ended;
+  const dump = (line) =>
+    run(t, program('dump', `await dump(host, ${JSON.stringify(line)}, 'app.dump');`)).ended;
 
   const cut = dump(`cat ${source}; exec sleep 10`);
   await until(() => existsSync(`${saved}.part`));
@@ -76,15 +79,20 @@ t.test('a dump gets its name only if it is whole', async (t) => {
 });
 
 t.test('a tail prints lines as they come, ends on SIGINT, and throws if it is cut', async (t) => {
-  const log = join(onHost, 'app.log');
+  const log = join(onHost, `the app's.log`);
   writeFileSync(log, 'old\n');
-  const file = recipe('tail', '/var/log/app.log', log);
-  const tail = run(t, file);
-  await until(() => tail.stdout === 'old\n');
+  const file = program(
+    'tail',
+    `const stop = new AbortController();
+    process.once('SIGINT', () => stop.abort());
+    for await (const line of tail(host, ${JSON.stringify(log)}, stop.signal)) console.log(line);`,
+  );
+  const reader = run(t, file);
+  await until(() => reader.stdout === 'old\n');
   appendFileSync(log, 'new\n');
-  await until(() => tail.stdout === 'old\nnew\n');
-  tail.child.kill('SIGINT');
-  t.equal((await tail.ended).code, 0);
+  await until(() => reader.stdout === 'old\nnew\n');
+  reader.child.kill('SIGINT');
+  t.equal((await reader.ended).code, 0);
 
   const cut = run(t, file);
   await until(() => cut.stdout);
@@ -92,6 +100,19 @@ t.test('a tail prints lines as they come, ends on SIGINT, and throws if it is cu
   t.match(await cut.ended, { code: 1, stderr: /the tunnel was lost/ });
   // A tail that has lost its reader ends at its next line.
   appendFileSync(log, 'last\n');
+});
+
+t.test('leaving the loop ends a tail', async (t) => {
+  const log = join(onHost, 'left.log');
+  writeFileSync(log, 'first\nsecond\n');
+  const tunnel = await tunnelTo(t, sshd);
+  let command;
+  const host = { spawn: async (...args) => (command = await tunnel.spawn(...args)) };
+  for await (const line of tail(host, log)) {
+    t.equal(line, 'first');
+    break;
+  }
+  await t.resolves(within(Promise.allSettled([command.exited]), 'the command to end'));
 });
 
 t.test('a file is copied both ways, and a copy that fails never gets its name', async (t) => {

@@ -1,4 +1,4 @@
-// Runs the code of docs/gateway.md as it stands on the page, and the file that it links to.
+// Runs the code of docs/gateway.md as it stands on the page, and the files that it links to.
 import { once } from 'node:events';
 import dns from 'node:dns/promises';
 import { isIP } from 'node:net';
@@ -6,6 +6,7 @@ import { join } from 'node:path';
 import tls from 'node:tls';
 import t from 'tap';
 import { knownHosts } from 'tunnelpool';
+import { createGateway } from '../../examples/gateway/express.js';
 import { follow } from '../../examples/gateway/follow.js';
 import { gatewayScene, testGateway, testOnUnixSocket } from '../fixtures/gateways.js';
 import { freePort, listen } from '../fixtures/listen.js';
@@ -19,7 +20,6 @@ import { roundTrip, startEcho } from '../fixtures/targets.js';
 import { until, within } from '../fixtures/waits.js';
 
 const folder = saveBlocks(t, 'docs/gateway.md');
-const { createGateway } = await import(join(folder, 'gateway.js'));
 const { createApp } = await import(join(folder, 'fastify.js'));
 const sshd = await own(t, startSshd());
 const logged = [];

@@ -1,9 +1,9 @@
 // Callers who put TLS on a pool's socket themselves. test/socket/under-tls.test.ts compares that with plain TCP.
 import { once } from 'node:events';
-import { connect, createSecureServer, createServer } from 'node:http2';
+import { createSecureServer, createServer } from 'node:http2';
 import { connect as connectTls, createServer as createTlsServer } from 'node:tls';
 import t from 'tap';
-import { createSocket } from 'tunnelpool';
+import { connectHttp2 } from '../../examples/clients/http2.js';
 import { caughtUp } from '../fixtures/barriers.js';
 import { startBastion } from '../fixtures/bastion.js';
 import { makeCertificates } from '../fixtures/certificates.js';
@@ -46,18 +46,7 @@ for (const scheme of ['https', 'http']) {
       scheme === 'https' ? createSecureServer({ key, cert }, answer) : createServer(answer),
     );
     t.teardown(() => server.close());
-    const open = () => {
-      const session = connect(`${scheme}://localhost:${server.port}`, {
-        createConnection: ({ hostname, port }) => {
-          const socket = createSocket(pool).connect(Number(port), hostname);
-          socket.on('error', (error) => session.destroy(error));
-          return scheme === 'http'
-            ? socket
-            : connectTls({ socket, servername: hostname, ALPNProtocols: ['h2'], ca });
-        },
-      });
-      return session;
-    };
+    const open = () => connectHttp2(pool, `${scheme}://localhost:${server.port}`, { ca });
     const download = (session) => digestOf(session.request({ ':path': '/' }));
 
     const first = open();

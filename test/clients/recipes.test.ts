@@ -1,4 +1,4 @@
-// The code in docs/recipes.md, as a reader would paste it into a project of their own.
+// The files of examples/serverless, as a reader would copy them into a project of their own.
 import { execFile } from 'node:child_process';
 import { once } from 'node:events';
 import { copyFileSync, mkdirSync, readdirSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
@@ -12,8 +12,6 @@ import { startHttp } from '../fixtures/targets.js';
 import { within } from '../fixtures/waits.js';
 
 const root = fileURLToPath(new URL('../..', import.meta.url));
-const page = readFileSync(join(root, 'docs/recipes.md'), 'utf8');
-const blocks = [...page.matchAll(/^```ts\n(.*?)^```$/gms)].map(([, code]) => code);
 
 const project = tempDir();
 mkdirSync(join(project, 'node_modules'));
@@ -23,10 +21,8 @@ for (const name of readdirSync(join(root, 'node_modules'))) {
     symlinkSync(join(root, 'node_modules', name), join(project, 'node_modules', name));
 }
 writeFileSync(join(project, 'package.json'), '{ "type": "module" }');
-blocks.forEach((code, index) => {
-  const file = /^\/\/ (\w+\.ts)\n/.exec(code)?.[1] ?? `recipe-${index}.ts`;
-  writeFileSync(join(project, file), code);
-});
+for (const name of ['handler.ts', 'build.ts'])
+  copyFileSync(join(root, 'examples/serverless', name), join(project, name));
 
 const node = (...args) =>
   new Promise((resolve) => {

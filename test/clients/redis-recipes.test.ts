@@ -1,9 +1,10 @@
-// The ioredis recipes of docs/clients.md. The tests set the servers up through their unix sockets.
+// examples/clients/ioredis.ts, and its block in docs/clients.md. The tests set the servers up through their unix sockets.
 import { inspect } from 'node:util';
 import { Redis } from 'ioredis';
 import t from 'tap';
+import { createCluster, through, throughSentinels } from '../../examples/clients/ioredis.js';
 import { makeCertificates } from '../fixtures/certificates.js';
-import { runRecipe } from '../fixtures/clients-page.js';
+import { runRecipe, watchedBastion } from '../fixtures/clients-page.js';
 import { startRedis } from '../fixtures/databases.js';
 import { freePort } from '../fixtures/listen.js';
 import { isError, own } from '../fixtures/scene.js';
@@ -22,9 +23,21 @@ async function serverFor(t, options = {}) {
 /** Repeats a call until it gives something. */
 const eventually = (call, ms?) => until(() => call().catch(() => undefined), String(call), ms);
 
+/** A client of the master that the sentinels on these two ports name. */
+async function sentinelClient(t, ports, sentinelOptions = {}, options = {}) {
+  const watched = await watchedBastion(t);
+  const logged = [];
+  t.capture(console, 'error', (error) => void logged.push(error));
+  const sentinels = ports.map((port, index) => `sentinel-${index + 1}.internal:${port}`);
+  const Connector = throughSentinels(watched.bastion.pool, 'mymaster', sentinels, sentinelOptions);
+  const redis = new Redis({ Connector, ...options }).on('error', console.error);
+  t.teardown(() => redis.disconnect());
+  return { ...watched, redis, logged };
+}
+
 t.test('one server', async (t) => {
   const server = await serverFor(t);
-  const { exports, bastion, logged, direct } = await runRecipe(t, 'One server', ['redis'], {
+  const { exports, bastion, logged, direct } = await runRecipe(t, 'ioredis', ['redis'], {
     6379: server.port,
   });
   const { redis } = exports;
@@ -52,7 +65,7 @@ t.test('one server with TLS', async (t) => {
   const { ca, issue } = makeCertificates();
   const server = await serverFor(t, { tls: issue('cache.internal') });
   const edits = { 6379: server.port, '{ Connector': `{ tls: ${JSON.stringify({ ca })}, Connector` };
-  const { exports, bastion, direct } = await runRecipe(t, 'One server', ['redis'], edits);
+  const { exports, bastion, direct } = await runRecipe(t, 'ioredis', ['redis'], edits);
   const { redis } = exports;
   t.teardown(() => redis.disconnect());
   t.equal(await redis.incr('n'), 1);
@@ -73,12 +86,7 @@ t.test('Sentinel', async (t) => {
   const config = [`sentinel monitor mymaster 127.0.0.1 ${master.port} 2`];
   const first = await serverFor(t, { config, sentinel: true });
   const second = await serverFor(t, { config, sentinel: true });
-  const { exports, bastion, logged, direct } = await runRecipe(t, 'Sentinel', ['redis'], {
-    '1.internal:26379': `1.internal:${first.port}`,
-    '2.internal:26379': `2.internal:${second.port}`,
-  });
-  const { redis } = exports;
-  t.teardown(() => redis.disconnect());
+  const { redis, bastion, logged, direct } = await sentinelClient(t, [first.port, second.port]);
   await eventually(() => redis.set('written', 'before'));
   t.equal(await master.admin.get('written'), 'before');
   await until(() => replica.admin.get('written'));
@@ -114,8 +122,7 @@ t.test('Sentinel, with a master that nobody knows', async (t) => {
     config: [`sentinel monitor other 127.0.0.1 ${await freePort()} 1`],
     sentinel: true,
   });
-  const { exports, logged } = await runRecipe(t, 'Sentinel', ['redis'], { 26379: sentinel.port });
-  t.teardown(() => exports.redis.disconnect());
+  const { logged } = await sentinelClient(t, [sentinel.port, sentinel.port]);
   await t.resolves(until(() => inspect(logged, { depth: null }).includes('knows no master of that name')));
 });
 
@@ -133,14 +140,14 @@ t.test('Sentinel with TLS and passwords', async (t) => {
     tls: issue('sentinel-1.internal', 'sentinel-2.internal'),
     sentinel: true,
   });
-  const { exports, direct } = await runRecipe(t, 'Sentinel', ['redis'], {
-    26379: sentinel.port,
-    'retryStrategy:': `password: 'two', tls: ${JSON.stringify({ ca })}, retryStrategy:`,
-    '{ Connector }': `{ Connector, password: 'one', tls: ${JSON.stringify({ ca, servername: 'cache.internal' })} }`,
-  });
-  t.teardown(() => exports.redis.disconnect());
-  await eventually(() => exports.redis.set('written', 'yes'));
-  t.equal(await exports.redis.config('GET', 'tls-port').then(([, port]) => Number(port)), master.port);
+  const { redis, direct } = await sentinelClient(
+    t,
+    [sentinel.port, sentinel.port],
+    { password: 'two', tls: { ca } },
+    { password: 'one', tls: { ca, servername: 'cache.internal' } },
+  );
+  await eventually(() => redis.set('written', 'yes'));
+  t.equal(await redis.config('GET', 'tls-port').then(([, port]) => Number(port)), master.port);
   t.strictSame(direct, []);
 });
 
@@ -163,15 +170,12 @@ t.test('Cluster', async (t) => {
   }
   for (const { admin } of nodes)
     await until(async () => (await admin.cluster('INFO')).includes('cluster_state:ok'));
-  const edits = { 6379: nodes[0].port };
+  const seeds = [{ host: 'cache.internal', port: nodes[0].port }];
 
   t.test('without the default, commands use the pool and only a subscriber goes around it', async (t) => {
-    const { exports, direct } = await runRecipe(t, 'Cluster', ['cluster', 'Connector'], {
-      ...edits,
-      "Object.assign(Redis['defaultOptions'], { Connector });": '',
-    });
-    const { cluster, Connector } = exports;
-    const subscriber = new Redis(nodes[1].port, 'cache.internal', { Connector });
+    const { bastion, direct } = await watchedBastion(t);
+    const cluster = createCluster(bastion.pool, seeds, { setDefault: false }).on('error', () => {});
+    const subscriber = new Redis(nodes[1].port, 'cache.internal', { Connector: through(bastion.pool) });
     t.teardown(() => (cluster.disconnect(), subscriber.disconnect()));
     await subscriber.subscribe('news');
     await Promise.all(keys.map((key) => cluster.get(key)));
@@ -182,8 +186,8 @@ t.test('Cluster', async (t) => {
   });
 
   t.test('every node and the subscriber use the pool, also after a cut', async (t) => {
-    const { exports, bastion, direct } = await runRecipe(t, 'Cluster', ['cluster'], edits);
-    const { cluster } = exports;
+    const { bastion, direct } = await watchedBastion(t);
+    const cluster = createCluster(bastion.pool, seeds).on('error', () => {});
     t.teardown(() => (cluster.disconnect(), delete Redis['defaultOptions'].Connector));
     const messages = [];
     cluster.on('message', (_channel, message) => messages.push(message));

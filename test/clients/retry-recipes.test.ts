@@ -1,8 +1,12 @@
-// Runs the recipes for a forgotten or draining tunnel as they stand on the page, with this test's servers in place of theirs.
+// Runs the recipes for a forgotten or draining tunnel against real servers: the fetch block of docs/recipes.md, and the files for pg.
 import { mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { transform } from 'esbuild';
+import pg from 'pg';
 import t from 'tap';
+import { createSocket } from 'tunnelpool';
+import { createDrainingPool } from '../../examples/clients/pg-draining.js';
+import { read } from '../../examples/clients/pg-retry.js';
 import { startBastion } from '../fixtures/bastion.js';
 import { startPostgres } from '../fixtures/databases.js';
 import { NEVER_MS, own } from '../fixtures/scene.js';
@@ -17,12 +21,15 @@ const folder = mkdtempSync(join(root, '.cache/recipe-'));
 t.teardown(() => rmSync(folder, { recursive: true }));
 const server = await own(t, startPostgres());
 
+const connection = { host: '127.0.0.1', port: server.port, user: 'app', database: 'postgres' };
+const impatient = (t) => own(t, startBastion({ keepalive: { replacedMs: 500, timeoutMs: NEVER_MS } }));
+
 /** Loads the recipe that holds `mark`, on a new pool, and exports more of its names. */
 async function load(t, mark, edit, exports) {
-  const bastion = await own(t, startBastion({ keepalive: { replacedMs: 500, timeoutMs: NEVER_MS } }));
+  const bastion = await impatient(t);
   globalThis.pool = bastion.pool;
   const code = recipes.find((each) => each.includes(mark));
-  const source = `const { pool } = globalThis;\n${edit(code).replace(/^import { pool }.*$/m, '')}`;
+  const source = `const { pool } = globalThis;\n${edit(code)}`;
   const file = join(folder, `${recipes.indexOf(code)}.mjs`);
   writeFileSync(file, (await transform(`${source}\nexport { ${exports} };`, { loader: 'ts' })).code);
   return { ...(await import(file)), ...bastion };
@@ -46,14 +53,9 @@ t.test('fetch outlives a forgotten tunnel', async (t) => {
   t.strictSame(await four(get), [42, 42, 42, 42]);
 });
 
-const toPostgres = (code) =>
-  code
-    .replace("host: 'db.internal'", `host: '127.0.0.1', port: ${server.port}, database: 'postgres'`)
-    .replace('console.error', '() => {}');
-
 t.test('pg leaves a draining tunnel, and fails no query', async (t) => {
-  const edit = (code) => toPostgres(code).replace('Client }', `Client, idleTimeoutMillis: 0 }`);
-  const { db, pool } = await load(t, '// draining.ts', edit, '');
+  const { pool } = await impatient(t);
+  const db = createDrainingPool(pool, { ...connection, idleTimeoutMillis: 0 }, () => {});
   t.teardown(() => db.end());
   const query = () => db.query('select pg_sleep(0.01)');
   await Promise.all([four(query), four(query)]);
@@ -68,9 +70,10 @@ t.test('pg leaves a draining tunnel, and fails no query', async (t) => {
 });
 
 t.test('pg reads again after a forgotten tunnel', async (t) => {
-  const { read, db, relay } = await load(t, 'function read(', toPostgres, 'db');
+  const { pool, relay } = await impatient(t);
+  const db = new pg.Pool({ ...connection, stream: () => createSocket(pool) }).on('error', () => {});
   t.teardown(() => db.end());
-  const answer = async () => (await read('select 42 n')).rows[0].n;
+  const answer = async () => (await read(db, 'select 42 n')).rows[0].n;
   await Promise.all([four(answer), four(answer)]);
   relay.forget();
   t.strictSame(await four(answer), [42, 42, 42, 42]);

@@ -1,6 +1,6 @@
 // Every fenced block of the docs, and some with planted faults, which show that each check can fail.
 import { readFileSync } from 'node:fs';
-import { join } from 'node:path';
+import { basename, dirname, join } from 'node:path';
 import t from 'tap';
 import { blocksOf, checkBlocks, systemdAnalyze } from './check-blocks.js';
 import { pages, root } from './pages.js';
@@ -42,7 +42,21 @@ const faults = {
   'an unknown language': [fenced('python', 'pass'), /the language is "python"/],
 };
 
-const blocks = pages.flatMap((page) => blocksOf(page, readFileSync(join(root, page), 'utf8')));
+/** The examples that a page links to and imports, as if its reader had copied them beside its blocks. */
+function copiesOf(page, text) {
+  const linked = new Set(text.match(/(?<=\]\()[./]*examples\/[^)]+\.ts(?=\))/g));
+  return [...linked]
+    .filter((link) => text.includes(`from './${basename(link, '.ts')}.js'`))
+    .map((link) => {
+      const code = `// ${basename(link)}\n${readFileSync(join(root, dirname(page), link), 'utf8')}`;
+      return { page, line: 0, language: 'ts', code };
+    });
+}
+
+const blocks = pages.flatMap((page) => {
+  const text = readFileSync(join(root, page), 'utf8');
+  return [...blocksOf(page, text), ...copiesOf(page, text)];
+});
 const problems = checkBlocks([
   ...blocks,
   ...blocksOf('sound', sound),

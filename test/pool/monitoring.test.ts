@@ -1,12 +1,10 @@
-// What an operator sees: the tunnel event, errors in a JSON log, and the spans of the recipe in docs/monitoring.md.
-import { mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
-import { join } from 'node:path';
+// What an operator sees: the tunnel event, errors in a JSON log, and the spans of examples/monitoring.
 import { SpanStatusCode, trace } from '@opentelemetry/api';
 import { InMemorySpanExporter, NodeTracerProvider, SimpleSpanProcessor } from '@opentelemetry/sdk-trace-node';
-import { transform } from 'esbuild';
 import { pino } from 'pino';
 import t from 'tap';
 import { createOnDemandPool, pinnedHostKeys } from 'tunnelpool';
+import { traceDials } from '../../examples/monitoring/opentelemetry.js';
 import { makeKey } from '../fixtures/keys.js';
 import { freePort } from '../fixtures/listen.js';
 import { startRaceScene } from '../fixtures/pools.js';
@@ -15,7 +13,6 @@ import { roundTrip } from '../fixtures/targets.js';
 import { nextEvent, record, rejection, until } from '../fixtures/waits.js';
 
 const { sshd, echo, relayed, readyPool } = await startRaceScene(t);
-const root = join(import.meta.dirname, '../..');
 const asJson = (value) => JSON.parse(JSON.stringify(value));
 const keep = async (dialer) => (await dialer.dial(echo.address)).on('error', () => {});
 
@@ -90,15 +87,7 @@ t.test(
     const exporter = new InMemorySpanExporter();
     const provider = new NodeTracerProvider({ spanProcessors: [new SimpleSpanProcessor(exporter)] });
     provider.register();
-    const blocks = [
-      ...readFileSync(join(root, 'docs/monitoring.md'), 'utf8').matchAll(/^```ts\n(.*?)^```$/gms),
-    ];
-    const [, recipe] = blocks.find(([, code]) => code.includes('@opentelemetry/api'));
-    mkdirSync(join(root, '.cache'), { recursive: true });
-    const folder = mkdtempSync(join(root, '.cache/recipe-'));
-    t.teardown(() => rmSync(folder, { recursive: true }));
-    writeFileSync(join(folder, 'spans.mjs'), (await transform(recipe, { loader: 'ts' })).code);
-    await import(join(folder, 'spans.mjs'));
+    traceDials();
 
     const pool = await readyPool(t, { bastion: sshd });
     const tenants = await own(t, createOnDemandPool({ ...sshd.options, allowAddress: () => true }));
