@@ -1,9 +1,9 @@
 // SSH_ASKPASS: a program that answers prompts in place of a terminal.
-import { type ChildProcess, spawn } from 'node:child_process';
-import { closeSync, openSync } from 'node:fs';
+import type { ChildProcess } from 'node:child_process';
 import { Socket } from 'node:net';
 import { createInterface } from 'node:readline';
 import { ignore } from '../core/callback.js';
+import { finalStatusOf, spawnForAnswer } from '../core/child-process.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import { formatMs, printable } from '../core/text.js';
 import { boundedWait } from '../core/time/deadline.js';
@@ -13,10 +13,6 @@ const ANSWER_MS = 120_000;
 /** ssh reads no more. */
 const MAX_ANSWER_LENGTH = 1023;
 
-/** Each ends a program that has yet to answer. */
-const unanswered = new Set<() => void>();
-process.on('exit', () => unanswered.forEach((kill) => kill()));
-
 /** The program that ssh would ask. */
 export function askpassProgram(hasTerminal: boolean): string | undefined {
   const { SSH_ASKPASS, SSH_ASKPASS_REQUIRE = '', DISPLAY, WAYLAND_DISPLAY } = process.env;
@@ -24,16 +20,6 @@ export function askpassProgram(hasTerminal: boolean): string | undefined {
   const isAllowed = rule !== 'never' && Boolean(DISPLAY || WAYLAND_DISPLAY);
   const isAsked = rule === 'force' || (isAllowed && (rule === 'prefer' || !hasTerminal));
   return (isAsked && SSH_ASKPASS) || undefined;
-}
-
-/** A process group can be ended as a whole. Node gives one only with a new session, where no terminal can be asked. */
-function mayHaveOwnGroup(): boolean {
-  try {
-    closeSync(openSync('/dev/tty', 'r'));
-    return false;
-  } catch {
-    return process.platform !== 'win32';
-  }
 }
 
 /** A daemon that the program starts, such as gpg-agent, may hold its stderr for ever, so nothing waits for the end. */
@@ -52,42 +38,26 @@ export function runAskpass(program: string, prompt: string, signal: AbortSignal)
     defaultMs: ANSWER_MS,
     late: (ms) => failure(`gave no answer within ${formatMs(ms)}`),
     start(resolve, reject) {
-      const detached = mayHaveOwnGroup();
-      const child = spawn(program, [printable(prompt)], {
+      const { child, stop } = spawnForAnswer(program, [printable(prompt)], {
         stdio: ['inherit', 'pipe', report.isJson ? 'pipe' : 'inherit'],
-        detached,
       });
       child.on('error', (error) => reject(failure(`did not start: ${codeOf(error) ?? messageOf(error)}`)));
       const { pid, stdout } = child;
-      if (pid === undefined || !stdout) return ignore;
+      if (pid === undefined || !stdout) return stop;
       logWords(child);
-      const kill = (): void => {
-        try {
-          if (detached) process.kill(-pid, 'SIGKILL');
-          else child.kill('SIGKILL');
-        } catch {
-          // The last of its group has just ended.
-        }
-      };
-      unanswered.add(kill);
 
       let output = '';
       const finish = (): void => {
-        const status = child.exitCode ?? child.signalCode;
-        if (status === null || !stdout.readableEnded) return;
-        unanswered.delete(kill);
+        const status = finalStatusOf(child);
         if (status === 0) resolve(output.replace(/[\r\n].*/s, ''));
-        else reject(failure(`ended with ${status}`));
+        else if (status !== undefined) reject(failure(`ended with ${status}`));
       };
       stdout.setEncoding('utf8').on('data', (text: string) => {
         output = (output + text).slice(0, MAX_ANSWER_LENGTH);
       });
       stdout.on('end', finish);
       child.on('exit', finish);
-      return () => {
-        if (unanswered.delete(kill)) kill();
-        stdout.destroy();
-      };
+      return stop;
     },
   });
 }

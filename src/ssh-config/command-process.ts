@@ -4,6 +4,8 @@ import { once } from 'node:events';
 import { closeSync, existsSync } from 'node:fs';
 import type { Socket } from 'node:net';
 import { ignore } from '../core/callback.js';
+import { onExit, ProcessGroup } from '../core/child-process.js';
+import type { Cancel } from '../core/time/clock.js';
 import { realPipes, SH } from './pipes.js';
 
 /** From the signal that asks a command to end to SIGKILL. A wrapper may have a session to close with its cloud. */
@@ -20,13 +22,6 @@ export interface Launch {
   likeSsh?: boolean;
   /** The command may prompt on this process's terminal. Its children can then not be signalled as a group. */
   sharesTerminal?: boolean;
-}
-
-/** What must happen to each command that is left when this process exits. */
-const atExit = new Set<() => void>();
-
-function endAll(): void {
-  for (const end of atExit) end();
 }
 
 /** A service account's shell refuses to run, and a container may lack the one that it names, or any. */
@@ -49,8 +44,8 @@ export class CommandProcess {
   readonly stdin: Socket;
   readonly stdout: Socket;
   readonly stderr: Socket;
-  /** For `kill`. A group's id reaches a pipeline's every member. Unset once none is left, since ids are reused. */
-  #target: number | undefined;
+  readonly #group: ProcessGroup;
+  readonly #unwatchExit: Cancel;
   readonly #farewell: NodeJS.Signals;
   /** Set once the command has been asked to end. */
   #killTimer: NodeJS.Timeout | undefined;
@@ -76,44 +71,32 @@ export class CommandProcess {
   private constructor(child: ChildProcess, streams: unknown[], hasGroup: boolean, farewell: NodeJS.Signals) {
     this.child = child;
     [this.stdin, this.stdout, this.stderr] = streams as [Socket, Socket, Socket];
-    this.#target = child.pid && (hasGroup ? -child.pid : child.pid);
+    this.#group = new ProcessGroup(child, hasGroup);
     this.#farewell = farewell;
     child.once('exit', () => {
-      if (!hasGroup) this.#target = undefined;
-      if (!this.#signal(0) && this.#killTimer) this.#forget();
+      if (this.#group.id === undefined && this.#killTimer) this.#forget();
     });
-    if (atExit.size === 0) process.on('exit', endAll);
-    atExit.add(this.#leave);
+    this.#unwatchExit = onExit(() => this.#leave());
   }
 
   /** Asks the command to end, and kills it after CLEAN_UP_MS. */
   end(): void {
     this.#killTimer = setTimeout(() => {
-      this.#signal('SIGKILL');
+      this.#group.signal('SIGKILL');
       this.#forget();
     }, CLEAN_UP_MS).unref();
     // stderr stays open, or a word about its cleaning up would kill the command. It must not hold this process.
     this.stderr.unref();
-    if (!this.#signal(this.#farewell)) this.#forget();
+    if (!this.#group.signal(this.#farewell)) this.#forget();
     this.stdin.destroy();
     this.stdout.destroy();
   }
 
-  /** False if no process was left to take it. */
-  #signal(name: NodeJS.Signals | 0): boolean {
-    try {
-      return this.#target !== undefined && process.kill(this.#target, name);
-    } catch {
-      this.#target = undefined;
-      return false;
-    }
-  }
-
   /** No timer outlives this process, so a shell takes over the command's stderr and its deadline. */
-  readonly #leave = (): void => {
-    if (!this.#signal(this.#killTimer ? 0 : this.#farewell)) return;
+  #leave(): void {
+    if (!this.#group.signal(this.#killTimer ? 0 : this.#farewell)) return;
     try {
-      const watcher = spawn(SH, ['-c', KILL_LATER, 'sh', String(this.#target)], {
+      const watcher = spawn(SH, ['-c', KILL_LATER, 'sh', String(this.#group.id)], {
         stdio: [this.stderr.destroyed ? 'ignore' : this.stderr, 'ignore', 'ignore'],
         detached: true,
       });
@@ -121,12 +104,12 @@ export class CommandProcess {
     } catch {
       // Node throws some failures to start, and reports others as an event.
     }
-    this.#signal('SIGKILL');
-  };
+    this.#group.signal('SIGKILL');
+  }
 
   #forget(): void {
     clearTimeout(this.#killTimer);
-    if (atExit.delete(this.#leave) && atExit.size === 0) process.off('exit', endAll);
+    this.#unwatchExit();
     this.stderr.destroy();
   }
 }
