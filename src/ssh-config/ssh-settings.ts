@@ -1,6 +1,5 @@
-import { spawn } from 'node:child_process';
-import { ignore } from '../core/callback.js';
 import { checkArray, checkObject, checkSignal, checkString, configError, optional } from '../core/check.js';
+import { finalStatusOf, spawnForAnswer } from '../core/child-process.js';
 import { boundedWait } from '../core/time/deadline.js';
 import { codeOf, messageOf, TunnelError } from '../core/errors.js';
 import { clip, formatMs } from '../core/text.js';
@@ -85,22 +84,26 @@ function runSsh(name: string, signal: AbortSignal | undefined, args: string[]): 
     start(resolve, reject) {
       const fail = (problem: string, cause?: Error): void =>
         reject(configError(`${name}: ${problem}`, cause));
-      const child = spawn('ssh', args, { stdio: ['ignore', 'pipe', 'pipe'], windowsHide: true });
+      const { child, stop } = spawnForAnswer('ssh', args, {
+        stdio: ['ignore', 'pipe', 'pipe'],
+        windowsHide: true,
+      });
       child.on('error', (error) => {
         const missing =
           "no ssh is on the PATH, and only ssh can read ssh's configuration. Install the OpenSSH client";
         fail(codeOf(error) === 'ENOENT' ? missing : `cannot run ssh: ${messageOf(error)}`, error);
       });
-      // A child that did not start has no process to kill, and may have no pipes.
-      if (child.pid === undefined) return ignore;
+      // A child that did not start may have no pipes.
+      const { pid, stdout, stderr } = child;
+      if (pid === undefined || !stdout || !stderr) return stop;
       const output = { stdout: '', stderr: '' };
       const finish = (): void => {
-        const status = child.exitCode ?? child.signalCode;
-        if (status === null || !child.stdout.readableEnded) return;
+        const status = finalStatusOf(child);
+        if (status === undefined) return;
         const said = output.stderr.trim().replace(/\s*\n/g, '; ') || `it ended with ${status}`;
         // After a success stderr is not awaited: a daemon that a Match exec started may hold it for ever.
         if (status === 0) resolve(output.stdout);
-        else if (!child.stderr.readableEnded) return;
+        else if (!stderr.readableEnded) return;
         else if (!said.startsWith('No user exists'))
           fail(`ssh refuses its configuration: ${clip(said, 500)}`);
         else
@@ -108,16 +111,15 @@ function runSsh(name: string, signal: AbortSignal | undefined, args: string[]): 
       };
       child.on('exit', finish);
       for (const stream of ['stdout', 'stderr'] as const) {
-        child[stream].on('end', finish);
-        child[stream].setEncoding('utf8').on('data', (text: string) => {
+        child[stream]?.on('end', finish);
+        child[stream]?.setEncoding('utf8').on('data', (text: string) => {
           output[stream] += text;
           if (output[stream].length > MAX_OUTPUT_LENGTH) fail('ssh -G printed over 1 MiB');
         });
       }
       return () => {
-        child.kill('SIGKILL');
-        child.stdout.destroy();
-        child.stderr.destroy();
+        stop();
+        stderr.destroy();
       };
     },
   });

@@ -4,10 +4,10 @@ import t from 'tap';
 import { connect } from 'tunnelpool';
 import { resolveHost, sshSettings } from 'tunnelpool/ssh-config';
 import { makeKey } from '../fixtures/keys.js';
-import { tempDir } from '../fixtures/processes.js';
-import { fileWith, hostBlock, loginBlock, netcat, sshConfig } from '../fixtures/ssh-client.js';
+import { killTree, spawnOwned, tempDir } from '../fixtures/processes.js';
+import { fileWith, hostBlock, isRunning, loginBlock, netcat, sshConfig } from '../fixtures/ssh-client.js';
 import { startSshd } from '../fixtures/sshd.js';
-import { rejection } from '../fixtures/waits.js';
+import { rejection, until } from '../fixtures/waits.js';
 
 const sshd = await startSshd({ flavour: 'openssh' });
 t.teardown(() => sshd.close());
@@ -233,6 +233,34 @@ t.test('an abort ends the wait for ssh', async (t) => {
   await t.rejects(resolveHost('db', { configFile, signal: AbortSignal.timeout(50) }), {
     name: 'TimeoutError',
   });
+});
+
+t.test('with no terminal, an abort or an exit also ends a Match exec that hangs', async (t) => {
+  for (const ending of ['stop.abort()', 'process.exit()']) {
+    const file = fileWith('');
+    const configFile = sshConfig(`Match exec "sleep 60 & echo $$ $! > ${file}; wait"`);
+    const script = `import { sshSettings } from 'tunnelpool/ssh-config';
+      const stop = new AbortController();
+      sshSettings('db', { configFile: '${configFile}', signal: stop.signal }).catch(() => {});
+      process.stdin.once('data', () => ${ending});`;
+    const child = spawnOwned(process.execPath, ['--input-type=module', '-e', script], { detached: true });
+    t.teardown(() => killTree(child));
+    const pids = await until(() => /(\d+) (\d+)\n/.exec(readFileSync(file, 'utf8'))?.slice(1).map(Number));
+    child.stdin.write('\n');
+    await t.resolves(
+      until(() => !pids.some(isRunning)),
+      ending,
+    );
+  }
+});
+
+t.test('a daemon that a Match exec has started is left running', async (t) => {
+  const file = fileWith('');
+  const configFile = sshConfig(`Match exec "sleep 60 >&- & echo $! > ${file}"`);
+  await sshSettings('db', { configFile });
+  const daemon = Number(readFileSync(file, 'utf8'));
+  t.ok(isRunning(daemon));
+  process.kill(daemon);
 });
 
 t.test('ssh runs once for each hop, and once for its own defaults', async (t) => {
