@@ -1,5 +1,5 @@
 // `-R port`: a SOCKS5 proxy that listens on a host, and connects from here.
-import type { Endpoint } from '../../core/address.js';
+import { canonicalHost, type Endpoint } from '../../core/address.js';
 import { ignore } from '../../core/callback.js';
 import type { BoundListener } from '../../index.js';
 import { allowing, isLoopback, type Target } from '../../proxy/access.js';
@@ -14,10 +14,9 @@ const CONNECT_MS = 30_000;
 /** PermitRemoteOpen: `any`, `none`, or a list of host:port in which either part may be `*`. */
 function permits(list: string, to: Target): boolean {
   return list.split(' ').some((entry) => {
-    const [, host, port] = /^\[?(.*?)\]?:([^:]+)$/.exec(entry) ?? [];
-    return (
-      entry === 'any' || ((host === '*' || host === to.host) && (port === '*' || Number(port) === to.port))
-    );
+    const [, host = '', port] = /^\[?(.*?)\]?:([^:]+)$/.exec(entry) ?? [];
+    const isHost = host === '*' || canonicalHost(host) === to.host;
+    return entry === 'any' || (isHost && (port === '*' || Number(port) === to.port));
   });
 }
 

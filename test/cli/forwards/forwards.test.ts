@@ -95,6 +95,13 @@ t.test('-R with only a port is a SOCKS proxy on the host, limited by PermitRemot
   await t.rejects(curl('--socks5', `127.0.0.1:${port}`, url), { message: /SOCKS5.*\(2\)/ });
 });
 
+t.test('PermitRemoteOpen may spell a name with capitals', async (t) => {
+  const [port] = await ports(1);
+  const target = `LocalHost:${web.port}`;
+  await tunnelpool(t, ['-R', String(port), ...node(`PermitRemoteOpen ${target}`)]).waitFor(/SOCKS5 proxy/);
+  t.equal(await curl('--socks5-hostname', `127.0.0.1:${port}`, `http://${target}/x`), 'hello from /x');
+});
+
 t.test('opens the forwards of the configuration, unless ClearAllForwardings is set', async (t) => {
   const [local, toPath, remote, socks] = await ports(4);
   const args = node(
