@@ -5,6 +5,7 @@ import { checkOwnHost, LOGIN_PHASES as PHASES } from '../pool/check.js';
 import type { Arguments } from './args/arguments.js';
 import { resolveDestinations, type Destination } from './destinations.js';
 import { terminal } from './output/terminal.js';
+import { promptsByReading } from './prompts.js';
 
 interface Result extends CheckResult {
   /** The failure as a line that names the destination. Only the table shows it. */
@@ -55,7 +56,13 @@ function jsonOf(results: Result[]): string {
 export async function check(args: Arguments): Promise<number> {
   // Exiting, unlike dying of the signal, takes the proxy commands along.
   process.once('SIGINT', () => process.exit(130)).once('SIGTERM', () => process.exit(143));
-  const destinations = await resolveDestinations(args, terminal());
+  const failed = new AbortController();
+  const prompts = promptsByReading(terminal(), failed.signal, args.background);
+  const destinations = await resolveDestinations(args, prompts(), failed.signal).catch((error: unknown) => {
+    // Takes down a prompt that another destination has put up.
+    failed.abort(error);
+    throw error;
+  });
   const results = await Promise.all(destinations.map((destination) => tryOnce(destination, args.target)));
   const lines = args.json ? [jsonOf(results)] : tableOf(results, args.target !== undefined).map(printable);
   process.stdout.write(`${lines.join('\n')}\n`);

@@ -14,8 +14,8 @@ import { flagSettings, optionsForJumps } from './args/flag-settings.js';
 import { checkNoCommand } from './args/remote-command.js';
 import { ignoredVariables } from './autossh-environment.js';
 import { report, type Verbosity } from './output/report.js';
-import { type Ask, terminal } from './output/terminal.js';
-import { bannerPrinter, prompts, whyNoPrompt } from './prompts.js';
+import { terminal } from './output/terminal.js';
+import { bannerPrinter, type Prompts, whyNoPrompt } from './prompts.js';
 import { UsageError } from './args/usage-error.js';
 
 /** A person may have to follow a link in the banner, or approve the login on a phone. */
@@ -88,18 +88,15 @@ function setVerbosity(verbosity: Verbosity | undefined): void {
 
 export async function resolveDestinations(
   args: Arguments,
-  ask: Ask | undefined,
-  stop?: AbortSignal,
-  /** For a caller that reads again, and wants earlier answers to count. */
-  askPassphrase?: ResolveHostOptions['askPassphrase'],
+  prompts: Prompts,
+  stop: AbortSignal,
 ): Promise<Destination[]> {
   setVerbosity(args.verbosity);
   const failed = new AbortController();
-  const signal = AbortSignal.any([failed.signal, ...(stop ? [stop] : [])]);
+  const signal = AbortSignal.any([failed.signal, stop]);
   // One askPassphrase for all, so that a key which several destinations share is asked about once.
   const shared: ResolveHostOptions = {
-    ...prompts(ask, signal, args.background),
-    ...(askPassphrase && { askPassphrase }),
+    ...prompts,
     configFile: args.configFile,
     onWarning: (message) => report.warn(message),
     signal,
@@ -115,7 +112,7 @@ export async function resolveDestinations(
     if (ignored.length > 0) report.warn(`ignoring ${ignored.join(', ')}`);
     return destinations;
   } catch (error) {
-    // Takes down a prompt that another destination has put up.
+    // Ends the `ssh -G` of each other destination.
     failed.abort(error);
     throw error;
   }

@@ -37,36 +37,24 @@ export function bannerPrinter(settings: SshSettings): HostOptions['onBanner'] {
   };
 }
 
-type Prompts = Pick<ResolveHostOptions, 'askPassphrase' | 'askPrompt'>;
-
-/** `ask` is the terminal, if there is one. */
-export function prompts(ask: Ask | undefined, signal: AbortSignal, goesToBackground: boolean): Prompts {
-  const program = askpassProgram(ask !== undefined);
-  if (program !== undefined) return askpassPrompts(program, signal);
-  return ask ? terminalPrompts(ask, signal, goesToBackground) : {};
-}
+export type Prompts = Pick<ResolveHostOptions, 'askPassphrase' | 'askPrompt'>;
 
 /**
- * Gives the `askPassphrase` for each reading of the configuration. `resolveHost` never puts a question to one function
- * twice, which suits a person. A program may have an answer that it lacked before, so each reading asks it anew, unless
- * its latest answer opens the key.
+ * Gives the prompts for each reading of the configuration. `ask` is the terminal, if there is one.
+ *
+ * `resolveHost` never asks one `askPassphrase` about a key twice, which suits a person. A program may have an answer that
+ * it lacked before, so each reading asks it anew, unless its latest answer opens the key.
  */
-export function passphrasesByReading(
+export function promptsByReading(
   ask: Ask | undefined,
   signal: AbortSignal,
-): () => Prompts['askPassphrase'] {
-  const { askPassphrase } = prompts(ask, signal, false);
-  if (!askPassphrase || askpassProgram(ask !== undefined) === undefined) return () => askPassphrase;
-  const latest = new Map<string, string>();
-  return () => {
-    const untried = new Map(latest);
-    return async (file) => {
-      const answer = untried.get(file) ?? (await askPassphrase(file));
-      untried.delete(file);
-      if (answer) latest.set(file, answer);
-      return answer;
-    };
-  };
+  goesToBackground: boolean,
+): () => Prompts {
+  const program = askpassProgram(ask !== undefined);
+  const passphrases = new Map<string, string>();
+  if (program !== undefined) return () => askpassPrompts(program, signal, passphrases);
+  const prompts = ask ? terminalPrompts(ask, signal, goesToBackground) : {};
+  return () => prompts;
 }
 
 export function whyNoPrompt(): string {
@@ -75,14 +63,23 @@ export function whyNoPrompt(): string {
     : 'there is no terminal to ask on. Name a program in SSH_ASKPASS, and set SSH_ASKPASS_REQUIRE=force';
 }
 
-function askpassPrompts(program: string, signal: AbortSignal): Prompts {
+/** `latest` has, by file, the program's latest passphrase, which is tried once before it is asked again. */
+function askpassPrompts(program: string, signal: AbortSignal, latest: Map<string, string>): Prompts {
+  const untried = new Map(latest);
   return {
-    askPassphrase: (file) =>
-      runAskpass(program, `Enter passphrase for key '${file}': `, signal).catch((error: unknown) => {
+    async askPassphrase(file) {
+      const prompt = `Enter passphrase for key '${file}': `;
+      try {
+        const answer = untried.get(file) ?? (await runAskpass(program, prompt, signal));
+        untried.delete(file);
+        if (answer) latest.set(file, answer);
+        return answer;
+      } catch (error) {
         signal.throwIfAborted();
         report.warn(messageOf(error));
         return '';
-      }),
+      }
+    },
     askPrompt(question: Parameters<NonNullable<Prompts['askPrompt']>>[0] & { [SSH_WORDING]?: string }) {
       const { host, name, instructions, signal: attempt } = question;
       for (const line of linesFrom(host, name, instructions)) report.info(line);

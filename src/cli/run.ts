@@ -16,7 +16,7 @@ import { report } from './output/report.js';
 import { serveStatus } from './output/status-server.js';
 import type { Ask } from './output/terminal.js';
 import { ignoreSignal } from './program.js';
-import { passphrasesByReading } from './prompts.js';
+import { promptsByReading } from './prompts.js';
 import { Reloader } from './reload.js';
 
 /** Under -f, `detach` is called once the start has succeeded. */
@@ -57,8 +57,8 @@ export async function run(args: Arguments, ask: Ask | undefined, detach?: () => 
   let status: BoundListener | undefined;
   let losses: string[];
   try {
-    const passphrases = passphrasesByReading(ask, signal);
-    const read = (): Promise<Destination[]> => resolveDestinations(args, ask, signal, passphrases());
+    const prompts = promptsByReading(ask, signal, args.background);
+    const read = (): Promise<Destination[]> => resolveDestinations(args, prompts(), signal);
     const destinations = await read();
     const plan = forwards.plan(destinations);
     if (plan.length === 0) report.warn('nothing is forwarded. Add -L, -R, -D or --http-connect');
