@@ -1,10 +1,10 @@
 import { isIP } from 'node:net';
-import { onAbort } from '../core/abort.js';
 import { bracketed, checkHostAlias, checkHostname, checkPort, checkUsername } from '../core/address.js';
-import { runCallback } from '../core/callback.js';
+import { ignore, runCallback } from '../core/callback.js';
 import { checkFunction, checkObject, configError, MAX_TIMER_MS, optional } from '../core/check.js';
 import { logger } from '../core/log.js';
 import { printable } from '../core/text.js';
+import { boundedWait } from '../core/time/deadline.js';
 import type { HostOptions } from '../index.js';
 import { ADDRESS_FAMILY, BIND_ADDRESS } from '../ssh/settings.js';
 import { algorithmsOf } from './algorithms.js';
@@ -53,14 +53,13 @@ export async function resolveHostIn(
     },
   };
 
-  const { signal } = context;
-  signal?.throwIfAborted();
   // A person may never answer askPassphrase.
-  return new Promise((resolve, reject) => {
-    const stopWatching = onAbort(signal, () => reject(signal?.reason as unknown));
-    resolveHop(destination, context.options ?? [], context, [])
-      .then(resolve, reject)
-      .finally(stopWatching);
+  return boundedWait({
+    signal: context.signal,
+    start(resolve, reject) {
+      resolveHop(destination, context.options ?? [], context, []).then(resolve, reject);
+      return ignore;
+    },
   });
 }
 

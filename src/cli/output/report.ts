@@ -22,7 +22,8 @@ function shown(_key: string, value: unknown): unknown {
 
 class Report {
   verbosity: Verbosity = 'normal';
-  #isJson = false;
+  /** Only `setFormat` sets it. */
+  isJson = false;
   #held: string[] | undefined;
   readonly #warned = new Set<string>();
   /** The log goes to this descriptor in place of stderr. */
@@ -30,20 +31,16 @@ class Report {
   /** Hears every line too. */
   copy: ((line: string) => void) | undefined;
 
-  get isJson(): boolean {
-    return this.#isJson;
-  }
-
   /** In JSON, even a crash is a line of the log. */
   setFormat(name: 'text' | 'json'): void {
-    this.#isJson = name === 'json';
+    this.isJson = name === 'json';
     process.off('uncaughtException', this.#crash);
-    if (this.#isJson) process.on('uncaughtException', this.#crash);
+    if (this.isJson) process.on('uncaughtException', this.#crash);
   }
 
   /** The error that ends the command goes to stderr even if there is a log file. */
   fatal(message: string): void {
-    const line = this.#isJson ? this.#lineOf('fatal', message) : `tunnelpool: ${message}`;
+    const line = this.isJson ? this.#lineOf('fatal', message) : `tunnelpool: ${message}`;
     this.write(line);
     if (this.file !== undefined) process.stderr.write(`${printable(line)}\n`);
   }
@@ -81,7 +78,7 @@ class Report {
 
   /** A line of the `debug` package, which may start with the time. */
   debug(line: string): void {
-    this.write(this.#isJson ? this.#lineOf('debug', line.replace(/^(\d\S+Z)? +/, '')) : line);
+    this.write(this.isJson ? this.#lineOf('debug', line.replace(/^(\d\S+Z)? +/, '')) : line);
   }
 
   /** Keeps lines back while a person answers a prompt. Returns what lets them through. */
@@ -111,7 +108,7 @@ class Report {
 
   #lineOf(level: Level, msg: string, fields?: Fields): string {
     const time = new Date().toISOString();
-    return this.#isJson ? JSON.stringify({ time, level, msg, ...fields }, shown) : `${time} ${msg}`;
+    return this.isJson ? JSON.stringify({ time, level, msg, ...fields }, shown) : `${time} ${msg}`;
   }
 
   readonly #crash = (error: unknown): void => {
