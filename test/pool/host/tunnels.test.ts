@@ -23,7 +23,8 @@ const reaches = (pool, count) => until(() => tunnelsOf(pool) === count, `${count
 const live = (relay) => relay.connections.filter(({ isClientClosed }) => !isClientClosed);
 const download = async (pool) => (await pool.dial(source.address)).on('error', ignore).resume();
 function echoed(socket) {
-  socket.on('error', ignore).write('x');
+  // A socket may be asked many times, and needs only one listener.
+  socket.off('error', ignore).on('error', ignore).write('x');
   return within(once(socket, 'data'), 'an echo');
 }
 
