@@ -37,6 +37,10 @@ export class ExpiringMap<Key, Value> {
     if (this.#entries.delete(key) && this.#entries.size === 0) this.clear();
   }
 
+  deleteWhere(matches: (value: Value) => boolean): void {
+    for (const [key, { value }] of this.#entries) if (matches(value)) this.delete(key);
+  }
+
   clear(): void {
     this.#entries.clear();
     this.#cancelTimer?.();

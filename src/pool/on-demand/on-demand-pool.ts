@@ -28,8 +28,13 @@ import { loginOf, Tenant, type TenantContext } from './tenant.js';
 /** `close` fails the calls of this many tenants in one turn of the event loop. */
 const TENANTS_PER_TURN = 100;
 
-/** Begins with the id, as JSON. */
 const refusalKeyOf = (settings: HostSettings): string => JSON.stringify(settings.name) + loginOf(settings);
+
+interface Refusal {
+  id: string;
+  login: string;
+  error: TunnelError;
+}
 
 interface Checked {
   host: HostSettings;
@@ -47,8 +52,7 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
   readonly #leaving = new Set<Tenant>();
   readonly #idle: ExpiringMap<Tenant, undefined>;
   /** These outlast their tenants, or a pool that is short of places would send a wrong password with every call. */
-  readonly #refusals = new ExpiringMap<string, TunnelError>(AFTER_REFUSAL_MS);
-  readonly #defaults = new WeakMap<Tenant, Defaults>();
+  readonly #refusals = new ExpiringMap<string, Refusal>(AFTER_REFUSAL_MS);
   /** Those that were idle, and have just begun to leave. Their places should be free in a moment. */
   readonly #freeing = new Set<Tenant>();
   #closed: TunnelError | undefined;
@@ -67,7 +71,7 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
       idleMs: settings.idleMs,
       places: new HostSemaphore(settings.maxHosts),
       idleChanged: (tenant, idle) => this.#onIdleChanged(tenant, idle),
-      refused: (host, error) => this.#refusals.set(refusalKeyOf(host), error),
+      refused: (host, error) => this.#refusals.set(refusalKeyOf(host), { id: host.name, login: loginOf(host), error }),
     };
     keepCounters(this, settings);
   }
@@ -107,8 +111,7 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
   async evict(id: string, options?: CloseOptions): Promise<void> {
     checkString('id', id);
     const drain = drainOf(options, this.#settings.drain);
-    const prefix = JSON.stringify(id);
-    this.#forgetRefusals((each) => each.startsWith(prefix));
+    this.#refusals.deleteWhere((refusal) => refusal.id === id);
     const tenants = this.#all().filter((tenant) => tenant.id === id);
     await settleAll(tenants.map((tenant) => this.#dismiss(tenant, drain, 'it was evicted')));
   }
@@ -138,13 +141,10 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
     return this.close();
   }
 
+  /** A check has no id, so any tenant may use its login. It takes a whole login to cause one walk. */
   #onCheckLoggedIn(login: string): void {
-    this.#forgetRefusals((each) => each.endsWith(login));
+    this.#refusals.deleteWhere((refusal) => refusal.login === login);
     for (const tenant of this.#tenants.values()) tenant.skipDelay(login);
-  }
-
-  #forgetRefusals(matches: (refusalKey: string) => boolean): void {
-    for (const each of this.#refusals.keys()) if (matches(each)) this.#refusals.delete(each);
   }
 
   #all(): Tenant[] {
@@ -153,8 +153,7 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
 
   /** An id that has a host has parsed its private keys already. */
   #settle(id: string, entry: unknown): Checked {
-    const tenant = this.#tenants.get(id);
-    const defaults = (tenant && this.#defaults.get(tenant)) ?? defaultsFor(id, this.#settings);
+    const defaults = this.#tenants.get(id)?.defaults ?? defaultsFor(id, this.#settings);
     try {
       return { host: hostSettings(entry, defaults), defaults };
     } catch (error) {
@@ -172,11 +171,10 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
     if (this.#closed) throw this.#closed;
     let tenant = this.#tenants.get(id);
     const refusal = this.#refusals.get(refusalKeyOf(host));
-    if (refusal && !tenant?.hasUsableTunnel(host)) throw refusal;
+    if (refusal && !tenant?.hasUsableTunnel(host)) throw refusal.error;
     if (!tenant) {
-      tenant = new Tenant(id, this.#context);
+      tenant = new Tenant(id, defaults, this.#context);
       this.#tenants.set(id, tenant);
-      this.#defaults.set(tenant, defaults);
       this.#makeRoom();
     }
     return call(tenant, host);

@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { onAbort } from '../../core/abort.js';
 import { type Endpoint, parseAddress } from '../../core/address.js';
 import { checkMs, checkObject, checkSignal, optional } from '../../core/check.js';
-import { hostError, TunnelError } from '../../core/errors.js';
+import { hostError, type Phase, TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
 import { AFTER_REFUSAL_MS } from '../../core/time/backoff.js';
 import { afterRunTime, afterWallTime } from '../../core/time/clock.js';
@@ -18,7 +18,7 @@ import type { OnDemandSettings } from '../options.js';
 import type { CheckResult } from '../types.js';
 import { ExpiringMap } from './expiring-map.js';
 import { HostSemaphore } from './host-semaphore.js';
-import { defaultsFor, entryFor } from './tenant-settings.js';
+import { defaultsFor, entryFor, resourcesForTenant } from './tenant-settings.js';
 import { loginOf } from './tenant.js';
 
 const TRUSTS_NO_HOST: HostKeyPolicy = {
@@ -66,13 +66,8 @@ export class TenantChecks {
       result.destination =
         typeof host === 'string' ? host : typeof name === 'string' ? name : settings.address;
       const target = optional('target', given.target, parseAddress);
-      const running = this.#run(
-        check,
-        settings,
-        target,
-        signal,
-        optional('timeoutMs', given.timeoutMs, checkMs),
-      );
+      const timeoutMs = optional('timeoutMs', given.timeoutMs, checkMs);
+      const running = this.#run(check, settings, target, signal, timeoutMs);
       this.#running.add(running);
       await running.finally(() => this.#running.delete(running));
     } catch (error) {
@@ -132,23 +127,20 @@ export class TenantChecks {
       await this.#awaitHold(login, signal);
       awaited = 'too many checks are running (maxHosts)';
       await this.#takePlace(signal, cleanUps);
-      const { resources, hedgeMs } = this.#settings;
-      const own = { ...resources, windows: resources.windows.share(), answeredNames: new Map() };
-      await check.run(settings, target, { open: this.#open, resources: own, hedgeMs, signal });
+      const { hedgeMs } = this.#settings;
+      const resources = resourcesForTenant(this.#settings);
+      await check.run(settings, target, { open: this.#open, resources, hedgeMs, signal });
     } catch (error) {
       if (error instanceof TunnelError && isRefusedLogin(error)) this.#hold(login);
       if (error instanceof TunnelError || signal.reason !== LATE) throw error;
       const { phase } = check;
-      const why =
-        phase === 'wait'
-          ? awaited
-          : phase === 'channel'
-            ? 'the target gave no answer'
-            : `it was in the ${phase} phase`;
+      const causes: Partial<Record<Phase, string>> = { wait: awaited, channel: 'the target gave no answer' };
+      const why = causes[phase] ?? `it was in the ${phase} phase`;
       throw hostError(settings, 'timeout', `the check did not finish within ${formatMs(ms)}: ${why}`, {
         phase,
       });
     } finally {
+      // Only a login sets the fingerprint.
       if (check.result.fingerprint) {
         this.#holds.delete(login);
         this.#loggedIn(login);

@@ -8,7 +8,7 @@ import type { CallerLimits } from '../../core/time/deadline.js';
 import type { Channel } from '../../ssh/channels/channel.js';
 import type { ChannelRequest } from '../../ssh/connection.js';
 import { acceptsKey } from '../../ssh/reverify.js';
-import { credentialsOf, type HostSettings, identityOf } from '../../ssh/settings.js';
+import { credentialsOf, type Defaults, type HostSettings, identityOf } from '../../ssh/settings.js';
 import { ownError } from '../dial/no-host.js';
 import { type Pin, pinnedRoute } from '../dial/picker.js';
 import { type GroupContext, HostGroup } from '../host-group.js';
@@ -17,6 +17,7 @@ import type { Demand, Host, Release } from '../host/host.js';
 import type { HostStatus } from '../types.js';
 import { ExpiringMap } from './expiring-map.js';
 import type { HostSemaphore } from './host-semaphore.js';
+import { resourcesForTenant } from './tenant-settings.js';
 
 /** Past this many, an id's least recent login is closed, unless a call or a listener needs it. */
 const MAX_LOGINS = 4;
@@ -42,7 +43,10 @@ interface User {
 
 /** The calls of one id that share an address, a user and a credential, and so a host. */
 class Login implements Demand {
+  /** Its `key`, unless `idWithout` has made it. */
   readonly id: string;
+  /** The `loginOf` all its calls. */
+  readonly key: string;
   /** Missing until the id has a place. */
   host: Host | undefined;
   /** The calls and listeners that need it, oldest first. */
@@ -54,6 +58,7 @@ class Login implements Demand {
 
   constructor(id: string, settings: HostSettings, context: TenantContext) {
     this.id = id;
+    this.key = loginOf(settings);
     this.#settings = settings;
     this.#context = context;
   }
@@ -108,6 +113,8 @@ class Login implements Demand {
  */
 export class Tenant {
   readonly id: string;
+  /** Their keyring holds the private keys that its calls have parsed. */
+  readonly defaults: Defaults;
   readonly #context: TenantContext;
   readonly #group: HostGroup;
   readonly #leaveLine: Cancel;
@@ -119,17 +126,17 @@ export class Tenant {
   #releasePlace: Release | undefined;
   #idle = false;
 
-  constructor(id: string, context: TenantContext) {
+  constructor(id: string, defaults: Defaults, context: TenantContext) {
     this.id = id;
+    this.defaults = defaults;
     this.#context = context;
     this.#earlier = new ExpiringMap(context.idleMs, (login) => {
       if (login.needed) this.#earlier.set(login, undefined);
       else this.#drop(login);
     });
     const { settings, events, openTunnel } = context;
-    const windows = settings.resources.windows.share();
     this.#group = new HostGroup({
-      settings: { ...settings, resources: { ...settings.resources, windows, answeredNames: new Map() } },
+      settings: { ...settings, resources: resourcesForTenant(settings) },
       events,
       openTunnel,
       loadChanged: () => this.#review(),
@@ -148,10 +155,9 @@ export class Tenant {
     return this.#logins.get(loginOf(settings))?.host?.tunnel?.usable === true;
   }
 
-  /** A check has logged in with this `loginOf`. The ids that `idWithout` makes of it count too. */
+  /** A check has logged in with this `loginOf`. */
   skipDelay(checked: string): void {
-    for (const { id, host } of this.#logins.values())
-      if (id === checked || id.startsWith(`${checked} not `)) host?.skipDelay();
+    for (const { key, host } of this.#logins.values()) if (key === checked) host?.skipDelay();
   }
 
   open<T>(
