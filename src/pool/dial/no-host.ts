@@ -1,5 +1,6 @@
 import { type Candidate, hostError, type Phase, TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
+import { LOGIN_PHASES } from '../check.js';
 import type { HostSet } from '../host/host-set.js';
 import type { Host } from '../host/host.js';
 
@@ -16,9 +17,8 @@ function errorOf(host: Host): TunnelError | undefined {
 /** What its attempt waits for, and the phase of that if it is known. */
 function progressOf({ attempt }: Host): { text: string; phase?: Phase } {
   if (attempt?.decrypting) return { text: 'still decrypting its private key', phase: 'auth' };
-  const phases = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
-  const done = phases.findLast((phase) => attempt?.phasesMs[phase] !== undefined);
-  const phase = done && phases[phases.indexOf(done) + 1];
+  const done = LOGIN_PHASES.findLast((phase) => attempt?.phasesMs[phase] !== undefined);
+  const phase = done && LOGIN_PHASES[LOGIN_PHASES.indexOf(done) + 1];
   return { text: `still connecting${phase ? `, in the ${phase} phase` : ''}`, phase };
 }
 

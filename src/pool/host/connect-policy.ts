@@ -87,7 +87,7 @@ export interface Plan {
   at: number;
 }
 
-export function isEssential(reason: AttemptReason | undefined): boolean {
+export function isEssential(reason: AttemptReason): boolean {
   return reason === 'first' || reason === 'replacement' || reason === 'carrier';
 }
 

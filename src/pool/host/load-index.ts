@@ -12,14 +12,6 @@ export class LoadIndex<T> {
   #lowest = 0;
   #turn = 0;
 
-  get size(): number {
-    return this.#places.size;
-  }
-
-  has(item: T): boolean {
-    return this.#places.has(item);
-  }
-
   set(item: T, load: number): void {
     const place = this.#places.get(item);
     if (place?.load === load) return;
