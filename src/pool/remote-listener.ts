@@ -37,7 +37,7 @@ export interface ListenerContext {
   listeners: Set<RemoteListener>;
 }
 
-interface Carrier {
+interface HostTunnel {
   host: Host;
   tunnel: SshTunnel;
 }
@@ -98,16 +98,16 @@ export class RemoteListener {
     const { signal } = this.#life;
     const headline = `no tunnel to listen at ${formatAddress(shown)}`;
     for (;;) {
-      const carrier = await waiters.until({ signal }, () => {
+      const asked = await waiters.until({ signal }, () => {
         const choice = pinnedRoute(hosts, this.#pin).choose();
         if (choice.deadEnd) throw deadEnd(headline, choice.deadEnd);
         if (choice.candidates[0]?.failedPermanently) throw noHost(headline, choice.candidates, hosts);
-        return this.#carrier();
+        return this.#tunnelToAsk();
       });
       try {
-        return await this.#request(carrier, at);
+        return await this.#request(asked, at);
       } catch (error) {
-        if (!signal.aborted && carrier.tunnel.stopped) continue;
+        if (!signal.aborted && asked.tunnel.stopped) continue;
         if (error instanceof TunnelError) this.#report(error);
         throw error;
       }
@@ -120,17 +120,17 @@ export class RemoteListener {
     const { signal } = this.#life;
     const backoff = { ...settings.backoff, maxMs: Math.min(MAX_RETRY_MS, settings.backoff.maxMs) };
     for (;;) {
-      const carrier = await waiters.until({ signal }, () =>
-        this.#isReachable || this.#rivals.at(-1) !== this ? undefined : this.#carrier(),
+      const asked = await waiters.until({ signal }, () =>
+        this.#isReachable || this.#rivals.at(-1) !== this ? undefined : this.#tunnelToAsk(),
       );
       try {
-        await this.#request(carrier, address);
+        await this.#request(asked, address);
       } catch (error) {
         signal.throwIfAborted();
         // If its own tunnel has spoken again meanwhile, the refusal only shows that the address is still ours.
-        if (carrier.tunnel.stopped || this.#isReachable) continue;
+        if (asked.tunnel.stopped || this.#isReachable) continue;
         // After a silent death, sshd holds the address for as long as it believes in the old connection.
-        if (error instanceof TunnelError) this.#noteFailure(carrier.host, error);
+        if (error instanceof TunnelError) this.#noteFailure(asked.host, error);
         await sleep(delayAfter(++this.#failures, false, backoff, Math.random()), signal);
       }
     }
@@ -164,7 +164,7 @@ export class RemoteListener {
     else log(`${error.message}. Asking again`);
   }
 
-  async #request({ host, tunnel }: Carrier, at: Endpoint | number): Promise<Endpoint> {
+  async #request({ host, tunnel }: HostTunnel, at: Endpoint | number): Promise<Endpoint> {
     const { signal } = this.#life;
     const onIncoming: OnIncoming = (accept, from) => {
       if (host.full) return;
@@ -246,7 +246,7 @@ export class RemoteListener {
   }
 
   /** Never a silent tunnel: the host might grant the address on it unheard, and then refuse it on the next. */
-  #carrier(): Carrier | undefined {
+  #tunnelToAsk(): HostTunnel | undefined {
     if (this.#releasing > 0) return undefined;
     const host = this.#context.hosts.get(this.#pin.id);
     if (!host?.tunnel || host.tunnel.silent) return undefined;

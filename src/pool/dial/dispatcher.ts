@@ -32,7 +32,14 @@ interface Sweep {
   cancelTimer?: Cancel;
 }
 
-/** Gives each dial a tunnel, and queues those that have to wait for one. */
+function isUrgent({ urgent, again }: Sweep): boolean {
+  return urgent || again === 'urgent';
+}
+
+/**
+ * Gives each dial a tunnel, and queues those that have to wait for one. `#place` decides each step of a dial. It runs
+ * when the dial comes, and again from the queue when a host becomes free or an open fails or stalls.
+ */
 export class Dispatcher {
   readonly #hosts: HostSet;
   readonly #settings: PoolSettings;
@@ -41,8 +48,8 @@ export class Dispatcher {
   readonly #dials = new Set<HedgedDial>();
   /** The timers of `waitMs`, for dials that wait for a host. */
   readonly #waits = new Map<HedgedDial, Cancel>();
-  /** When the queue moves next: `soon` is at the end of this tick, and `later` in the next turn of the event loop. */
-  #pass: 'none' | 'soon' | 'later' = 'none';
+  /** When the queue moves next: `soon` is at the end of this tick. `running` lasts over as many turns as it takes. */
+  #pass: 'none' | 'soon' | 'running' = 'none';
   #sweep: Sweep | undefined;
 
   constructor(hosts: HostSet, settings: PoolSettings) {
@@ -70,7 +77,7 @@ export class Dispatcher {
       },
       start: (resolve, reject) => {
         dial = new HedgedDial(request, route, this.#dialContext, (channel) => resolve(use(channel)), reject);
-        // Those who have a new chance come first.
+        // A new dial must not overtake those that wait and have just been woken.
         if (this.#pass === 'soon') this.#advance();
         this.#dials.add(dial);
         if (this.#pass === 'none') this.#place(dial);
@@ -105,6 +112,7 @@ export class Dispatcher {
     for (const dial of [...this.#dials]) this.#fail(dial, error);
   }
 
+  /** One of its opens, or a host that it has tried, has changed. */
   #review(dial: HedgedDial): void {
     if (!this.#dials.has(dial)) return;
     if (dial.wantsAnother) this.#queue.reroute(dial);
@@ -123,7 +131,7 @@ export class Dispatcher {
 
   #advance(): void {
     // A `route` that dials must not start a pass inside this one.
-    this.#pass = 'later';
+    this.#pass = 'running';
     const endsAt = performance.now() + SLICE_MS;
     for (let dial; (dial = this.#queue.next());) {
       if (performance.now() > endsAt) {
@@ -144,7 +152,7 @@ export class Dispatcher {
       urgent: false,
       again: 'no',
     });
-    const isResting = !sweep.urgent && sweep.again !== 'urgent';
+    const isResting = !isUrgent(sweep);
     if (sweep.again !== 'urgent') sweep.again = urgent ? 'urgent' : 'yes';
     if (!sweep.cancelTimer || (urgent && isResting)) this.#sweepIn(sweep, 0);
   }
@@ -175,11 +183,7 @@ export class Dispatcher {
       } else if (!sweep.stays.get(key)) this.#review(dial);
     }
     if (queue.empty || (sweep.rest.length === 0 && sweep.again === 'no')) this.#endSweep();
-    else
-      this.#sweepIn(
-        sweep,
-        sweep.urgent || sweep.again === 'urgent' ? 0 : REST * (performance.now() - startedAt),
-      );
+    else this.#sweepIn(sweep, isUrgent(sweep) ? 0 : REST * (performance.now() - startedAt));
   }
 
   #endSweep(): void {
@@ -207,6 +211,7 @@ export class Dispatcher {
       else this.#queue.wait(dial, choice.candidates);
       if (dial.awaitsTarget) this.#liftWaitLimit(dial);
       else this.#limitWait(dial, choice.candidates);
+      // A dial whose tunnel was lost has been admitted already, so it pushes no other out.
       const joins = (isNew || refusal !== undefined) && !openingOn;
       if (joins && this.#queue.counted > this.#settings.waitingDials) this.#shed(this.#queue.surplus(dial));
     } catch (error) {
@@ -214,22 +219,27 @@ export class Dispatcher {
     }
   }
 
-  /** A dial that several hosts could take waits as long as the most patient of them allows. */
   #limitWait(dial: HedgedDial, candidates: readonly Host[]): void {
     if (this.#waits.has(dial)) return;
     const own = dial.route.settings;
-    let ms = 0;
-    for (const { settings } of own ? [] : candidates) {
-      if (settings) ms = Math.max(ms, settings.deadlines.waitMs ?? Infinity);
-      if (ms === Infinity) return;
-    }
-    ms ||= (own ?? this.#settings.defaults).deadlines.waitMs ?? 0;
-    if (ms === 0) return;
+    const ms = own ? own.deadlines.waitMs : this.#longestWaitMs(candidates);
+    if (ms === undefined) return;
     const fail = (): void => this.#fail(dial, dial.refusal ?? this.#explainWait(dial, ms));
     this.#waits.set(
       dial,
       detached(() => afterRunTime(ms, fail)),
     );
+  }
+
+  /** A dial that several hosts could take waits as long as the most patient of them allows. */
+  #longestWaitMs(candidates: readonly Host[]): number | undefined {
+    let longestMs = 0;
+    for (const { settings } of candidates) {
+      if (!settings) continue;
+      if (settings.deadlines.waitMs === undefined) return undefined;
+      longestMs = Math.max(longestMs, settings.deadlines.waitMs);
+    }
+    return longestMs || this.#settings.defaults.deadlines.waitMs;
   }
 
   #liftWaitLimit(dial: HedgedDial): void {

@@ -54,7 +54,8 @@ const cleanAndInUse: Preference = (ejection, load) => ejection === 'clean' && lo
 /** Which hosts to look for, in turn. Sick hosts are the least loaded, so the fewer tries are left, the more one must show. */
 export function preferencesAfter(failed: number): Preference[] {
   if (triedEnough(failed)) return [];
-  // Or hosts that refuse at once would take every try, and one that was slow once would never get another.
+  // On the last try, a host that timed out comes before a suspect. Otherwise hosts that refuse at once would take every
+  // try, and one that was slow once would never get another.
   if (triedEnough(failed + 1)) return [cleanAndInUse, clean, timedOut, notEjected, anyHost];
   return [...(failed > 0 ? [clean] : []), notEjected, timedOut, anyHost];
 }

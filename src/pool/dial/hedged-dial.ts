@@ -40,7 +40,7 @@ interface Try {
   host: Host;
   unwatch: Cancel;
   opens: Map<SshTunnel, Cancel>;
-  /** Set while it has an open. Only one of them can win, so they share a slot. */
+  /** Set while it has an open. Only one can win, so they share one of the host's slots, which passes to the channel. */
   held?: { release?: Release; since: number; afterRefusal: boolean };
   /** The host has refused it, or sits on it. An open on another of its tunnels is a fresh chance, and clears this. */
   failure?: { kind: 'stalled' | 'refused'; error: TunnelError };
@@ -66,13 +66,14 @@ function prospectOf(host: Host): RefusalFacts['untried'][number] {
   return host.failedPermanently ? 'hopeless' : 'down';
 }
 
-/** Another tunnel of a host, for a dial that one failed because it is full, or perhaps because it is of no use. */
+/** The host's tunnel to try next, if the one that failed the dial is full, or has never reached any target. */
 function insteadOfFailed({ host, failure, failedOn, opens }: Try): SshTunnel | undefined {
   if (!failure || !failedOn || !host.free) return undefined;
   const other = failedOn.full ? host.tunnel : failedOn.hasForwarded ? undefined : host.tunnels.proven;
   return other?.full === false && !opens.has(other) ? other : undefined;
 }
 
+/** The host's tunnel to try next, if all those with an open of the dial are silent. */
 function insteadOfSilent(record: Try): SshTunnel | undefined {
   const { tunnel } = record.host;
   const isStuck = record.opens.size < OPENS_PER_HOST && factsOf(record).open === 'silent';
@@ -158,7 +159,10 @@ export class HedgedDial {
   /** Starts an open on the best tunnel that it has not tried. Returns false if there is none now. */
   start(choice: Choice): boolean {
     const [host, tunnel] =
-      this.#again(insteadOfFailed) ?? this.#pick(choice) ?? this.#again(insteadOfSilent) ?? [];
+      this.#onTriedHost(insteadOfFailed) ??
+      this.#onNewHost(choice) ??
+      this.#onTriedHost(insteadOfSilent) ??
+      [];
     if (!host || !tunnel) return false;
     if (this.openingOn) {
       log(`${describeRequest(this.request)}: no answer, so the dial races on ${host.name}`);
@@ -241,7 +245,7 @@ export class HedgedDial {
     if (this.#target) this.#context.outliers.suspect(this.#target, host);
   }
 
-  #pick(choice: Choice): [Host, SshTunnel] | undefined {
+  #onNewHost(choice: Choice): [Host, SshTunnel] | undefined {
     const { tried } = this;
     for (const prefers of preferencesAfter(this.#failed.length)) {
       const host = choice.pick((each) => !tried.includes(each) && prefers(this.#ejectionOf(each), each.load));
@@ -253,7 +257,7 @@ export class HedgedDial {
     return undefined;
   }
 
-  #again(otherTunnel: (record: Try) => SshTunnel | undefined): [Host, SshTunnel] | undefined {
+  #onTriedHost(otherTunnel: (record: Try) => SshTunnel | undefined): [Host, SshTunnel] | undefined {
     for (const record of this.#tries) {
       const tunnel = otherTunnel(record);
       if (tunnel) return [record.host, tunnel];
@@ -317,6 +321,7 @@ export class HedgedDial {
     this.caller.runInAsyncScope(() => this.#resolve(channel));
   }
 
+  /** Gives up its opens on this host, and their slot. */
   #leave(record: Try): void {
     const { held, opens } = record;
     if (!held) return;
@@ -327,7 +332,7 @@ export class HedgedDial {
   }
 }
 
-/** A host that sits on an open is not believed if it has answered no other either. */
+/** Whether the tunnel has answered no other open either. If so, the wait says nothing of this dial's target. */
 function isUnresponsive({ openRecord, silent }: SshTunnel, { held }: Try): boolean {
   return (
     silent || openRecord.stalledAt < (held?.since ?? 0) || (!!held?.afterRefusal && !openRecord.hasAnswered)

@@ -290,7 +290,7 @@ export class Host implements NamedHost {
     this.#changed();
   }
 
-  /** A tunnel that has reached no target failed one that another then reached. A host may admit logins that it does not serve. */
+  /** This tunnel failed a target that another then reached. If it has never reached any, the host does not serve its login. */
   dropUseless(tunnel: SshTunnel): void {
     const { members } = this.tunnels;
     if (!members.includes(tunnel) || members.length === 1 || tunnel.hasForwarded || tunnel.full) return;
@@ -299,7 +299,7 @@ export class Host implements NamedHost {
     this.#changed();
   }
 
-  /** They apply from the next attempt, which new credentials do not put off. A new host-key policy applies at once. */
+  /** New settings apply from the next attempt, and new credentials end a backoff. A new host-key policy applies at once. */
   update(settings: HostSettings): void {
     this.#entry = settings;
     for (const tunnel of this.tunnels.unclosed) this.#dropIfDistrusted(tunnel);
@@ -375,6 +375,7 @@ export class Host implements NamedHost {
     return plan && Math.max(0, Math.round(plan.at - (this.#history.failures?.at ?? 0)));
   }
 
+  /** Reviews the host, and then tells the dials that have tried it, and its group. */
   #changed(): void {
     this.#review();
     for (const watcher of this.#watchers) watcher();
@@ -412,7 +413,7 @@ export class Host implements NamedHost {
     if (plan.reason === 'carrier') this.#makeWayForLastChance(attempt);
   }
 
-  /** A carrier that began in an outage may hang until its deadline, though the host is back. */
+  /** A carrier that began in an outage may hang though the host is back. If it has heard nothing, it yields to the last try. */
   #makeWayForLastChance({ cancel, phasesMs }: Attempt): void {
     const waitMs = lastChanceOf(this.#lastChances, this.#history) - performance.now();
     if (waitMs === Infinity) return;
@@ -423,7 +424,7 @@ export class Host implements NamedHost {
 
   async #run(attempt: Attempt): Promise<void> {
     const { signal } = attempt.cancel;
-    const outcome = await (attempt.reason === 'carrier' ? this.#carry(attempt) : this.#open(attempt)).catch(
+    const outcome = await (attempt.reason === 'carrier' ? this.#resume(attempt) : this.#open(attempt)).catch(
       (error: unknown) => {
         if (error instanceof TunnelError) return error;
         if (!signal.aborted) throw error;
@@ -437,7 +438,7 @@ export class Host implements NamedHost {
     if (signal.aborted) this.#reconnects.unshift(...attempt.reconnects);
     else if (error) this.#onFailed(attempt, error);
     else if (tunnel) joined = this.#onOpened(attempt, tunnel);
-    else this.#onCarried();
+    else this.#onResumed();
     this.#changed();
     if (tunnel && !joined) await this.tunnels.discard(tunnel);
   }
@@ -456,7 +457,7 @@ export class Host implements NamedHost {
       openResumable(openTunnel, settings, options, pool.hedgeMs),
     );
     try {
-      // A host that works without it loses nothing by waiting a round trip.
+      // An extra tunnel joins only once it has answered. The host has others to serve with meanwhile.
       if (!isEssential(reason)) await orAbort(tunnel.answered, signal);
       if (this.#mustPassProbe && pool.healthCheck) await this.#passProbe(tunnel, pool.healthCheck, signal);
       return tunnel;
@@ -467,7 +468,7 @@ export class Host implements NamedHost {
   }
 
   /** Gives a paused tunnel a new carrier. */
-  async #carry(attempt: Attempt): Promise<undefined> {
+  async #resume(attempt: Attempt): Promise<undefined> {
     await this.#prepare(attempt);
     // They take turns, so that a keeper which fails holds up no other.
     const all = this.tunnels.paused;
@@ -568,8 +569,8 @@ export class Host implements NamedHost {
     });
   }
 
-  /** One carrier for each tunnel counts as one failure, as a replacement does. */
-  #onCarried(): void {
+  /** A round of carriers, one for each tunnel, counts as one failure. So a host that keeps losing them backs off. */
+  #onResumed(): void {
     const { paused, unclosed } = this.tunnels;
     if (paused.length === 0 || ++this.#history.carriers >= unclosed.length) this.#noteFailure(undefined);
   }

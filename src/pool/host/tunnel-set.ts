@@ -211,9 +211,11 @@ export class TunnelSet {
       member.wasPaused = !member.wasPaused;
       this.#events.pauseChanged(tunnel);
     }
+    // A tunnel that speaks again may make its replacement needless. One that falls silent casts doubt on the others.
     if (wasSilent && !tunnel.silent) this.#retireReplaced(member);
     if (!wasSilent && tunnel.silent && this.#members.includes(member)) this.#doubtOthers();
     this.#events.changed();
+    // An overdue tunnel is given up once another answers: one of this host, or a witness.
     if (!tunnel.overdue) return;
     for (const other of this.members)
       if (other !== tunnel && !other.liveness.pingless) this.#loseIfOtherAnswers(tunnel, other);
@@ -221,7 +223,7 @@ export class TunnelSet {
     if (tunnel.hasAnswered && !member.cancelInquiry) this.#askWitnesses(member, performance.now());
   }
 
-  /** A witness gets a bare ping, which starts no test of its own. Or an outage would make every idle host log in anew. */
+  /** A witness is not found silent for missing this ping. Otherwise our own outage would make every idle host log in anew. */
   #askWitnesses(member: Member, since: number): void {
     member.cancelInquiry = undefined;
     if (!member.tunnel.overdue) return;
@@ -251,6 +253,7 @@ export class TunnelSet {
   #retireReplaced(winner: Member): void {
     if (!this.#members.includes(winner) || winner.tunnel.needsReplacement) return;
     const others = this.#members.filter((each) => each !== winner);
+    // A winner that was itself superseded has recovered, so the replacements that have yet to answer go too.
     const surplus = others.filter(
       (each) => each.superseded || (winner.superseded && !each.tunnel.hasAnswered),
     );
@@ -270,7 +273,7 @@ export class TunnelSet {
     }
   }
 
-  /** That another tunnel worked once is no proof now, and nor is a late answer: the whole link may have been down. */
+  /** Only a prompt answer to a fresh ping counts. After a late one it asks again, since the whole link may have been down. */
   #loseIfOtherAnswers(overdue: SshTunnel, other: SshTunnel): void {
     const { timeoutMs, replacedMs = timeoutMs } = overdue.settings.keepalive;
     other.testPing((rttMs) => {

@@ -71,7 +71,8 @@ export class TenantPool extends EventEmitter implements OnDemandPool {
       idleMs: settings.idleMs,
       places: new HostSemaphore(settings.maxHosts),
       idleChanged: (tenant, idle) => this.#onIdleChanged(tenant, idle),
-      refused: (host, error) => this.#refusals.set(refusalKeyOf(host), { id: host.name, login: loginOf(host), error }),
+      refused: (host, error) =>
+        this.#refusals.set(refusalKeyOf(host), { id: host.name, login: loginOf(host), error }),
     };
     keepCounters(this, settings);
   }

@@ -89,7 +89,7 @@ class Login implements Demand {
     if (isRefusedLogin(cause)) this.#context.refused(this.settings, cause);
   }
 
-  /** A policy has failed the login. If it was another call's, and this call's accepts the key, it tries the same again. */
+  /** A host-key policy has failed the login. If that was another call's, and this call's accepts the key, it tries again. */
   async idToRetry(
     key: HostKey,
     settings: HostSettings,
@@ -175,7 +175,7 @@ export class Tenant {
 
   listen(settings: HostSettings, at: unknown, onSocket: unknown): Promise<BoundListener> {
     return this.#call(settings, settings.deadlines.dialMs, undefined, async (pin, login, leftMs) =>
-      this.#hold(login, settings, await this.#group.listen(pin, at, onSocket, leftMs)),
+      this.#keepListener(login, settings, await this.#group.listen(pin, at, onSocket, leftMs)),
     );
   }
 
@@ -293,11 +293,12 @@ export class Tenant {
     this.#group.replace(hosts, ENDLESS_DRAIN);
   }
 
-  #hold(login: Login, settings: HostSettings, listener: BoundListener): BoundListener {
+  /** Makes a listener a user of its login, so that the tenant is not idle until it closes. */
+  #keepListener(login: Login, settings: HostSettings, listener: BoundListener): BoundListener {
     const { closing } = this.#group;
     const { address } = listener;
     closing.throwIfAborted();
-    // Its owner may not be the one who evicts.
+    // Whoever evicts the tenant may not be the listener's owner, who learns of it by this event.
     const unwatch = onAbort(closing, () => {
       const error = closing.reason as TunnelError;
       this.#context.events.emit('listener', { host: this.id, address, listening: false, error });
