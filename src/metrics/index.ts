@@ -1,6 +1,7 @@
 import { register as defaultRegistry, type Registry } from 'prom-client';
 import { checkObject, checkString, configError, optionError, wrongValue } from '../core/check.js';
 import { clip } from '../core/text.js';
+import { countersOf } from '../pool/counters.js';
 import type { OnDemandPool, TunnelPool } from '../pool/types.js';
 import { type Labels, OWN_LABELS, PoolMetrics } from './pool-metrics.js';
 
@@ -55,9 +56,10 @@ export function registerMetrics(
   registry: AnyRegistry = defaultRegistry,
   options?: { labels?: Record<string, string> },
 ): () => void {
-  const has = (value: unknown, method: string): boolean => method in Object(value);
-  if (!has(pool, 'on')) throw wrongValue('pool', 'what createPool or createOnDemandPool returns', pool);
-  if (!has(registry, 'registerMetric')) throw wrongValue('registry', 'a prom-client Registry', registry);
+  // This throws for what is no pool, before the registry is touched.
+  countersOf(pool);
+  if (!('registerMetric' in Object(registry)))
+    throw wrongValue('registry', 'a prom-client Registry', registry);
   const labels = checkLabels(checkObject('the options of registerMetrics', options, ['labels']).labels);
   const metrics = metricsIn(registry, Object.keys(labels));
   const remove = metrics.add(pool, labels);

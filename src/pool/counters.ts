@@ -1,4 +1,4 @@
-import { configError } from '../core/check.js';
+import { wrongValue } from '../core/check.js';
 import type { PoolSettings } from './options.js';
 
 /** Figures that no event carries. All but `waitingDials` only rise. */
@@ -17,6 +17,6 @@ export function keepCounters(pool: object, settings: PoolSettings): void {
 
 export function countersOf(pool: object): Counters {
   const settings = settingsOf.get(pool);
-  if (!settings) throw configError('pool must come from createPool or createOnDemandPool');
+  if (!settings) throw wrongValue('pool', 'what createPool or createOnDemandPool returns', pool);
   return { ...settings.totals, ...settings.resources.traffic };
 }

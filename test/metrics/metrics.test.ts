@@ -1,3 +1,4 @@
+import { EventEmitter } from 'node:events';
 import { Gauge, register, Registry } from 'prom-client';
 import t from 'tap';
 import { createOnDemandPool, createPool } from 'tunnelpool';
@@ -173,6 +174,8 @@ t.test('a bad argument or a taken name changes nothing', async (t) => {
     reason: 'config',
     message: /^pool must be/,
   });
+  t.throws(() => registerMetrics(new EventEmitter(), registry), { reason: 'config', message: /^pool must/ });
+  t.same(registry.getMetricsAsArray(), []);
   t.throws(() => registerMetrics(one.pool, {}), { reason: 'config', message: /^registry must be/ });
   new Gauge({ name: 'tunnelpool_races_total', help: 'theirs', registers: [registry] });
   t.throws(() => registerMetrics(one.pool, registry), {
