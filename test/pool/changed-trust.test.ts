@@ -89,6 +89,17 @@ t.test('calls that wait together are each judged by their own pin', async (t) =>
   }
 });
 
+t.test("evict fails a call whose policy is still judging the key that another's refused", async (t) => {
+  const { pool, using } = tenantOf(t, (await scene(t)).relay);
+  let asked = false;
+  const undecided = { verify: () => new Promise(() => (asked = true)) };
+  const refused = fails(t, ask(using({ hostKeys: pinOf(rekeyed) })), CHANGED);
+  const judging = using({ hostKeys: undecided }).dial(echo.address, { timeoutMs: NEVER_MS });
+  const evicted = fails(t, judging, { reason: 'closed' }, /evicted/);
+  await Promise.all([refused, until(() => asked)]);
+  await within(Promise.all([pool.evict('a'), evicted]), 'the call to fail');
+});
+
 t.test("a listener comes back by its own pin, whatever a later call's says", async (t) => {
   const { relay } = await scene(t);
   const { pool, using } = tenantOf(t, relay);

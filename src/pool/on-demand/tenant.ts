@@ -94,7 +94,7 @@ class Login implements Demand {
     key: HostKey,
     settings: HostSettings,
     endsAt: number,
-    signal?: AbortSignal,
+    signal: AbortSignal,
   ): Promise<string | undefined> {
     if (this.host?.tried === settings) return undefined;
     const leftMs = Math.ceil(endsAt - performance.now()) + 1;
@@ -222,11 +222,12 @@ export class Tenant {
           const waitedMs = Math.min(deadlineMs, settings.deadlines.waitMs ?? Infinity);
           const error = loginFailed ? this.#explainNoHost(login, earlierError, waitedMs) : thrown;
           if (!error.hostKey || performance.now() >= endsAt) throw error;
+          const { closing } = this.#group;
+          const stop = signal ? AbortSignal.any([signal, closing]) : closing;
           const nextId = loginFailed
-            ? await login.idToRetry(error.hostKey, settings, endsAt, signal)
+            ? await login.idToRetry(error.hostKey, settings, endsAt, stop)
             : login.idWithout(error.hostKey);
-          signal?.throwIfAborted();
-          this.#group.closing.throwIfAborted();
+          stop.throwIfAborted();
           if (!nextId) throw error;
           const before = login;
           login = this.#enter(nextId, user);
