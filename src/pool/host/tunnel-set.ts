@@ -239,7 +239,7 @@ export class TunnelSet {
   #onWitness(member: Member, since: number): void {
     const { tunnel } = member;
     if (!tunnel.overdue) return;
-    const { timeoutMs, replacedMs = timeoutMs } = tunnel.settings.keepalive;
+    const { replacedMs } = tunnel.settings.keepalive;
     const graceMs = Math.min(performance.now() - since, replacedMs + tunnel.liveness.baseRttMs);
     const decide = (): void => {
       member.cancelInquiry = undefined;
@@ -275,7 +275,7 @@ export class TunnelSet {
 
   /** Only a prompt answer to a fresh ping counts. After a late one it asks again, since the whole link may have been down. */
   #loseIfOtherAnswers(overdue: SshTunnel, other: SshTunnel): void {
-    const { timeoutMs, replacedMs = timeoutMs } = overdue.settings.keepalive;
+    const { replacedMs } = overdue.settings.keepalive;
     other.testPing((rttMs) => {
       if (rttMs <= Math.max(replacedMs, this.#settings.hedgeMs)) loseIfOverdue(overdue);
       else if (overdue.overdue) this.#loseIfOtherAnswers(overdue, other);
