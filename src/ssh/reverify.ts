@@ -1,9 +1,11 @@
 // Judges an open tunnel by a host-key policy other than the one that it logged in under.
+import { onAbort } from '../core/abort.js';
+import { MAX_TIMER_MS } from '../core/check.js';
 import { detached } from '../core/context.js';
 import { hostError, TunnelError } from '../core/errors.js';
 import type { HostKey } from '../core/host-key.js';
 import { formatMs } from '../core/text.js';
-import type { Cancel } from '../core/time/clock.js';
+import { afterWallTime, type Cancel } from '../core/time/clock.js';
 import { orAbort, within } from '../core/time/deadline.js';
 import { objectionTo } from '../trust/host-keys/verdict.js';
 import type { Opened } from './channels/pending-opens.js';
@@ -43,18 +45,25 @@ function hopsOf(settings: HostSettings | undefined): HostSettings[] {
 }
 
 /** Whether the policies of these settings accept the key in another call's error, and say so within `ms`. */
-export function acceptsKey(
+export async function acceptsKey(
   key: HostKey,
   settings: HostSettings,
   ms: number,
   signal?: AbortSignal,
 ): Promise<boolean> {
   const keys = hopsOf(settings).map(({ name }) => (name === key.host ? key : undefined));
-  const limit = AbortSignal.any([AbortSignal.timeout(ms), ...(signal ? [signal] : [])]);
-  return orAbort(judge(keys, settings, limit), limit).then(
-    (objection) => !objection,
-    () => false,
-  );
+  // Node 20 may collect an `AbortSignal.timeout` that only an `AbortSignal.any` refers to, and that then never aborts.
+  const over = new AbortController();
+  const cancelTimer = afterWallTime(Math.min(ms, MAX_TIMER_MS), () => over.abort());
+  const unlink = onAbort(signal, () => over.abort(signal?.reason));
+  try {
+    return !(await orAbort(judge(keys, settings, over.signal), over.signal));
+  } catch {
+    return false;
+  } finally {
+    cancelTimer();
+    unlink();
+  }
 }
 
 async function judgeInTime(tunnel: SshTunnel, settings: HostSettings): Distrust {
