@@ -24,3 +24,28 @@ t.test("the wait for a policy's verdict on another call's key ends after a colle
   );
   t.strictSame(await script.ended(), { code: 0, stdout: 'false\n', stderr: '' });
 });
+
+t.test('a tunnel keeps none of the credentials that an auth function gave for its login', async (t) => {
+  const script = runScript(
+    sshd,
+    `
+    const given = [];
+    const auth = () => {
+      const password = () => 'never asked for';
+      given.push(new WeakRef(password));
+      return [login.auth, { password }].flat();
+    };
+    const tunnel = await connect(input.host, { ...login, auth, jump: [input.host] });
+    const pool = createPool({ ...login, auth, hosts: [input.host] });
+    await pool.host(input.host).exec('true');
+    const alive = () => given.filter((password) => password.deref()).length;
+    for (let tries = 0; tries < 50 && alive() > 0; tries++) {
+      await tunnel.ping();
+      gc();
+    }
+    console.log(given.length, alive());
+    await Promise.all([pool.close(), tunnel.close()]);`,
+    { host: sshd.address },
+  );
+  t.strictSame(await script.ended(), { code: 0, stdout: '3 0\n', stderr: '' });
+});

@@ -14,6 +14,7 @@ import { Addresses } from './addresses.js';
 import { LoginExchange } from '../userauth/login.js';
 import { turnOffHostDelay } from './no-delay.js';
 import { remoteOf } from '../remote.js';
+import type { Quoting } from '../transport/handshake.js';
 import { SshConnection } from '../transport/ssh-connection.js';
 import { hostKeyContextOf, type HostSettings, rekeyLimitsOf } from '../settings.js';
 import { type PoolResources, resourcesForJumps } from '../resources.js';
@@ -87,6 +88,7 @@ class Attempt {
   readonly #failure = new AbortController();
   readonly #signal = this.#failure.signal;
   readonly #phases: Phases;
+  readonly #quoting: Quoting;
   #address: string | undefined;
   #jump: SshTunnel | undefined;
   #login: LoginExchange | undefined;
@@ -96,6 +98,7 @@ class Attempt {
     this.#settings = settings;
     this.#options = options;
     this.#phases = new Phases(settings, this.#signal, options.phasesMs);
+    this.#quoting = quotingOf(settings, options);
   }
 
   async run(): Promise<SshTunnel> {
@@ -109,7 +112,7 @@ class Attempt {
     } catch (thrown) {
       const known = thrown instanceof TunnelError || this.#signal.aborted;
       this.#failure.abort(
-        known ? thrown : this.#phases.error('protocol', this.#quoteStream(thrown), { cause: thrown }),
+        known ? thrown : this.#phases.error('protocol', this.#quoting.streamError(thrown), { cause: thrown }),
       );
       log(signal?.aborted ? `${this.#settings.label}: attempt cancelled` : messageOf(this.#signal.reason));
       void this.#jump?.close();
@@ -135,8 +138,9 @@ class Attempt {
     const transport = underlay?.stream ?? (await detached(() => this.#reach()));
 
     this.#phases.enter('version');
-    const failed = (failure: Failure, pastVersion: boolean): void => {
+    const failed = (failure: Failure): void => {
       // The version line and a fatal packet may come in one read, before this function has moved on.
+      const { pastVersion } = connection.handshake;
       if (this.#phases.current === 'version' && pastVersion) this.#phases.current = 'handshake';
       this.#failure.abort(this.#explain(failure));
     };
@@ -146,6 +150,7 @@ class Attempt {
         new SshConnection({
           transport,
           algorithms,
+          quoting: this.#quoting,
           rekey,
           pacer: resources.pacer,
           failed,
@@ -153,8 +158,6 @@ class Attempt {
         }),
     );
     onAbort(this.#signal, () => connection.destroy());
-    connection.handshake.quoteStreamError = (cause) => this.#quoteStream(cause);
-    connection.handshake.quotesOtherService = !this.#settings.untrusted;
     const serverVersion = await this.#awaitVersion(connection.handshake.version);
     this.#phases.complete(serverVersion);
 
@@ -364,9 +367,12 @@ class Attempt {
   #quote(thrown: unknown): string {
     return quoteThrown(thrown, this.#settings.untrusted);
   }
+}
 
-  /** The stream of a caller's own dialer fails in that caller's words, before the login or after it. */
-  #quoteStream(thrown: unknown): string {
-    return this.#settings.via && !this.#options.underlay ? this.#quote(thrown) : messageOf(thrown);
-  }
+/** The stream of a caller's own dialer fails in that caller's words, before the login or after it. */
+function quotingOf({ via, untrusted }: HostSettings, { underlay }: AttemptOptions): Quoting {
+  return {
+    streamError: via && !underlay ? (thrown) => quoteThrown(thrown, untrusted) : messageOf,
+    otherService: !untrusted,
+  };
 }

@@ -1,4 +1,4 @@
-import { codeOf, messageOf } from '../../core/errors.js';
+import { codeOf } from '../../core/errors.js';
 import { printable } from '../../core/text.js';
 import type { HostKey } from '../../trust/host-keys/policy.js';
 import { hostKeyOf, keyTypeOf } from '../../trust/keys/public-key.js';
@@ -10,6 +10,14 @@ import { VersionLineReader } from './version-line.js';
 
 /** What sshd says in place of its version, under MaxStartups or PerSourcePenalties. */
 const TURNED_AWAY = /^(Exceeded MaxStartups|Not allowed at this time)/;
+
+/** How much of other people's words a message may show. */
+export interface Quoting {
+  /** What it says of an error of the connection's stream. */
+  streamError(thrown: unknown): string;
+  /** False if a stranger chose the address, which may be that of a service that answers only this machine. */
+  otherService: boolean;
+}
 
 /** The key that signed the first key exchange, and the way to log in once that key is trusted. */
 interface Secured {
@@ -28,14 +36,12 @@ export class Handshake {
   readonly secured = new Promise<Secured>((resolve) => (this.#reachSecured = resolve));
   /** Empty until it has come. */
   serverVersion = '';
-  /** What a message says of an error of the connection's stream. */
-  quoteStreamError: (cause: Error) => string = messageOf;
-  /** False if a stranger chose the address, which may be that of a service that answers only this machine. */
-  quotesOtherService = true;
   readonly #algorithms: Algorithms;
+  readonly #quoting: Quoting;
   readonly #greeting = new VersionLineReader();
 
-  constructor(algorithms: Algorithms) {
+  constructor(algorithms: Algorithms, quoting: Quoting) {
+    this.#quoting = quoting;
     this.#algorithms = algorithms;
   }
 
@@ -67,7 +73,7 @@ export class Handshake {
   explainHangUp(cause: Error | undefined): Failure {
     const said = this.pastVersion ? undefined : this.#greeting.otherText;
     if (said === undefined) {
-      const message = cause ? this.quoteStreamError(cause) : 'the host hung up';
+      const message = cause ? this.#quoting.streamError(cause) : 'the host hung up';
       // A database closes or resets the connection without a word when it reads our version line.
       const mayBeOther = !this.pastVersion && (!cause || codeOf(cause) === 'ECONNRESET');
       return { kind: 'hangup', message: mayBeOther ? `${message}. Is this the SSH port?` : message, cause };
@@ -77,7 +83,7 @@ export class Handshake {
       return { kind: 'hangup', message, cause };
     }
     const message = `it said "${said}" and hung up. Is this another service?`;
-    if (this.quotesOtherService) return { kind: 'protocol', message, cause };
+    if (this.#quoting.otherService) return { kind: 'protocol', message, cause };
     return {
       kind: 'protocol',
       message: 'it sent no SSH version line and hung up. Is this another service?',

@@ -26,7 +26,7 @@ import { Mux } from '../mux.js';
 import { Packets } from '../ssh2/packets.js';
 import type { UserauthService } from '../userauth/service.js';
 import type { Algorithms } from './algorithms.js';
-import { Handshake } from './handshake.js';
+import { Handshake, type Quoting } from './handshake.js';
 import { TransportReader } from './reader.js';
 import { type RekeyLimits, RekeySchedule } from './rekey-schedule.js';
 import { TransportWriter } from './writer.js';
@@ -42,10 +42,11 @@ const HELD_MESSAGES_PER_CHANNEL = 4;
 export interface SshConnectionOptions {
   transport: Duplex;
   algorithms: Algorithms;
+  quoting: Quoting;
   rekey: RekeyLimits;
   pacer: Pacer;
-  /** Hears of a failure that comes before `attach`. */
-  failed: (failure: Failure, pastVersion: boolean) => void;
+  /** Hears of a failure that comes before `attach`. It holds the attempt's credentials, so nothing may keep it longer. */
+  failed: (failure: Failure) => void;
   /** The tunnel that carries the transport, if any. It is closed once that is gone. */
   jump: { close(): Promise<void> } | undefined;
 }
@@ -69,16 +70,10 @@ export class SshConnection implements Connection {
   /** Set while `end` waits for a rekey. The host is still read then, but nobody hears of it. */
   #stopWaiting: (() => void) | undefined;
 
-  constructor({ transport, algorithms, rekey, pacer, failed, jump }: SshConnectionOptions) {
-    const handshake = (this.handshake = new Handshake(algorithms));
+  constructor({ transport, algorithms, quoting, rekey, pacer, failed, jump }: SshConnectionOptions) {
+    const handshake = (this.handshake = new Handshake(algorithms, quoting));
     this.#jump = jump;
-    this.#events = {
-      heard: ignore,
-      windowAdjusted: ignore,
-      drained: ignore,
-      incoming: ignore,
-      failed: (failure) => failed(failure, handshake.pastVersion),
-    };
+    this.#events = { heard: ignore, windowAdjusted: ignore, drained: ignore, incoming: ignore, failed };
     const rekeys = (this.#rekeys = new RekeySchedule(rekey, {
       start: () => this.#guarded(() => packets.keys.rekey(), undefined),
       overdue: (message) => this.#fail({ kind: 'hangup', message }),
