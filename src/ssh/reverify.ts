@@ -51,6 +51,7 @@ export async function acceptsKey(
   ms: number,
   signal?: AbortSignal,
 ): Promise<boolean> {
+  if (signal?.aborted) return false;
   const keys = hopsOf(settings).map(({ name }) => (name === key.host ? key : undefined));
   // Node 20 may collect an `AbortSignal.timeout` that only an `AbortSignal.any` refers to, and that then never aborts.
   const over = new AbortController();
