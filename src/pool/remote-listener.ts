@@ -1,4 +1,3 @@
-import pTimeout from 'p-timeout';
 import { onAbort } from '../core/abort.js';
 import { type Endpoint, formatAddress, parseListenAddress } from '../core/address.js';
 import { delayAfter } from '../core/time/backoff.js';
@@ -9,7 +8,7 @@ import { boundListener, type BoundListener, drainOf } from '../core/dialer.js';
 import { hostError, TunnelError } from '../core/errors.js';
 import { logger } from '../core/log.js';
 import { formatMs } from '../core/text.js';
-import { orAbort, sleep } from '../core/time/deadline.js';
+import { orAbort, sleep, waitAtMost } from '../core/time/deadline.js';
 import { AcceptedSockets } from '../ssh/channels/accepted-sockets.js';
 import type { Forward, OnIncoming } from '../ssh/channels/remote-forwards.js';
 import { distrustOf } from '../ssh/reverify.js';
@@ -213,8 +212,7 @@ export class RemoteListener {
    */
   async #awaitRelease(tunnel: SshTunnel): Promise<void> {
     this.#releasing++;
-    const released = Promise.race([tunnel.forwards.answered(), tunnel.closed]);
-    await pTimeout(released, { milliseconds: MAX_RETRY_MS, message: false });
+    await waitAtMost(MAX_RETRY_MS, Promise.race([tunnel.forwards.answered(), tunnel.closed]));
     this.#releasing--;
     this.#context.waiters.notify();
   }
