@@ -22,16 +22,16 @@ export interface Failure {
 
 export interface ChannelEvents {
   /** The chunk is borrowed for the time of the call. */
-  data(chunk: Buffer): void;
+  hostSent(chunk: Buffer): void;
   /** A second stream under the same window, which carries a command's stderr. */
-  extendedData(chunk: Buffer): void;
-  eof(): void;
+  hostSentStderr(chunk: Buffer): void;
+  hostEnded(): void;
   /** The host has widened its window, as it does for bytes that it has passed on. */
-  granted(bytes: number): void;
+  hostGranted(bytes: number): void;
   /** The host's window has room again, after a short write. */
-  room(): void;
-  /** The host closed the channel. `eof` came first. */
-  close(): void;
+  hostHasRoom(): void;
+  /** The host closed the channel. `hostEnded` came first. */
+  hostClosed(): void;
 }
 
 /** The requests of a session's channel (RFC 4254, section 6). */

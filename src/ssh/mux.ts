@@ -102,7 +102,7 @@ class MuxChannel implements RawChannel {
     }
     this.#hostWindowBytes -= taken;
     this.outbound.add(taken, this.#context.exchangingKeys());
-    if (taken < allowed) queueMicrotask(() => this.#events?.room());
+    if (taken < allowed) queueMicrotask(() => this.#events?.hostHasRoom());
     else if (taken < chunk.length) this.#awaitsRoom = true;
     return taken;
   }
@@ -147,11 +147,11 @@ class MuxChannel implements RawChannel {
   handle(type: number, fields: Reader): void {
     switch (type) {
       case MSG.CHANNEL_DATA:
-        this.#events?.data(this.#readData(fields));
+        this.#events?.hostSent(this.#readData(fields));
         break;
       case MSG.CHANNEL_EXTENDED_DATA:
         // Any other kind is dropped, but it has used up window too.
-        if (fields.uint32() === STDERR) this.#events?.extendedData(this.#readData(fields));
+        if (fields.uint32() === STDERR) this.#events?.hostSentStderr(this.#readData(fields));
         else this.grant(this.#readData(fields).length);
         break;
       case MSG.CHANNEL_WINDOW_ADJUST:
@@ -171,7 +171,7 @@ class MuxChannel implements RawChannel {
         this.#hostEnded();
         this.close();
         this.#closing?.delete(this);
-        this.#events?.close();
+        this.#events?.hostClosed();
     }
   }
 
@@ -188,10 +188,10 @@ class MuxChannel implements RawChannel {
   #hostGranted(bytes: number): void {
     this.#context.dataMoved(this.outbound.settle(bytes));
     this.#hostWindowBytes += bytes;
-    this.#events?.granted(bytes);
+    this.#events?.hostGranted(bytes);
     if (!this.#awaitsRoom) return;
     this.#awaitsRoom = false;
-    this.#events?.room();
+    this.#events?.hostHasRoom();
   }
 
   /**
@@ -217,7 +217,7 @@ class MuxChannel implements RawChannel {
   #hostEnded(): void {
     if (this.#gotEof) return;
     this.#gotEof = true;
-    this.#events?.eof();
+    this.#events?.hostEnded();
   }
 }
 

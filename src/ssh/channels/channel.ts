@@ -1,7 +1,7 @@
 import { ignore } from '../../core/callback.js';
 import { hostError, type TunnelError } from '../../core/errors.js';
 import type { ByteStream, ByteSink, TunnelNews } from '../../socket/byte-stream.js';
-import type { RawChannel, SessionRequests } from '../connection.js';
+import type { ChannelEvents, RawChannel, SessionRequests } from '../connection.js';
 import { type BulkMeter } from '../flow/bulk-meter.js';
 import type { SendScheduler, Upload } from '../flow/send-scheduler.js';
 import { type WindowLease } from '../flow/window-budget.js';
@@ -66,12 +66,12 @@ const NO_SINK: ByteSink = {
 /**
  * One SSH channel, with flow control in both directions, and a cut that is told apart from an end.
  *
- * - In: the mux calls `#receive`. A chunk waits in `#unread` until the sink (a TunnelSocket) wants it, and only then does
+ * - In: the mux calls `hostSent`. A chunk waits in `#unread` until the sink (a TunnelSocket) wants it, and only then does
  *   `#window` let the host send more.
  * - Out: `write` keeps the chunk and joins the scheduler's line. At each turn, `send` gives the mux a part of it.
  *   `#delivery` then follows those bytes until the host has passed them on.
  */
-export class Channel implements ByteStream, Upload {
+export class Channel implements ByteStream, ChannelEvents, Upload {
   /** Whether a drain, or the end of its tunnel, has cut off bytes that were written to it. */
   lostBytes = false;
   /** Whether it has received nothing since its last write. */
@@ -104,25 +104,7 @@ export class Channel implements ByteStream, Upload {
     this.#context = context;
     this.#delivery = new Delivery(context.scheduler);
     this.#window = new ReceiveWindow((bytes) => raw.grant(bytes), lease);
-    raw.listen({
-      data: (chunk) => (this.#onOutput ? this.#receiveOutput('stdout', chunk) : this.#receive(chunk)),
-      extendedData: (chunk) => this.#receiveOutput('stderr', chunk),
-      eof: () => {
-        if (this.#state.name !== 'open') return;
-        this.#eof = 'received';
-        // Its reader may well dial the next socket before it closes this one.
-        this.#countEnd();
-        // Extended data is not bound to end with the main stream.
-        if (!this.#onOutput) this.#window.end();
-        this.#feedSink();
-      },
-      granted: (bytes) => this.#delivery.granted(bytes),
-      room: () => this.#enqueue(),
-      close: () => {
-        this.cut();
-        this.#onHostClose?.splice(0).forEach((callback) => callback());
-      },
-    });
+    raw.listen(this);
   }
 
   get settings(): HostSettings {
@@ -226,7 +208,7 @@ export class Channel implements ByteStream, Upload {
     write.rest = write.rest.subarray(taken);
     if (taken > 0) this.#sink.progress();
     const { scheduler, nudge } = this.#context;
-    // Otherwise the host's window is full, and `room` brings it back.
+    // Otherwise the host's window is full, and `hostHasRoom` brings it back.
     if (taken === offered.length) this.#enqueue();
     else nudge?.blocked(scheduler.sentBytes);
   }
@@ -291,6 +273,45 @@ export class Channel implements ByteStream, Upload {
     if (this.#state.name !== 'flushing') return;
     this.#delivery.inDoubt = true;
     this.#watch();
+  }
+
+  hostSent(chunk: Buffer): void {
+    if (this.#onOutput) {
+      this.#receiveOutput('stdout', chunk);
+      return;
+    }
+    this.#delivery.targetAnswered();
+    if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return;
+    this.#delivery.inDoubt = false;
+    this.#unread.push(chunk);
+    this.#feedSink();
+  }
+
+  hostSentStderr(chunk: Buffer): void {
+    this.#receiveOutput('stderr', chunk);
+  }
+
+  hostEnded(): void {
+    if (this.#state.name !== 'open') return;
+    this.#eof = 'received';
+    // Its reader may well dial the next socket before it closes this one.
+    this.#countEnd();
+    // Stderr is not bound to end with the main stream.
+    if (!this.#onOutput) this.#window.end();
+    this.#feedSink();
+  }
+
+  hostGranted(bytes: number): void {
+    this.#delivery.granted(bytes);
+  }
+
+  hostHasRoom(): void {
+    this.#enqueue();
+  }
+
+  hostClosed(): void {
+    this.cut();
+    this.#onHostClose?.splice(0).forEach((callback) => callback());
   }
 
   /** The host closed the channel or, with an error, the tunnel is gone. */
@@ -445,14 +466,6 @@ export class Channel implements ByteStream, Upload {
       if (this.#onOutput) this.#onOutput(name, chunk);
       else this.consumed(chunk.length);
     }
-  }
-
-  #receive(chunk: Buffer): void {
-    this.#delivery.targetAnswered();
-    if (this.#eof !== 'no' || chunk.length === 0 || !this.#admit(chunk)) return;
-    this.#delivery.inDoubt = false;
-    this.#unread.push(chunk);
-    this.#feedSink();
   }
 
   #feedSink(): void {

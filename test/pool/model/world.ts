@@ -77,7 +77,9 @@ class MemoryConnection {
         // A target answers each write with one byte, unless it only reads.
         write: (chunk) => {
           if (port === PORTS.reading) return chunk.length;
-          this.#send(() => (events.data(Buffer.from(chunk.subarray(0, 1))), events.granted(chunk.length)));
+          this.#send(
+            () => (events.hostSent(Buffer.from(chunk.subarray(0, 1))), events.hostGranted(chunk.length)),
+          );
           return chunk.length;
         },
         grant() {},
@@ -87,7 +89,7 @@ class MemoryConnection {
           this.#descriptors--;
           this.closedChannelAt = Date.now();
           this.channels.delete(channel);
-          this.#send(() => events.close());
+          this.#send(() => events.hostClosed());
         },
       };
       this.channels.add(channel);
