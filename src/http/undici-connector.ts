@@ -102,7 +102,7 @@ export function originOpener(dialer: Dialer, tls: TlsOptions | undefined): Open 
 /**
  * For an undici Agent of your own: `new Agent({ connect: undiciConnector(pool) })`. Prefer `createDispatcher`, in
  * tunnelpool/undici. To offer HTTP/2, pass `ALPNProtocols: ['h2', 'http/1.1']`.
- * It resumes the TLS sessions of the last `maxCachedSessions` targets: 100 by default, and none with 0.
+ * It resumes the TLS sessions of the last `maxCachedSessions` targets: 100 by default, and none with 0. Only `dialMs` bounds its dial.
  */
 export function undiciConnector(
   dialer: Dialer,

@@ -11,9 +11,15 @@ export interface PoolOptions extends TunnelOptions {
   hosts: Host[];
   /** Lets sockets, commands and listeners outlive their connection. It runs a Python program on the host. Default: false. */
   resume?: Resume;
-  /** Defaults: 250 ms, 30 s, 2, 0.2 and 10 s. */
+  /**
+   * Defaults: 250 ms, 30 s, 2, 0.2 and 10 s. While a dial waits for an unreachable host, attempts are at most 7 s apart,
+   * unless you set `initialMs`, `maxMs` or `factor`.
+   */
   backoff?: { initialMs?: number; maxMs?: number; factor?: number; jitter?: number; resetAfterMs?: number };
-  /** Defaults: 60 s, 5 s and 3 failures in a row. */
+  /**
+   * Defaults: 60 s, 5 s and 3 failures in a row. A probe's sockets are closed after it. One that was only stuck behind other
+   * traffic does not count.
+   */
   healthCheck?: {
     probe: Probe;
     intervalMs?: number;
@@ -22,7 +28,7 @@ export interface PoolOptions extends TunnelOptions {
     /** No host is evicted while this many or fewer are ready. Default: 0. */
     minReady?: number;
   };
-  /** The names of the hosts that may carry a dial, best first. */
+  /** The names of the hosts that may carry a dial, best first. It must not modify `hosts`. */
   route?: (to: { host: string; port: number } | { path: string }, hosts: readonly HostStatus[]) => string[];
   /** How many tunnels each host has. It opens another when all that it has are full or carry bulk traffic. */
   tunnels?: {
@@ -40,7 +46,7 @@ export interface PoolOptions extends TunnelOptions {
   limits?: WindowLimits & {
     /** Default: 4,096. Further dials go to another host, or wait. */
     socketsPerHost?: number;
-    /** Default: 10,000. Further dials fail as `overloaded`. */
+    /** Default: 10,000. Past it, the dials for the most backed-up hosts fail as `overloaded`. */
     waitingDials?: number;
   };
 }
@@ -87,9 +93,12 @@ export interface PoolEmitter extends EventEmitter {
 export interface TunnelPool extends PoolEmitter, Dialer, AsyncDisposable {
   /** With `hosts`, only the hosts of these names may carry it. */
   dial(to: Address, options?: DialOptions & { hosts?: string[] }): Promise<TunnelSocket>;
-  /** One host by its name. This outlives reconnects, and so do its listeners. */
+  /** One host by its name. This outlives reconnects, and so do its listeners. An unknown name's calls fail with `no-host`. */
   host(name: string): Remote;
-  /** Adds the new, drains the gone, and leaves the rest alone. */
+  /**
+   * Adds new hosts and drains missing ones, matched by name. It replaces a host whose address, user or jump host has changed,
+   * and drains the tunnels that a new `hostKeys` refuses. It throws after `close`.
+   */
   update(hosts: Host[]): void;
   /**
    * Logs in to a host anew, and then drains its older tunnels. If the login fails, this rejects and they stay, unless

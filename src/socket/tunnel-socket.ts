@@ -39,7 +39,10 @@ type State =
   | { name: 'failing'; stream: ByteStream }
   | { name: 'closed' };
 
-/** One byte stream to a target, which stands in for `net.Socket`. Its owner listens for `error`. */
+/**
+ * One byte stream to a target, which stands in for `net.Socket`. Its owner listens for `error`. Unlike there, a bad port is
+ * an `error` event, an abort gives the signal's reason, and a `data` listener that throws destroys only its socket.
+ */
 export class TunnelSocket extends Duplex {
   /** The name of the host that carries it, once it is connected. */
   via: string | undefined;

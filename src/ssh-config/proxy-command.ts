@@ -8,7 +8,8 @@ import { expandCommand } from './tokens.js';
 
 /**
  * A dialer that runs a shell command for each dial, and speaks over its stdin and stdout. `%h` and `%p`
- * are the host and port, and `%%` is a percent sign. The command ends when its socket does.
+ * are the host and port, and `%%` is a percent sign. It refuses values that a shell could misread. Without /bin/sh, the
+ * command must be plain words. When its socket or this process ends, it gets SIGTERM, and SIGKILL 3 s later.
  */
 export function proxyCommand(command: string): Dialer {
   const template = checkString('the command', command);

@@ -23,7 +23,12 @@ const log = logger('ssh-config');
 const CALLBACKS = ['askPassphrase', 'askPrompt', 'onWarning', 'readSettings'] as const;
 const MAX_JUMPS = 16;
 
-/** The host that `ssh destination` would reach, logged in to and verified as ssh would. */
+/**
+ * The host that `ssh destination` would reach, logged in to and verified as ssh would. ssh needs an account for this uid.
+ *
+ * A `jump` of your own inherits neither `HostKeyAlias`, `AddressFamily`, `BindAddress` nor additions to
+ * `CASignatureAlgorithms`, and is accepted as new only if a file can record it. A host with a ProxyCommand takes no `jump`.
+ */
 export function resolveHost(destination: string, options?: ResolveHostOptions): Promise<HostOptions> {
   return resolveHostIn({}, destination, options);
 }

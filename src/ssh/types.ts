@@ -44,7 +44,10 @@ export interface TunnelOptions {
    * none, the attempt fails with `config`, and nothing was sent. `isPublicAddress` fits here.
    */
   allowAddress?(address: string): boolean;
-  /** Each list replaces the default one, best first. */
+  /**
+   * Each list replaces the default one, best first. `mlkem768x25519-sha256` is preferred, and needs OpenSSH 9.9. There is no
+   * `sntrup761x25519`, and group exchange needs a prime of 2,048 to 8,192 bits.
+   */
   algorithms?: { kex?: string[]; cipher?: string[]; hostKey?: string[]; mac?: string[] };
   deadlines?: {
     /** Default: 10 s. */
@@ -96,7 +99,7 @@ export interface TunnelOptions {
 }
 
 export interface WindowLimits {
-  /** The largest receive window of one socket. Default: 16 MiB. */
+  /** The largest receive window of one socket. Default: 16 MiB, and 64 KiB at least. */
   windowBytes?: number;
   /** How much all sockets together may grow past the windows that they opened with. Default: 256 MiB. */
   totalWindowBytes?: number;
@@ -111,13 +114,13 @@ export interface ConnectOptions extends TunnelOptions {
 export interface SpawnOptions {
   /** Gives the command up, whether it waits or runs. */
   signal?: AbortSignal;
-  /** From the call to the command's end. Without it, a command that has started has no deadline. */
+  /** From the call to the command's end. Without it, a command waits `dialMs` for its turn, and then has no deadline. */
   timeoutMs?: number;
 }
 
 export interface ExecOptions extends SpawnOptions {
   stdin?: string | Buffer;
-  /** The most bytes of stdout, and of stderr. Default: 16 MiB. */
+  /** The most bytes of stdout, and of stderr. Default: 16 MiB, and 500 MiB at most. */
   maxBuffer?: number;
 }
 
@@ -125,7 +128,7 @@ export interface ExecResult<Output = string> {
   stdout: Output;
   stderr: Output;
   exitCode: number | null;
-  /** Such as `SIGKILL`. */
+  /** Such as `SIGKILL`, or `SIGUNKNOWN` if the host does not name it. */
   signal: string | null;
 }
 
@@ -147,11 +150,18 @@ export interface Remote extends Dialer {
   dial(to: Address, options?: DialOptions): Promise<TunnelSocket>;
   /** Runs a command, and gives its output as bytes. */
   exec(command: string, options: ExecOptions & { encoding: 'buffer' }): Promise<ExecResult<Buffer>>;
-  /** Runs a command in the user's shell on the host. An exit code other than 0 is no rejection. */
+  /**
+   * Runs a command of up to 32,000 bytes (9,000 on Dropbear) in the user's shell on the host. An exit code other than 0 is no
+   * rejection. Bytes of stderr that are not UTF-8 are replaced.
+   */
   exec(command: string, options?: ExecOptions & { encoding?: 'utf8' }): Promise<ExecResult>;
   /** Starts a command in the user's shell on the host, and gives its streams. */
   spawn(command: string, options?: SpawnOptions): Promise<RemoteCommand>;
-  /** Has the host listen, like `ssh -R`. A bare port binds loopback, and port 0 takes a free one. */
+  /**
+   * Has the host listen, like `ssh -R`. A bare port binds loopback, and port 0 takes a free one. At a unix path, the newest
+   * listener gets the connections. A tunnel carries at most 4,096 accepted sockets, and a listener refuses more while those
+   * that have ended hold 64 MiB unread.
+   */
   listen(at: Address | number, onSocket: (socket: TunnelSocket) => void): Promise<BoundListener>;
 }
 

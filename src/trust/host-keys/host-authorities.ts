@@ -25,7 +25,10 @@ function readAuthority(name: string, value: unknown): Buffer {
   return blob;
 }
 
-/** Trusts a host that shows a valid certificate for its name from one of these. Each is a public key's line. */
+/**
+ * Trusts a host that shows a valid certificate for its name from one of these. Each is a public key's line. A certificate
+ * with no principals, or signed by DSA, WebAuthn or SHA-1, is refused.
+ */
 export function hostAuthorities(keys: string[]): HostKeyPolicy {
   const name = 'hostAuthorities: keys';
   const authorities = checkArray(name, keys, readAuthority);

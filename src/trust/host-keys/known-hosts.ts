@@ -255,7 +255,11 @@ class HostRecords {
   }
 }
 
-/** Trusts the hosts that ssh would, by its known_hosts files. An edit counts from the next attempt. */
+/**
+ * Trusts the hosts that ssh would, by its known_hosts files. An edit counts from the next attempt. A host that is on record
+ * only with a type of key that we do not know, such as ML-DSA, is refused until another is recorded. `acceptNew` also
+ * refuses a key that is `@revoked` for the host's name without its port.
+ */
 export function knownHosts(options?: KnownHostsOptions): HostKeyPolicy {
   return knownHostsUnder(USUAL_RULES, options);
 }
