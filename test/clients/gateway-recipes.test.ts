@@ -1,7 +1,7 @@
 // Runs the code of docs/gateway.md as it stands on the page, and the files that it links to.
 import { once } from 'node:events';
 import dns from 'node:dns/promises';
-import { isIP } from 'node:net';
+import { connect, isIP } from 'node:net';
 import { join } from 'node:path';
 import tls from 'node:tls';
 import t from 'tap';
@@ -16,8 +16,8 @@ import { startRelay } from '../fixtures/relay.js';
 import { NEVER_MS, own, poolOf, statesOf } from '../fixtures/scene.js';
 import { fileWith } from '../fixtures/ssh-client.js';
 import { startSshd } from '../fixtures/sshd.js';
-import { roundTrip, startEcho } from '../fixtures/targets.js';
-import { until, within } from '../fixtures/waits.js';
+import { readText, roundTrip, startEcho } from '../fixtures/targets.js';
+import { rejection, until, within } from '../fixtures/waits.js';
 
 const folder = saveBlocks(t, 'docs/gateway.md');
 const { createApp } = await import(join(folder, 'fastify.js'));
@@ -37,20 +37,46 @@ testGateway(t, sshd, async (t, { bastions, upstream, timeoutMs, waitMs, authorit
 
 testOnUnixSocket(t, sshd, async (_t, pool, upstream) => createGateway(pool, upstream));
 
-t.test('the short Fastify recipe uses the tunnel, and tells a client nothing of an outage', async (t) => {
-  const { ask, webSocket, relays } = await gatewayScene(t, sshd, async (t, { bastions, upstream }) => {
-    const pool = poolOf(t, sshd, { hosts: bastions, deadlines: { waitMs: 100 } });
+const shortRecipe = (t, waitMs) =>
+  gatewayScene(t, sshd, async (t, { bastions, upstream }) => {
+    const pool = poolOf(t, sshd, { hosts: bastions, deadlines: { waitMs } });
     await pool.ready({ count: 2 });
     const app = await createApp(pool, upstream);
     t.teardown(() => app.close());
     return { url: await app.listen({ host: '127.0.0.1', port: 0 }) };
   });
-  await until(async () => (await ask('/')).status === 200);
+
+t.test('the short Fastify recipe uses the tunnel, and tells a client nothing of an outage', async (t) => {
+  const { ask, webSocket, relays, serving } = await shortRecipe(t, 100);
+  await serving();
 
   await Promise.all(relays.map((relay) => relay.close()));
+  t.strictSame(await ask('/'), { status: 503, body: '' });
+  const [code, reason] = await within(once(webSocket(), 'close'), 'the WebSocket to close');
+  t.strictSame([code, String(reason)], [1011, '']);
+});
+
+t.test('the short Fastify recipe passes nothing that is cut as whole', async (t) => {
+  const { gateway, upstream, send, ask, nextHeld, cut, serving } = await shortRecipe(t, NEVER_MS);
+  const answer = send('/hold').then(
+    (response) => [response.resume().statusCode, response.headers.etag].join(),
+    (error) => error.code,
+  );
+  (await nextHeld()).socket.end('HTTP/1.1 200 OK\r\nETag: "a"\r\nContent-Length: 100\r\n\r\n');
+  t.match(await answer, /^(502,|ECONNRESET)$/, "a 502 has none of the upstream's headers");
+
+  const client = connect(Number(new URL(gateway.url).port), '127.0.0.1');
+  client.write('POST /hold HTTP/1.0\r\nContent-Length: 0\r\n\r\n');
+  let received = '';
+  const outcome = rejection(readText(client.on('data', (chunk) => (received += String(chunk)))));
+  (await nextHeld()).write('part');
+  await until(() => received.endsWith('part'));
+  cut();
+  t.match(await outcome, { code: 'ECONNRESET' }, 'an HTTP/1.0 client is reset');
+
+  await serving();
+  await upstream.close();
   t.strictSame(await ask('/'), { status: 502, body: '' });
-  const [, reason] = await within(once(webSocket(), 'close'), 'the WebSocket to close');
-  t.equal(String(reason), '');
 });
 
 t.test("a pool follows a name's addresses", async (t) => {

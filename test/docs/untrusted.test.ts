@@ -34,5 +34,7 @@ t.test('the form takes a customer on, and tells a changed host key from a new on
     warning: /impersonating/,
   });
   t.has(await test({ ...form, host: '' }), { reason: 'config', field: 'host' });
-  await t.rejects(test({ ...form, hostKey: 'junk' }), { reason: 'config' });
+  t.has(await test({ ...form, hostKey: stored, db: undefined }), { reason: 'config', field: 'target' });
+  for (const hostKey of ['junk', ' '])
+    t.has(await test({ ...form, hostKey }), { reason: 'config', field: 'hostKey' });
 });

@@ -240,7 +240,7 @@ t.test('carriers obey the backoff', async (t) => {
   await echoed(socket);
   relay.reset();
   await nextEvent(pool, 'pause', { paused: true });
-  await fails(t, pool.dial(echo.address, { timeoutMs: 500 }), { reason: 'no-host' });
+  await fails(t, pool.dial(echo.address, { timeoutMs: 500 }), { reason: 'no-host' }, /is paused/);
   t.same([relay.connections.length, pool.status()[0].paused], [2, 1]);
 });
 

@@ -10,7 +10,9 @@ const NAMED_HOSTS = 20;
 function errorOf(host: Host): TunnelError | undefined {
   if (host.state !== 'ready') return host.lastError;
   if (!host.tunnel?.silent) return undefined;
-  const message = 'its tunnel has gone silent, and a new one is not up';
+  const message = host.tunnel.paused
+    ? 'its tunnel is paused until a new connection is up'
+    : 'its tunnel has gone silent, and a new one is not up';
   return hostError(host, 'lost', message, { phase: 'channel', cause: host.lastError });
 }
 

@@ -96,9 +96,11 @@ export class LoginExchange {
   get summary(): string {
     const tried = this.#tried.length > 0 ? `Tried ${this.#tried.join('; ')}` : 'There was nothing to try';
     const accepted = this.#accepted
-      ? `. The host accepts ${clip(this.#accepted.join(', ')) || 'nothing'}`
+      ? `. The host asks for ${clip(this.#accepted.join(' or ')) || 'no method'}`
       : '';
-    return tried + accepted;
+    const isRefused = this.#refusals > 0 && this.#factors === 0;
+    const cure = isRefused ? '. Check the user name, and that the credential is authorized for it' : '';
+    return tried + accepted + cure;
   }
 
   /** Ends with whether the host let us in. */

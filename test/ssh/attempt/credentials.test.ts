@@ -129,7 +129,7 @@ t.test('calls an auth function for every attempt, and decrypts its key once for 
 t.test('an auth function may give nothing, and the error says what the host accepts', async (t) => {
   t.match(await refusal(sshd, { auth: () => [] }), {
     reason: 'auth',
-    message: /accepts publickey, password/,
+    message: /asks for publickey or password$/,
   });
 });
 

@@ -41,7 +41,7 @@ t.test('names a refused key by its fingerprint, and says what the host accepts',
     retryable: false,
     message: key.fingerprint,
   });
-  t.match(error.message, 'publickey');
+  t.match(error.message, /asks for publickey.*\. Check the user name/);
 });
 
 t.test('refuses a bad key as a bad option', async (t) => {
