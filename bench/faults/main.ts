@@ -1,4 +1,4 @@
-// npm run bench:faults
+// npm run bench:faults, which takes about 7 minutes.
 import { spawnSync } from 'node:child_process';
 import { publish, versionOf } from '../report/publish.js';
 import { verdictTable } from '../report/tables.js';

@@ -1,4 +1,4 @@
-// npm run bench:resilience
+// npm run bench:resilience, which takes about 8 minutes.
 import { publish } from '../report/publish.js';
 import { duration } from '../report/statistics.js';
 import { measuredOutline, verdictTable } from '../report/tables.js';

@@ -1,5 +1,6 @@
-// SIGHUP, away from a terminal: read ssh's configuration and the keys again, and log in anew. It cuts no connection,
-// and a destination that works is not given up for one that does not.
+// SIGHUP, away from a terminal: read ssh's configuration and the keys again, and log in anew. A destination that works
+// is not given up for one that does not. It cuts no connection, but on a tunnel whose host key is now refused. A -R stays on
+// its old login: if the destination's address, user or jump host changes, it closes briefly and moves.
 import { messageOf, TunnelError } from '../core/errors.js';
 import type { HostOptions } from '../index.js';
 import { checkOwnHost } from '../pool/check.js';

@@ -31,8 +31,8 @@ export interface Dialer {
 export interface CloseOptions {
   /**
    * How long open sockets may take to end before they are cut. Without it they have 5 s, and what they have written by
-   * then is awaited for as long as the host keeps taking it. With it, the host has only half a second more, which on a slow
-   * link may not deliver a command's signal. It may be 0.
+   * then is awaited for as long as the host keeps taking it. With it, the host has only half a second and three round trips more, which on
+   * a slow link may not deliver a command's signal. It may be 0.
    */
   drainMs?: number;
 }

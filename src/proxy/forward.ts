@@ -32,7 +32,10 @@ function checkForward(caller: string, options: unknown): { at: Endpoint; to: End
   };
 }
 
-/** Like `ssh -L`: listens here, and dials `to` for each client. The port stays bound while tunnels come and go. */
+/**
+ * Like `ssh -L`: listens here, and dials `to` for each client. The port stays bound while tunnels come and go. Only the
+ * pool's `limits` bound the number of clients.
+ */
 export async function forwardLocal<At extends Address | number>(
   dialer: Dialer,
   options: ForwardOptions & { listen: At },

@@ -82,8 +82,8 @@ class Origins {
  * requests. Unless `replay` is false, it sends a GET, HEAD or OPTIONS request again, twice at most, when its tunnel falls
  * silent or is lost before any of the response has come. It needs undici 7 or later.
  *
- * The first answer wins. Other requests move only while none of them is written. Draining and silent sockets do not count
- * towards `connections`, and upgrades use HTTP/1.1. A request's `servername`, or else its Host header, overrides `tls.servername`.
+ * The first answer wins. Any other request changes tunnel only before it is written. Draining and silent sockets do not
+ * count towards `connections`, and upgrades use HTTP/1.1. A request's `servername`, or else its Host header, overrides `tls.servername`.
  */
 export function createDispatcher(
   dialer: Dialer,

@@ -24,6 +24,7 @@ Connection:
   -J host[,host]...           jump hosts
   -F file                     ssh's configuration file
   -o Key=Value                an option of ssh_config(5)
+  -P tag                      a tag for the configuration's Match
   -b address                  the local address to connect from
   -c ciphers, -m macs         as in ssh
   -4, -6                      IPv4 or IPv6 only
@@ -37,9 +38,10 @@ Other:
   -f                          go to the background after the first attempt to log in
   -E file                     append the log to this file
   --status [addr:]port        serve /healthz, /readyz and /metrics
-  --probe host:port           /readyz also needs a connection to this target
+  --probe host:port           /readyz also needs a connection to this target; may be repeated
   --drain SECONDS             how long open connections have at a stop (5)
-  --log-format text|json      json: one object on each line of the log
+  --log-format text|json      json: one object on each line of the log, whose level is
+                              debug, info, warn, error or fatal
   -q                          print only refusals, and the error that ends the command
   -v, -vv                     print every attempt and dial; add the debug log
   -h, --help, -V, --version

@@ -4,7 +4,10 @@ export type Credential =
   | { privateKey: string | Buffer; passphrase?: string; certificate?: string | Buffer }
   /** `publicKeys`, lines of .pub or -cert.pub files, limits what is offered to these, in this order. */
   | { agent: string; publicKeys?: string[] }
-  /** A function is called only if the host takes a password, and has `deadlines.promptMs`. */
+  /**
+   * A function is called only if the host takes a password, and has `deadlines.promptMs`. What it or a prompt throws is
+   * retryable as for an `auth` function, until the host has refused a credential.
+   */
   | { password: string | (() => string | Promise<string>) }
   /** The first prompt of a round has the round's `name` and `instructions`, if the host sent any. */
   | {

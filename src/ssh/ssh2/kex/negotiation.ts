@@ -1,6 +1,6 @@
 // Chooses the algorithms (RFC 4253, section 7.1). ssh2 refuses names that it does not know, so it is shown a KEXINIT
 // that also has our choice under the name of the nearest thing that it has. No name is taken out, since ssh2 looks there
-// for markers.
+// for markers. The exchange hash covers the host's real messages, so a mistake here fails the signature.
 import { encode, Reader } from '../../../core/encoding.js';
 import { clip } from '../../../core/text.js';
 import { withoutCertificate } from '../../../trust/keys/certificate.js';
