@@ -28,3 +28,25 @@ export function onAbort(signal: AbortSignal | undefined, callback: () => void): 
     signal.removeEventListener('abort', listener);
   };
 }
+
+/**
+ * Runs work under a signal that aborts when either of these does. Unlike `AbortSignal.any` on Node 20, it leaves no record
+ * on them, which would pile up on one that is long-lived.
+ */
+export async function underEither<T>(
+  own: AbortSignal,
+  callers: AbortSignal | undefined,
+  work: (signal: AbortSignal) => Promise<T>,
+): Promise<T> {
+  const either = new AbortController();
+  const unlinks = [own, callers].map((signal) => {
+    const follow = (): void => either.abort(signal?.reason);
+    if (signal?.aborted) follow();
+    return onAbort(signal, follow);
+  });
+  try {
+    return await work(either.signal);
+  } finally {
+    for (const unlink of unlinks) unlink();
+  }
+}

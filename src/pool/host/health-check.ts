@@ -1,4 +1,4 @@
-import { onAbort } from '../../core/abort.js';
+import { onAbort, underEither } from '../../core/abort.js';
 import { ignore } from '../../core/callback.js';
 import { type Cancel } from '../../core/time/clock.js';
 import { sleep, within } from '../../core/time/deadline.js';
@@ -22,8 +22,10 @@ function probeDialer(tunnel: SshTunnel, ended: AbortSignal): Dialer {
   return {
     async dial(to, options) {
       const checked = checkDialOptions(options);
-      const signal = checked.signal ? AbortSignal.any([ended, checked.signal]) : ended;
-      const socket = (await dialStream(remote, to, { ...checked, signal })).unref();
+      const socket = await underEither(ended, checked.signal, (signal) =>
+        dialStream(remote, to, { ...checked, signal }),
+      );
+      socket.unref();
       if (ended.aborted) socket.destroy();
       else onAbort(ended, () => socket.destroy());
       return socket;

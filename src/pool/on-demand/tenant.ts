@@ -1,4 +1,4 @@
-import { onAbort } from '../../core/abort.js';
+import { onAbort, underEither } from '../../core/abort.js';
 import { type BoundListener, boundListener, type DrainLimit, ENDLESS_DRAIN } from '../../core/dialer.js';
 import { hostError, TunnelError } from '../../core/errors.js';
 import type { HostKey } from '../../core/host-key.js';
@@ -221,13 +221,14 @@ export class Tenant {
           const loginFailed = thrown.reason === 'no-host';
           const waitedMs = Math.min(deadlineMs, settings.deadlines.waitMs ?? Infinity);
           const error = loginFailed ? this.#explainNoHost(login, earlierError, waitedMs) : thrown;
-          if (!error.hostKey || performance.now() >= endsAt) throw error;
+          const { hostKey } = error;
+          if (!hostKey || performance.now() >= endsAt) throw error;
           const { closing } = this.#group;
-          const stop = signal ? AbortSignal.any([signal, closing]) : closing;
           const nextId = loginFailed
-            ? await login.idToRetry(error.hostKey, settings, endsAt, stop)
-            : login.idWithout(error.hostKey);
-          stop.throwIfAborted();
+            ? await underEither(closing, signal, (stop) => login.idToRetry(hostKey, settings, endsAt, stop))
+            : login.idWithout(hostKey);
+          signal?.throwIfAborted();
+          closing.throwIfAborted();
           if (!nextId) throw error;
           const before = login;
           login = this.#enter(nextId, user);
