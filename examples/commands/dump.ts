@@ -12,7 +12,8 @@ import type { Remote } from 'tunnelpool';
 export async function dump(host: Remote, command: string, file: string): Promise<void> {
   const { stdin, stdout, stderr, exited } = await host.spawn(command);
   stdin.end();
-  stderr.pipe(process.stderr);
+  // With `pipe`, each command that is cut would leave its listeners on process.stderr.
+  stderr.on('data', (chunk: Buffer) => process.stderr.write(chunk));
   await pipeline(stdout, createWriteStream(`${file}.part`));
   const { exitCode, signal } = await exited;
   if (exitCode !== 0) throw new Error(`The dump ended with ${String(signal ?? exitCode)}`);

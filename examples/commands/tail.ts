@@ -14,7 +14,8 @@ const quote = (path: string): string => `'${path.replaceAll("'", `'\\''`)}'`;
 export async function* tail(host: Remote, file: string, signal?: AbortSignal): AsyncGenerator<string> {
   try {
     const { stdout, stderr } = await host.spawn(`tail -n 10 -F -- ${quote(file)}`, { signal });
-    stderr.pipe(process.stderr);
+    // With `pipe`, each command that is cut would leave its listeners on process.stderr.
+    stderr.on('data', (chunk: Buffer) => process.stderr.write(chunk));
     try {
       yield* createInterface({ input: stdout });
     } finally {

@@ -7,6 +7,7 @@ import { text } from 'node:stream/consumers';
 import { transformSync } from 'esbuild';
 import t from 'tap';
 import { download, upload } from '../../examples/commands/copy.js';
+import { dump } from '../../examples/commands/dump.js';
 import { tail } from '../../examples/commands/tail.js';
 import { killTree, spawnOwned, tempDir } from '../fixtures/processes.js';
 import { startRelay } from '../fixtures/relay.js';
@@ -62,19 +63,19 @@ function run(t, file) {
 t.test('a dump gets its name only if it is whole', async (t) => {
   const [source, saved] = [join(onHost, 'dump'), join(project, 'app.dump')];
   writeFileSync(source, bytes);
-  const dump = (line) =>
+  const dumpOf = (line) =>
     run(t, program('dump', `await dump(host, ${JSON.stringify(line)}, 'app.dump');`)).ended;
 
-  const cut = dump(`cat ${source}; exec sleep 10`);
+  const cut = dumpOf(`cat ${source}; exec sleep 10`);
   await until(() => existsSync(`${saved}.part`));
   relay.reset();
   t.match(await cut, { code: 1, stderr: /the tunnel was lost/ });
-  t.match(await dump('echo no such database >&2; exit 2'), {
+  t.match(await dumpOf('echo no such database >&2; exit 2'), {
     code: 1,
     stderr: /no such database.*ended with 2/s,
   });
   t.notOk(existsSync(saved));
-  t.strictSame(await dump(`cat ${source}`), { code: 0, stderr: '' });
+  t.strictSame(await dumpOf(`cat ${source}`), { code: 0, stderr: '' });
   t.ok(readFileSync(saved).equals(bytes));
 });
 
@@ -113,6 +114,24 @@ t.test('leaving the loop ends a tail', async (t) => {
     break;
   }
   await t.resolves(within(Promise.allSettled([command.exited]), 'the command to end'));
+});
+
+t.test('a tail or a dump that is cut leaves no listener on stderr', async (t) => {
+  const log = join(onHost, 'cut.log');
+  writeFileSync(log, 'line\n');
+  const listeners = () => process.stderr.listenerCount('unpipe');
+  const before = listeners();
+  const calls = [
+    (host) => text(tail(host, log)),
+    (host) => dump(host, 'exec sleep 10', join(project, 'cut.dump')),
+  ];
+  for (const call of calls) {
+    const tunnel = await tunnelTo(t, sshd, { address: relay.address });
+    const spawn = (...args) => tunnel.spawn(...args).finally(() => relay.reset());
+    await t.rejects(call({ spawn }), { reason: 'lost' });
+    t.equal(listeners(), before);
+  }
+  appendFileSync(log, 'last\n');
 });
 
 t.test('a file is copied both ways, and a copy that fails never gets its name', async (t) => {
