@@ -45,7 +45,8 @@ t.test('a tunnel keeps none of the credentials that an auth function gave for it
       return [login.auth, { password }].flat();
     };
     const tunnel = await connect(input.host, { ...login, auth, jump: [input.host] });
-    const pool = createPool({ ...login, auth, hosts: [input.host] });
+    // Otherwise a host that is slow for a moment would be logged in to once more.
+    const pool = createPool({ ...login, auth, hosts: [input.host], hedgeMs: ${NEVER_MS} });
     await pool.host(input.host).exec('true');
     const alive = () => given.filter((password) => password.deref()).length;
     for (let tries = 0; tries < 50 && alive() > 0; tries++) {
