@@ -1,4 +1,5 @@
 import { type ClientHttp2Session, connect } from 'node:http2';
+import { isIP } from 'node:net';
 import { type ConnectionOptions, connect as connectTls } from 'node:tls';
 import { createSocket, type Dialer } from 'tunnelpool';
 
@@ -7,10 +8,12 @@ export function connectHttp2(dialer: Dialer, origin: string, tls?: ConnectionOpt
   const session: ClientHttp2Session = connect(origin, {
     createConnection: ({ protocol, hostname, port }) => {
       const isSecure = protocol === 'https:';
-      const socket = createSocket(dialer).connect(Number(port || (isSecure ? 443 : 80)), hostname);
+      const host = hostname.replace(/^\[|\]$/g, '');
+      const servername = isIP(host) ? undefined : host;
+      const socket = createSocket(dialer).connect(Number(port || (isSecure ? 443 : 80)), host);
       // After a server's GOAWAY, Node would take a reset for the end of every response.
       socket.on('error', (error) => session.destroy(error));
-      return isSecure ? connectTls({ servername: hostname, ...tls, socket, ALPNProtocols: ['h2'] }) : socket;
+      return isSecure ? connectTls({ host, servername, ...tls, socket, ALPNProtocols: ['h2'] }) : socket;
     },
   });
   return session;

@@ -65,3 +65,15 @@ for (const scheme of ['https', 'http']) {
     await bastion.noOpenSockets();
   });
 }
+
+t.test('node:http2 checks an IP origin against the certificate, and names no server', async (t) => {
+  const secure = createSecureServer(issue('127.0.0.1'), (request, response) =>
+    response.end(String(request.socket.servername)),
+  );
+  const server = await listen(secure);
+  t.teardown(() => server.close());
+  const session = connectHttp2(pool, `https://127.0.0.1:${server.port}`, { ca });
+  t.teardown(() => session.destroy());
+  t.equal(await readText(session.request({ ':path': '/' })), 'false');
+  session.destroy();
+});
