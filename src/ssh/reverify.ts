@@ -1,5 +1,5 @@
 // Judges an open tunnel by a host-key policy other than the one that it logged in under.
-import { onAbort } from '../core/abort.js';
+import { underEither } from '../core/abort.js';
 import { MAX_TIMER_MS } from '../core/check.js';
 import { detached } from '../core/context.js';
 import { hostError, TunnelError } from '../core/errors.js';
@@ -54,16 +54,14 @@ export async function acceptsKey(
   if (signal?.aborted) return false;
   const keys = hopsOf(settings).map(({ name }) => (name === key.host ? key : undefined));
   // Node 20 may collect an `AbortSignal.timeout` that only an `AbortSignal.any` refers to, and that then never aborts.
-  const over = new AbortController();
-  const cancelTimer = afterWallTime(Math.min(ms, MAX_TIMER_MS), () => over.abort());
-  const unlink = onAbort(signal, () => over.abort(signal?.reason));
+  const late = new AbortController();
+  const cancelTimer = afterWallTime(Math.min(ms, MAX_TIMER_MS), () => late.abort());
   try {
-    return !(await orAbort(judge(keys, settings, over.signal), over.signal));
+    return !(await underEither(late.signal, signal, (over) => orAbort(judge(keys, settings, over), over)));
   } catch {
     return false;
   } finally {
     cancelTimer();
-    unlink();
   }
 }
 
