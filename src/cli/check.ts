@@ -1,7 +1,8 @@
 import type { Endpoint } from '../core/address.js';
+import { LOGIN_PHASES as PHASES } from '../core/errors.js';
 import { formatMs, printable } from '../core/text.js';
 import type { CheckResult } from '../index.js';
-import { checkOwnHost, LOGIN_PHASES as PHASES } from '../pool/check.js';
+import { checkOwnHost } from '../pool/check.js';
 import type { Arguments } from './args/arguments.js';
 import { resolveDestinations, type Destination } from './destinations.js';
 import { terminal } from './output/terminal.js';

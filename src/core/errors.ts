@@ -15,6 +15,9 @@ export type Phase =
   | 'keepalive'
   | 'probe';
 
+/** The phases of an attempt, in their order. */
+export const LOGIN_PHASES = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
+
 export type Reason =
   | 'config'
   | 'timeout'

@@ -1,11 +1,10 @@
 // The metrics of one registry. No label of ours holds a host or a target, so the number of series is fixed.
 import { Counter, Gauge, Histogram, type Metric } from 'prom-client';
-import { type HostState, KINDS, type Phase, type Reason, TunnelError } from '../core/errors.js';
+import { type HostState, KINDS, LOGIN_PHASES, type Reason, TunnelError } from '../core/errors.js';
 import { type Counters, countersOf } from '../pool/counters.js';
 import type { OnDemandPool, PoolEvents, TunnelPool } from '../pool/types.js';
 
 const STATES: readonly HostState[] = ['connecting', 'ready', 'backoff', 'draining', 'closed'];
-const ATTEMPT_PHASES: readonly Phase[] = ['resolve', 'connect', 'version', 'handshake', 'auth'];
 const OUTCOMES = ['ok', 'aborted', ...Object.keys(KINDS)];
 /** The common ones. A tunnel also ends when a new policy refuses its host's key. */
 const LOSSES: readonly Reason[] = ['lost', 'protocol', 'unhealthy'];
@@ -13,7 +12,7 @@ const LOSSES: readonly Reason[] = ['lost', 'protocol', 'unhealthy'];
 /** Each label of ours, and the values that start at zero: a rate needs a series that exists before its first event. */
 const VALUES = {
   state: STATES,
-  phase: ATTEMPT_PHASES,
+  phase: LOGIN_PHASES,
   outcome: OUTCOMES,
   reason: LOSSES,
   direction: ['read', 'written'],

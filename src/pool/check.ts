@@ -1,6 +1,6 @@
 // One try of a host, on a tunnel of its own: the command's `check`, and an on-demand pool's.
 import { type Endpoint, formatAddress } from '../core/address.js';
-import { type Phase, TunnelError } from '../core/errors.js';
+import { LOGIN_PHASES, type Phase, TunnelError } from '../core/errors.js';
 import type { HostKey } from '../core/host-key.js';
 import { openResumable } from '../resume/resumption.js';
 import { type OpenTunnel, openTunnel } from '../ssh/attempt/attempt.js';
@@ -10,8 +10,6 @@ import { checkDefaults, type HostSettings, hostSettings } from '../ssh/settings.
 import { HEDGE_MS } from '../ssh/silence.js';
 import type { Host, PhasesMs } from '../ssh/types.js';
 import type { CheckResult } from './types.js';
-
-export const LOGIN_PHASES = ['resolve', 'connect', 'version', 'handshake', 'auth'] as const;
 
 export interface CheckContext {
   open: OpenTunnel;

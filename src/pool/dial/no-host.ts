@@ -1,6 +1,5 @@
-import { type Candidate, hostError, type Phase, TunnelError } from '../../core/errors.js';
+import { type Candidate, hostError, LOGIN_PHASES, type Phase, TunnelError } from '../../core/errors.js';
 import { formatMs } from '../../core/text.js';
-import { LOGIN_PHASES } from '../check.js';
 import type { HostSet } from '../host/host-set.js';
 import type { Host } from '../host/host.js';
 
