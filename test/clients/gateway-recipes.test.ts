@@ -1,14 +1,14 @@
 // Runs the code of docs/gateway.md as it stands on the page, and the files that it links to.
 import { once } from 'node:events';
 import dns from 'node:dns/promises';
-import { connect, isIP } from 'node:net';
+import { isIP } from 'node:net';
 import { join } from 'node:path';
 import tls from 'node:tls';
 import t from 'tap';
 import { knownHosts } from 'tunnelpool';
 import { createGateway } from '../../examples/gateway/express.js';
 import { follow } from '../../examples/gateway/follow.js';
-import { gatewayScene, testGateway, testOnUnixSocket } from '../fixtures/gateways.js';
+import { cutHttp10Download, gatewayScene, testGateway, testOnUnixSocket } from '../fixtures/gateways.js';
 import { freePort, listen } from '../fixtures/listen.js';
 import { hasIpv6 } from '../fixtures/needs.js';
 import { saveBlocks } from '../fixtures/pages.js';
@@ -16,8 +16,8 @@ import { startRelay } from '../fixtures/relay.js';
 import { NEVER_MS, own, poolOf, statesOf } from '../fixtures/scene.js';
 import { fileWith } from '../fixtures/ssh-client.js';
 import { startSshd } from '../fixtures/sshd.js';
-import { readText, roundTrip, startEcho } from '../fixtures/targets.js';
-import { rejection, until, within } from '../fixtures/waits.js';
+import { roundTrip, startEcho } from '../fixtures/targets.js';
+import { until, within } from '../fixtures/waits.js';
 
 const folder = saveBlocks(t, 'docs/gateway.md');
 const { createApp } = await import(join(folder, 'fastify.js'));
@@ -57,7 +57,8 @@ t.test('the short Fastify recipe uses the tunnel, and tells a client nothing of 
 });
 
 t.test('the short Fastify recipe passes nothing that is cut as whole', async (t) => {
-  const { gateway, upstream, send, ask, nextHeld, cut, serving } = await shortRecipe(t, NEVER_MS);
+  const scene = await shortRecipe(t, NEVER_MS);
+  const { upstream, send, ask, nextHeld, serving } = scene;
   const answer = send('/hold').then(
     (response) => [response.resume().statusCode, response.headers.etag].join(),
     (error) => error.code,
@@ -65,14 +66,7 @@ t.test('the short Fastify recipe passes nothing that is cut as whole', async (t)
   (await nextHeld()).socket.end('HTTP/1.1 200 OK\r\nETag: "a"\r\nContent-Length: 100\r\n\r\n');
   t.match(await answer, /^(502,|ECONNRESET)$/, "a 502 has none of the upstream's headers");
 
-  const client = connect(Number(new URL(gateway.url).port), '127.0.0.1');
-  client.write('POST /hold HTTP/1.0\r\nContent-Length: 0\r\n\r\n');
-  let received = '';
-  const outcome = rejection(readText(client.on('data', (chunk) => (received += String(chunk)))));
-  (await nextHeld()).write('part');
-  await until(() => received.endsWith('part'));
-  cut();
-  t.match(await outcome, { code: 'ECONNRESET' }, 'an HTTP/1.0 client is reset');
+  t.match(await cutHttp10Download(scene), { code: 'ECONNRESET' }, 'an HTTP/1.0 client is reset');
 
   await serving();
   await upstream.close();
